@@ -1,0 +1,1 @@
+"""The CPU back end: explicit vector code, compiled by LLVM and run on torch's threads."""

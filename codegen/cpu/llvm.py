@@ -1,0 +1,252 @@
+"""A small writer of textual LLVM IR. Text is several times cheaper to build than `llvmlite.ir`."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64}
+BITS |= {"half": 16, "float": 32, "double": 64}
+_MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
+
+
+def type_text(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+class Value(NamedTuple):
+    """An SSA value or a constant: a scalar if `lanes` is 0, and otherwise a vector."""
+
+    element: str
+    lanes: int
+    text: str
+
+    @property
+    def type(self) -> str:
+        return type_text(self.element, self.lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in ("half", "float", "double")
+
+    @property
+    def suffix(self) -> str:
+        """This type as it is spelled in an intrinsic's name."""
+        return (f"v{self.lanes}" if self.lanes else "") + _MANGLED.get(self.element, self.element)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+Operand = Value | int | float
+
+
+def constant(element: str, number: int | float, lanes: int = 0) -> Value:
+    if element in ("float", "double"):
+        if element == "float" and abs(number) >= 2.0**128 - 2.0**103:
+            number *= float("inf")
+        elif element == "float":
+            (number,) = struct.unpack("f", struct.pack("f", number))
+        text = "0x" + struct.pack(">d", number).hex().upper()
+    elif element == "i1":
+        text = "true" if number else "false"
+    else:
+        half = 1 << BITS[element] - 1
+        text = str((int(number) + half) % (2 * half) - half)
+    return Value(element, lanes, f"splat ({element} {text})" if lanes else text)
+
+
+def sequence(element: str, numbers: Sequence[int]) -> Value:
+    items = ", ".join(f"{element} {number}" for number in numbers)
+    return Value(element, len(numbers), f"<{items}>")
+
+
+class Function:
+    """One function under construction. A Python number takes the other operand's type."""
+
+    def __init__(self, features: frozenset[str] = frozenset()) -> None:
+        self.features = features
+        """The CPU's features, by LLVM's names: "avx2", "fma", "avx512f", "neon"."""
+        self.declarations: dict[str, str] = {}
+        """Module-level lines that the body needs, by the name that each defines."""
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._count = 0
+
+    def text(self, signature: str) -> str:
+        body = "\n".join(self._entry + self._lines)
+        return f"define {signature} nounwind {{\nentry:\n{body}\n}}\n"
+
+    def name(self, hint: str) -> str:
+        self._count += 1
+        return f"{hint}.{self._count}"
+
+    def do(self, statement: str) -> None:
+        self._lines.append("  " + statement)
+
+    def emit(self, element: str, lanes: int, expression: str, hint: str = "") -> Value:
+        name = "%" + self.name(hint or expression.partition(" ")[0])
+        self._lines.append(f"  {name} = {expression}")
+        return Value(element, lanes, name)
+
+    # Arithmetic
+
+    def match(self, *operands: Operand) -> list[Value]:
+        """Gives numbers the first value's element type, and scalars the vectors' width."""
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        lanes = max(value.lanes for value in values)
+        return [
+            self.splat(x, lanes) if isinstance(x, Value) else constant(values[0].element, x, lanes)
+            for x in operands
+        ]
+
+    def binary(self, opcode: str, left: Operand, right: Operand) -> Value:
+        a, b = self.match(left, right)
+        return self.emit(a.element, a.lanes, f"{opcode} {a}, {b.text}")
+
+    def _arithmetic(self, opcode: str, left: Operand, right: Operand) -> Value:
+        a, b = self.match(left, right)
+        return self.binary("f" + opcode if a.is_float else opcode, a, b)
+
+    def add(self, left: Operand, right: Operand) -> Value:
+        return self._arithmetic("add", left, right)
+
+    def sub(self, left: Operand, right: Operand) -> Value:
+        return self._arithmetic("sub", left, right)
+
+    def mul(self, left: Operand, right: Operand) -> Value:
+        return self._arithmetic("mul", left, right)
+
+    def compare(self, predicate: str, left: Operand, right: Operand) -> Value:
+        a, b = self.match(left, right)
+        return self.emit("i1", a.lanes, f"{'f' if a.is_float else 'i'}cmp {predicate} {a}, {b.text}")
+
+    def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
+        a, b = self.match(then, otherwise)
+        if condition.lanes:
+            a, b = self.splat(a, condition.lanes), self.splat(b, condition.lanes)
+        return self.emit(a.element, a.lanes, f"select {condition}, {a}, {b}")
+
+    def convert(self, opcode: str, value: Value, element: str) -> Value:
+        """`bitcast`, `sext`, `fptosi` and their kin, lane by lane."""
+        if value.element == element:
+            return value
+        target = type_text(element, value.lanes)
+        return self.emit(element, value.lanes, f"{opcode} {value} to {target}")
+
+    def call(self, name: str, element: str, lanes: int, *arguments: Value) -> Value:
+        """Calls and declares an external function. `element` may be "void"."""
+        result = type_text(element, lanes)
+        types = ", ".join(argument.type for argument in arguments)
+        self.declarations.setdefault(name, f"declare {result} @{name}({types})")
+        text = f"call {result} @{name}({', '.join(map(str, arguments))})"
+        if element == "void":
+            self.do(text)
+            return Value("void", 0, "")
+        return self.emit(element, lanes, text, name.removeprefix("llvm.").partition(".")[0])
+
+    def intrinsic(self, name: str, *operands: Operand) -> Value:
+        """An intrinsic whose operands and result have one type: "fabs", "fmuladd", "smin"."""
+        values = self.match(*operands)
+        first = values[0]
+        return self.call(f"llvm.{name}.{first.suffix}", first.element, first.lanes, *values)
+
+    # Lanes
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        if value.text[0] not in "%@":
+            return Value(value.element, lanes, f"splat ({value})")
+        return self.shuffle(self.insert(Value(value.element, 1, "poison"), value, 0), [0] * lanes)
+
+    def shuffle(self, value: Value, picks: Sequence[int], other: Value | None = None) -> Value:
+        second = other or value._replace(text="poison")
+        text = f"shufflevector {value}, {second}, {sequence('i32', picks)}"
+        return self.emit(value.element, len(picks), text, "lanes")
+
+    def extract(self, vector: Value, lane: Value | int) -> Value:
+        position = lane if isinstance(lane, Value) else constant("i32", lane)
+        return self.emit(vector.element, 0, f"extractelement {vector}, {position}", "lane")
+
+    def insert(self, vector: Value, value: Value, lane: Value | int) -> Value:
+        position = lane if isinstance(lane, Value) else constant("i32", lane)
+        text = f"insertelement {vector}, {value}, {position}"
+        return self.emit(vector.element, vector.lanes, text, "lanes")
+
+    def any(self, mask: Value) -> Value:
+        if not mask.lanes:
+            return mask
+        return self.call(f"llvm.vector.reduce.or.{mask.suffix}", "i1", 0, mask)
+
+    # Memory
+
+    def stack(self, type: str, hint: str = "slot") -> Value:
+        name = "%" + self.name(hint)
+        self._entry.append(f"  {name} = alloca {type}, align 64")
+        return Value("ptr", 0, name)
+
+    def offset(self, pointer: Value, element: str, index: Value | int) -> Value:
+        position = index if isinstance(index, Value) else constant("i64", index)
+        text = f"getelementptr {element}, {pointer}, {position}"
+        return self.emit("ptr", max(pointer.lanes, position.lanes), text, "address")
+
+    def load(self, pointer: Value, element: str, lanes: int = 0, hint: str = "") -> Value:
+        text = f"load {type_text(element, lanes)}, {pointer}, align 1"
+        return self.emit(element, lanes, text, hint)
+
+    def store(self, pointer: Value, value: Value) -> None:
+        self.do(f"store {value}, {pointer}, align 1")
+
+    def variable(self, initial: Value, hint: str = "variable") -> "Variable":
+        variable = Variable(self, self.stack(initial.type, hint), initial)
+        variable.set(initial)
+        return variable
+
+    # Control flow
+
+    def _label(self, name: str) -> None:
+        self._lines.append(name + ":")
+
+    @contextmanager
+    def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
+        then, end = self.name("then"), self.name("end")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
+        self.do(f"br {condition}, label %{then}, label %{end}{weights}")
+        self._label(then)
+        yield
+        self.do(f"br label %{end}")
+        self._label(end)
+
+    @contextmanager
+    def advancing(self, cursor: "Variable", stop: Value, hint: str = "loop") -> Iterator[Value]:
+        """Repeats while `cursor < stop`. The body moves the cursor."""
+        body, end = self.name(hint), self.name(hint + ".end")
+        self.do(f"br {self.compare('slt', cursor.get(), stop)}, label %{body}, label %{end}")
+        self._label(body)
+        yield cursor.get()
+        self.do(f"br {self.compare('slt', cursor.get(), stop)}, label %{body}, label %{end}")
+        self._label(end)
+
+    @contextmanager
+    def loop(
+        self, start: Value | int, stop: Value | int, step: int = 1, hint: str = "loop"
+    ) -> Iterator[Value]:
+        first, last = (x if isinstance(x, Value) else constant("i64", x) for x in (start, stop))
+        cursor = self.variable(first, hint)
+        with self.advancing(cursor, last, hint) as position:
+            yield position
+            cursor.set(self.add(position, step))
+
+
+class Variable:
+    """A mutable local, which LLVM turns into SSA form."""
+
+    def __init__(self, function: Function, slot: Value, like: Value) -> None:
+        self._function, self._slot, self._like = function, slot, like
+
+    def get(self) -> Value:
+        return self._function.load(self._slot, self._like.element, self._like.lanes)
+
+    def set(self, value: Value) -> None:
+        self._function.store(self._slot, value)

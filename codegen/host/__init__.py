@@ -1,0 +1,1 @@
+"""The generated Python function that checks a key, allocates and launches."""

@@ -1,0 +1,1 @@
+"""Segmentation: which values are stored, and which stores share a kernel."""

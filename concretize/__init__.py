@@ -1,0 +1,1 @@
+"""What is computed, for these inputs: the graph IR, its extents, and concretization."""

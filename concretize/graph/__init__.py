@@ -1,0 +1,1 @@
+"""The dynamic graph: nodes, the op table, type rules and the verifier."""

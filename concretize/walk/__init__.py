@@ -1,0 +1,1 @@
+"""Concretization: one topological walk that decides each branch and rewrites each op."""

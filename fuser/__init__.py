@@ -1,0 +1,1 @@
+"""A fusion compiler for PyTorch programs with dynamic shapes, slices and paddings."""

@@ -1,0 +1,1 @@
+"""The concretization service, which owns the caches."""
