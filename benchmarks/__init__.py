@@ -1,0 +1,1 @@
+"""The benchmark: its workloads, contenders and reports."""
