@@ -1,0 +1,100 @@
+"""The dynamic graph. It is a flat tuple whose operands are positions, so nothing done to it
+(hashing, printing, pickling, freeing) recurses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from concretize.errors import Source
+
+MAX_NODES = 1_000_000
+MAX_RANK = 32
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = frozenset((torch.bool, *INTEGERS, *FLOATS))
+"""What kernels compute with. A tensor of another type can only be passed to a `call`."""
+
+
+def kind_of(dtype: torch.dtype) -> str:
+    """b for bool, i for an integer, f for a float."""
+    return "b" if dtype is torch.bool else "f" if dtype.is_floating_point else "i"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Node(NamedTuple):
+    """One op. A node with no rank is a Python number: bool, int64 or float64."""
+
+    op: str
+    args: tuple[int, ...]
+    attrs: tuple[Any, ...]
+    dtype: torch.dtype
+    rank: int | None
+    source: Source
+
+
+class Input(NamedTuple):
+    node: int
+    name: str
+    """What the user calls it. It is for messages, and never reaches generated code."""
+    shape: tuple[int, ...] | None
+    """-1 is any size. A scalar has no shape."""
+
+
+class Write(NamedTuple):
+    """After the call, input number `input` holds the value of `node`."""
+
+    input: int
+    node: int
+    source: Source
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function that fuser runs but cannot see into. It must not change or return a view of
+    its operands, and returns a sequence that `result` nodes pick from."""
+
+    name: str
+    function: Callable[..., Any]
+    pure: bool = True
+    """Whether it may be dropped or moved. Other calls run in the order of their definition."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    inputs: tuple[Input, ...]
+    outputs: tuple[int, ...]
+    writes: tuple[Write, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((len(self.nodes), self.inputs, self.outputs, tuple(n.op for n in self.nodes)))
+
+    def __str__(self) -> str:
+        names = {spec.node: spec.name for spec in self.inputs}
+        lines = []
+        for position, node in enumerate(self.nodes):
+            if node.op == "constant":
+                names[position] = repr(node.attrs[0])
+                continue
+            name = names.setdefault(position, f"{'s' if node.rank is None else 't'}{position}")
+            op, attrs = (node.attrs[0], ()) if node.op == "scalar" else (node.op, node.attrs)
+            operands = [names[arg] for arg in node.args]
+            operands += [str(attr) for attr in attrs if not isinstance(attr, torch.dtype)]
+            axes = "" if node.rank is None else f"[{', '.join('?' * node.rank)}]"
+            lines.append(f"{name}: {dtype_name(node.dtype)}{axes} = {op}({', '.join(operands)})")
+        lines += [f"{self.inputs[w.input].name} <- {names[w.node]}" for w in self.writes]
+        return "\n".join([*lines, "return " + ", ".join(names[n] for n in self.outputs)])

@@ -1,0 +1,406 @@
+"""The op table: each op's operands and attributes, and the type and rank that it gives.
+
+A rule raises `Invalid` for operands that no input sizes could make right. Axes in attributes are
+already non-negative. "Sizes" and "bounds" are integer scalar operands; a bound may be `None`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from concretize.graph.ir import DTYPES, Call, Node, dtype_name, kind_of
+from concretize.graph.pointwise import POINTWISE, Promotion
+from concretize.graph.scalars import SCALAR_OPS
+
+Typed = tuple[torch.dtype, int | None]
+Rule = Callable[..., Typed]
+"""Takes the op's name and operands, then its attributes."""
+Operands = Sequence[Node]
+
+NUMBER_TYPES = {"b": torch.bool, "i": torch.int64, "f": torch.float64}
+_KIND_NAMES = {"b": "bool", "i": "integer", "f": "floating-point"}
+
+
+class Invalid(Exception):
+    """The builder adds the op's name and the user's line."""
+
+
+class Op(NamedTuple):
+    family: str
+    """Ops of one family share a rule in each later stage."""
+    infer: Rule
+
+
+OPS: dict[str, Op] = {}
+
+
+def _op(family: str, *names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        OPS.update(dict.fromkeys(names or (family,), Op(family, rule)))
+        return rule
+
+    return register
+
+
+def _need(condition: object, message: str) -> None:
+    if not condition:
+        raise Invalid(message)
+
+
+def _rank(node: Node, kinds: str = "bif") -> int:
+    if node.rank is None:
+        raise Invalid("expected a tensor, but got a scalar")
+    if node.dtype not in DTYPES or kind_of(node.dtype) not in kinds:
+        wanted = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+        raise Invalid(f"expected a {wanted} tensor, but got {dtype_name(node.dtype)}")
+    return node.rank
+
+
+def _is_none(node: Node) -> bool:
+    return node.op == "constant" and node.attrs[0] is None
+
+
+def _number(node: Node) -> None:
+    _need(node.rank is None and node.op != "call", "expected a scalar, but got a tensor")
+    _need(not _is_none(node), "expected a number, but got None")
+
+
+def _integers(nodes: Operands, what: str, optional: bool = False) -> int:
+    for node in nodes:
+        if not (optional and _is_none(node)):
+            _number(node)
+            _need(node.dtype is not torch.float64, f"{what} must be integers, but one is a float")
+    return len(nodes)
+
+
+def _axes(axes: Iterable[int], rank: int) -> None:
+    listed = list(axes)
+    if not all(type(axis) is int and 0 <= axis < rank for axis in listed):
+        raise Invalid(f"axes {listed} do not suit a tensor of rank {rank}")
+    _need(len(set(listed)) == len(listed), "an axis is named twice")
+
+
+def _order(order: tuple[int, ...], rank: int) -> None:
+    _axes(order, rank)
+    _need(len(order) == rank, f"expected {rank} axes, but got {len(order)}")
+
+
+def _dtype(dtype: torch.dtype) -> torch.dtype:
+    _need(dtype in DTYPES, f"{dtype} is not supported")
+    return dtype
+
+
+def _same_type(a: Node, b: Node) -> None:
+    _need(a.dtype is b.dtype, f"{dtype_name(a.dtype)} and {dtype_name(b.dtype)} must be one type")
+
+
+@_op("input")
+def _input(name: str, args: Operands, dtype: torch.dtype, rank: int | None) -> Typed:
+    _need(isinstance(dtype, torch.dtype) and not args, f"{dtype!r} is not a dtype")
+    return (NUMBER_TYPES[kind_of(_dtype(dtype))], None) if rank is None else (dtype, rank)
+
+
+@_op("constant")
+def _constant(name: str, args: Operands, value: bool | int | float | None) -> Typed:
+    kinds = {bool: "b", int: "i", float: "f", type(None): "i"}
+    _need(type(value) in kinds and not args, f"{value!r} is not a bool, an int or a float")
+    return NUMBER_TYPES[kinds[type(value)]], None
+
+
+@_op("size")
+def _size(name: str, args: Operands, axis: int) -> Typed:
+    (x,) = args
+    _axes([axis], x.rank or 0)
+    return torch.int64, None
+
+
+@_op("scalar")
+def _scalar(name: str, args: Operands, function: str) -> Typed:
+    _need(function in SCALAR_OPS, f"{function} needs a tensor, but got only scalars")
+    row = SCALAR_OPS[function]
+    _need(len(args) == row.arity, f"{function} takes {row.arity} operands")
+    for arg in args:
+        _number(arg)
+    if function.startswith("bitwise"):
+        _integers(args, "the operands")
+    floats = any(arg.dtype is torch.float64 for arg in args)
+    return NUMBER_TYPES[row.kind or ("f" if floats else "i")], None
+
+
+@_op("require")
+def _require(name: str, args: Operands, message: str) -> Typed:
+    """(condition): the call fails with `message` unless the scalar is true."""
+    (condition,) = args
+    _integers([condition], "conditions")
+    return torch.bool, None
+
+
+@_op("pointwise", *POINTWISE)
+def _pointwise(name: str, args: Operands, dtype: torch.dtype) -> Typed:
+    """`dtype` is the type to which the operands are converted."""
+    row = POINTWISE[name]
+    _need(len(args) == row.arity, f"expected {row.arity} operands, but got {len(args)}")
+    for arg in args:
+        if arg.rank is None:
+            _number(arg)
+    ranks = [_rank(arg) for arg in args if arg.rank is not None]
+    _need(kind_of(_dtype(dtype)) in row.accepts, f"it does not take {dtype_name(dtype)} operands")
+    if name == "where":
+        _need(args[0].dtype is torch.bool, "the condition must be bool")
+    if name == "sub":
+        _need(all(arg.dtype is not torch.bool for arg in args), "it does not take bool operands")
+    return torch.bool if row.promotion is Promotion.TO_BOOL else dtype, max(ranks, default=0)
+
+
+@_op("cast")
+def _cast(name: str, args: Operands, dtype: torch.dtype) -> Typed:
+    (x,) = args
+    return _dtype(dtype), _rank(x)
+
+
+@_op("set")
+def _set(name: str, args: Operands, order: tuple[int, ...] | None, always: bool) -> Typed:
+    """A copy whose axes lie in memory in `order`, outermost first, or else as the operand's do.
+    Unless `always`, an operand that is already dense in that order is not copied."""
+    (x,) = args
+    if order is not None:
+        _order(order, _rank(x))
+    return x.dtype, _rank(x)
+
+
+@_op("full")
+def _full(name: str, args: Operands, dtype: torch.dtype) -> Typed:
+    """(value, *sizes)"""
+    _number(args[0])
+    return _dtype(dtype), _integers(args[1:], "sizes")
+
+
+@_op("iota")
+def _iota(name: str, args: Operands, dtype: torch.dtype) -> Typed:
+    length, start, step = args
+    _integers([length], "lengths")
+    _number(start)
+    _number(step)
+    _need(dtype is not torch.bool, "it cannot count in bool")
+    return _dtype(dtype), 1
+
+
+def _bounds(x: Node, bounds: Operands, axes: tuple[int, ...]) -> None:
+    _axes(axes, _rank(x))
+    count = _integers(bounds, "bounds", optional=True)
+    _need(count == 3 * len(axes), "each axis needs a start, a stop and a step")
+
+
+@_op("slice")
+def _slice(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
+    """(x, start, stop, step, start, ...), with three bounds for each of `axes`."""
+    _bounds(args[0], args[1:], axes)
+    return args[0].dtype, args[0].rank
+
+
+@_op("select")
+def _select(name: str, args: Operands, axis: int) -> Typed:
+    x, position = args
+    _axes([axis], _rank(x))
+    _integers([position], "indices")
+    return x.dtype, _rank(x) - 1
+
+
+@_op("reshape")
+def _reshape(name: str, args: Operands) -> Typed:
+    """(x, *sizes)"""
+    _rank(args[0])
+    return args[0].dtype, _integers(args[1:], "sizes")
+
+
+@_op("expand")
+def _expand(name: str, args: Operands) -> Typed:
+    """(x, *sizes)"""
+    rank = _integers(args[1:], "sizes")
+    _need(rank >= _rank(args[0]), f"{rank} sizes are too few for rank {args[0].rank}")
+    return args[0].dtype, rank
+
+
+@_op("permute")
+def _permute(name: str, args: Operands, order: tuple[int, ...]) -> Typed:
+    (x,) = args
+    _order(order, _rank(x))
+    return x.dtype, x.rank
+
+
+@_op("squeeze")
+def _squeeze(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
+    (x,) = args
+    _axes(axes, _rank(x))
+    return x.dtype, _rank(x) - len(axes)
+
+
+@_op("unsqueeze")
+def _unsqueeze(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
+    """`axes` are positions in the result."""
+    (x,) = args
+    _axes(axes, _rank(x) + len(axes))
+    return x.dtype, _rank(x) + len(axes)
+
+
+@_op("pad")
+def _pad(name: str, args: Operands) -> Typed:
+    """(x, value, *widths), with the widths in `F.pad`'s order."""
+    x, value, *widths = args
+    _number(value)
+    _need(_integers(widths, "widths") % 2 == 0, "widths come in pairs")
+    _need(len(widths) <= 2 * _rank(x), f"{len(widths)} widths are too many for rank {x.rank}")
+    return x.dtype, x.rank
+
+
+@_op("cat")
+def _cat(name: str, args: Operands, axis: int) -> Typed:
+    """As in eager, an operand of rank 1 may join those of a higher rank if it is empty."""
+    _need(args, "it needs at least one tensor")
+    rank = max(_rank(arg) for arg in args)
+    _need(all(arg.rank in (rank, 1) for arg in args), "the tensors must have one rank")
+    _axes([axis], rank)
+    dtype = args[0].dtype
+    for arg in args:
+        dtype = torch.promote_types(dtype, arg.dtype)
+    return dtype, rank
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point else torch.int64
+
+
+def _truth(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype is torch.uint8 else torch.bool
+
+
+class Reduction(NamedTuple):
+    accepts: str
+    result: Callable[[torch.dtype], torch.dtype]
+    of_nothing: bool | int | float | None
+    """The result over no elements, or None where that is an error."""
+
+
+REDUCTIONS = {
+    "sum": Reduction("bif", _widened, 0),
+    "prod": Reduction("bif", _widened, 1),
+    "amax": Reduction("bif", lambda dtype: dtype, None),
+    "amin": Reduction("bif", lambda dtype: dtype, None),
+    "mean": Reduction("f", lambda dtype: dtype, float("nan")),
+    "var": Reduction("f", lambda dtype: dtype, float("nan")),
+    "argmax": Reduction("if", lambda dtype: torch.int64, None),
+    "argmin": Reduction("if", lambda dtype: torch.int64, None),
+    "any": Reduction("bif", _truth, False),
+    "all": Reduction("bif", _truth, True),
+}
+
+
+@_op("reduction", *REDUCTIONS)
+def _reduction(name: str, args: Operands, axes: tuple[int, ...], keepdim: bool) -> Typed:
+    """(x), or for `var` (x, correction). `argmax` counts over its axes in row-major order."""
+    row = REDUCTIONS[name]
+    _need(len(args) == 1 + (name == "var"), "wrong number of operands")
+    for correction in args[1:]:
+        _number(correction)
+    rank = _rank(args[0], row.accepts)
+    _axes(axes, rank)
+    return row.result(args[0].dtype), rank if keepdim else rank - len(axes)
+
+
+@_op("along", "softmax", "log_softmax", "cumsum")
+def _along(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
+    (x,) = args
+    _axes(axes, _rank(x, "bif" if name == "cumsum" else "f"))
+    _need(name != "cumsum" or len(axes) <= 1, "it takes one axis")
+    return _widened(x.dtype), x.rank
+
+
+@_op("matmul")
+def _matmul(name: str, args: Operands) -> Typed:
+    """(a, b), or (a, b, bias) for two matrices."""
+    a, b, *bias = args
+    left, right = _rank(a, "if"), _rank(b, "if")
+    _need(left and right, "both operands need at least one axis")
+    for other in args[1:]:
+        _same_type(a, other)
+    for term in bias:
+        _need(left == right == 2 and _rank(term) <= 2 and len(bias) == 1, "a bias needs matrices")
+    return a.dtype, max(left, right, 2) - (left == 1) - (right == 1)
+
+
+def _positions(index: Node) -> int:
+    _need(index.dtype in (torch.int64, torch.int32), "an index tensor must be int64 or int32")
+    return _rank(index)
+
+
+def _indexed_rank(x: Node, indices: Operands, axes: tuple[int, ...]) -> int:
+    _axes(axes, _rank(x))
+    _need(axes and list(axes) == sorted(axes), "the indexed axes must ascend")
+    _need(len(indices) == len(axes), "each indexed axis needs one index tensor")
+    return _rank(x) - len(axes) + max(_positions(index) for index in indices)
+
+
+@_op("index")
+def _index(name: str, args: Operands, axes: tuple[int, ...], wraps: bool) -> Typed:
+    """(x, *indices): `x[indices]`, or where negative indices do not wrap, `index_select`."""
+    return args[0].dtype, _indexed_rank(args[0], args[1:], axes)
+
+
+@_op("index_put")
+def _index_put(
+    name: str, args: Operands, axes: tuple[int, ...], wraps: bool, accumulate: bool
+) -> Typed:
+    """(x, values, *indices)"""
+    x, values, *indices = args
+    _indexed_rank(x, indices, axes)
+    _rank(values)
+    _same_type(x, values)
+    return x.dtype, x.rank
+
+
+@_op("gather")
+def _gather(name: str, args: Operands, axis: int) -> Typed:
+    x, index = args
+    _axes([axis], _rank(x))
+    _need(_positions(index) == x.rank, "the index must have the tensor's rank")
+    return x.dtype, x.rank
+
+
+@_op("scatter")
+def _scatter(name: str, args: Operands, axis: int, accumulate: bool) -> Typed:
+    x, values, index = args
+    _need(_rank(values) == x.rank, "the values must have the tensor's rank")
+    _same_type(x, values)
+    return _gather(name, [x, index], axis)
+
+
+@_op("slice_scatter")
+def _slice_scatter(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
+    """(x, values, start, stop, step, ...). The values broadcast to the slice."""
+    x, values, *bounds = args
+    _bounds(x, bounds, axes)
+    _rank(values)
+    _same_type(x, values)
+    return x.dtype, x.rank
+
+
+@_op("call")
+def _call(name: str, args: Operands, call: Call) -> Typed:
+    _need(isinstance(call, Call), "expected a Call")
+    return torch.bool, None
+
+
+@_op("result")
+def _result(
+    name: str, args: Operands, position: int, dtype: torch.dtype, order: tuple[int, ...]
+) -> Typed:
+    """(call, *sizes): a tensor that a call returns. It is copied unless dense in `order`."""
+    _need(args[0].op == "call", "expected a call")
+    _order(order, _integers(args[1:], "sizes"))
+    return dtype, len(order)
+
+
+def infer(name: str, args: Operands, attrs: tuple[Any, ...]) -> Typed:
+    _need(name in OPS, "there is no such op")
+    return OPS[name].infer(name, args, *attrs)

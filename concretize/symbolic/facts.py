@@ -1,0 +1,117 @@
+"""What the decisions so far prove: ranges of polynomials, and which symbols are unified."""
+
+from math import inf
+
+from concretize.symbolic.conditions import Test
+from concretize.symbolic.poly import Poly
+
+Range = tuple[float, float]
+"""Inclusive. The ends are integers or infinite."""
+_ANY: Range = (-inf, inf)
+
+
+def _times(a: Range, b: Range) -> Range:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _canonical(poly: Poly) -> tuple[Poly, int, int]:
+    """`poly` as `sign * core + constant`, so that one fact serves all its shifts and negations."""
+    core, constant = poly.split_constant()
+    if core.terms and core.terms[-1][1] < 0:
+        return -core, -1, constant
+    return core, 1, constant
+
+
+class Facts:
+    """Sound but incomplete: what it fails to prove costs a redundant check, nothing more."""
+
+    def __init__(self) -> None:
+        self._symbol_ranges: dict[int, Range] = {}
+        self._ranges: dict[Poly, Range] = {}
+        self._excluded: set[tuple[Poly, int]] = set()
+        self._unified: dict[int, Poly] = {}
+
+    def resolve(self, poly: Poly) -> Poly:
+        """Rewrites `poly` without the symbols that equalities have eliminated."""
+        unified = self._unified
+        stale = [s for monomial, _ in poly.terms for s in monomial if s in unified]
+        if not stale:
+            return poly
+        pending = list(stale)
+        while pending:  # flatten replacement chains, deepest first
+            replacement = unified[pending[-1]]
+            inner = [s for s in replacement.symbols() if s in unified]
+            deeper = [s for s in inner if any(t in unified for t in unified[s].symbols())]
+            if deeper:
+                pending += deeper
+            else:
+                unified[pending.pop()] = replacement.substitute(unified) if inner else replacement
+        return poly.substitute(unified)
+
+    def range(self, poly: Poly) -> Range:
+        if poly.constant is not None:
+            return poly.constant, poly.constant
+        low: float = 0
+        high: float = 0
+        for monomial, factor in poly.terms:
+            term: Range = (factor, factor)
+            for symbol in monomial:
+                term = _times(term, self._symbol_ranges.get(symbol, _ANY))
+            low, high = low + term[0], high + term[1]
+        core, sign, constant = _canonical(poly)
+        if core in self._ranges:
+            known = _times(self._ranges[core], (sign, sign))
+            low, high = max(low, known[0] + constant), min(high, known[1] + constant)
+        return low, high
+
+    def verdict(self, test: Test) -> bool | None:
+        """Whether a resolved test holds in every call with this key, or in none; else None."""
+        low, high = self.range(test.poly)
+        if test.relation == ">=":
+            return True if low >= 0 else False if high < 0 else None
+        if low == high == 0:
+            return test.relation == "=="
+        core, sign, constant = _canonical(test.poly)
+        if low > 0 or high < 0 or (core, -constant * sign) in self._excluded:
+            return test.relation == "!="
+        return None
+
+    def nonnegative(self, poly: Poly) -> bool:
+        return self.range(self.resolve(poly))[0] >= 0
+
+    def equal(self, a: Poly, b: Poly) -> bool:
+        return a == b or self.range(self.resolve(a - b)) == (0, 0)
+
+    def assume(self, test: Test) -> None:
+        poly = self.resolve(test.poly)
+        if test.relation == "!=":
+            core, sign, constant = _canonical(poly)
+            self._excluded.add((core, -constant * sign))
+        elif test.relation == ">=":
+            self.narrow(poly, 0, inf)
+        elif not self._unify(poly):
+            self.narrow(poly, 0, 0)
+
+    def narrow(self, poly: Poly, low: float, high: float = inf) -> None:
+        core, sign, constant = _canonical(poly)
+        low, high = _times((low - constant, high - constant), (sign, sign))
+        symbol = core.as_symbol
+        if symbol is None:
+            old = self._ranges.get(core, _ANY)
+            self._ranges[core] = max(low, old[0]), min(high, old[1])
+        else:
+            old = self._symbol_ranges.get(symbol, _ANY)
+            self._symbol_ranges[symbol] = max(low, old[0]), min(high, old[1])
+
+    def _unify(self, zero: Poly) -> bool:
+        """Solves for the newest symbol that stands alone in one term."""
+        occurrences = list(zero.symbols())
+        for monomial, factor in reversed(zero.terms):
+            if len(monomial) == 1 and abs(factor) == 1 and occurrences.count(monomial[0]) == 1:
+                (symbol,) = monomial
+                replacement = Poly.symbol(symbol) - zero * factor
+                self._unified[symbol] = replacement
+                self.narrow(replacement, *self._symbol_ranges.get(symbol, _ANY))
+                return True
+        return False

@@ -1,0 +1,121 @@
+"""The normal form of extents, strides and offsets: polynomials with integer coefficients.
+
+Sums and products are done here, since they happen at every node and SymPy takes some hundred
+times as long over them. What needs real algebra goes to SymPy, in `algebra.py`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+Monomial = tuple[int, ...]
+"""Symbol numbers in ascending order, repeated for powers."""
+
+
+class Poly:
+    """Immutable. `==` compares normal forms, so it is true only where equality is certain."""
+
+    __slots__ = ("_hash", "constant", "terms")
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+        self._hash = hash(terms)
+        self.constant: int | None = None
+        """The value, if there is no symbol."""
+        if not terms:
+            self.constant = 0
+        elif not terms[-1][0]:
+            self.constant = terms[0][1]
+
+    @staticmethod
+    def of(value: "Poly | int") -> "Poly":
+        if isinstance(value, Poly):
+            return value
+        return Poly((((), int(value)),) if value else ())
+
+    @staticmethod
+    def symbol(number: int) -> "Poly":
+        return Poly((((number,), 1),))
+
+    @staticmethod
+    def collect(terms: Mapping[Monomial, int]) -> "Poly":
+        return Poly(tuple(sorted([term for term in terms.items() if term[1]])))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Poly) and self.terms == other.terms
+
+    def __add__(self, other: "Poly | int") -> "Poly":
+        other = Poly.of(other)
+        if not (self.terms and other.terms):
+            return self if self.terms else other
+        terms = dict(self.terms)
+        for monomial, factor in other.terms:
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return Poly.collect(terms)
+
+    def __neg__(self) -> "Poly":
+        return Poly(tuple([(monomial, -factor) for monomial, factor in self.terms]))
+
+    def __sub__(self, other: "Poly | int") -> "Poly":
+        return self + -other
+
+    def __mul__(self, other: "Poly | int") -> "Poly":
+        other = Poly.of(other)
+        if self.constant == 1 or other.constant == 0:
+            return other
+        if other.constant == 1 or self.constant == 0:
+            return self
+        terms: dict[Monomial, int] = {}
+        for left, a in self.terms:
+            for right, b in other.terms:
+                monomial = tuple(sorted(left + right))
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        return Poly.collect(terms)
+
+    @property
+    def as_symbol(self) -> int | None:
+        """The symbol's number, if this is nothing but one symbol."""
+        if len(self.terms) == 1 and self.terms[0][1] == 1 and len(self.terms[0][0]) == 1:
+            return self.terms[0][0][0]
+        return None
+
+    def symbols(self) -> Iterator[int]:
+        return (symbol for monomial, _ in self.terms for symbol in monomial)
+
+    def split_constant(self) -> tuple["Poly", int]:
+        if self.terms and not self.terms[0][0]:
+            return Poly(self.terms[1:]), self.terms[0][1]
+        return self, 0
+
+    def substitute(self, replacements: Mapping[int, "Poly"]) -> "Poly":
+        total = ZERO
+        for monomial, factor in self.terms:
+            kept = Poly(((tuple(s for s in monomial if s not in replacements), factor),))
+            total += kept * product(replacements[s] for s in monomial if s in replacements)
+        return total
+
+    def format(self, name: Callable[[int], str]) -> str:
+        """Python text, with the added terms first and the constant last."""
+        text = ""
+        for monomial, factor in sorted(self.terms, key=lambda term: (not term[0], term[1] < 0)):
+            parts = [name(symbol) for symbol in monomial]
+            if abs(factor) != 1 or not parts:
+                parts.insert(0, str(abs(factor)))
+            sign = (" - " if factor < 0 else " + ") if text else ("-" if factor < 0 else "")
+            text += sign + "*".join(parts)
+        return text or "0"
+
+    def __repr__(self) -> str:
+        return self.format(lambda symbol: f"s{symbol}")
+
+
+ZERO, ONE = Poly.of(0), Poly.of(1)
+Shape = tuple[Poly, ...]
+
+
+def product(factors: Iterable[Poly]) -> Poly:
+    total = ONE
+    for factor in factors:
+        total *= factor
+    return total

@@ -1,0 +1,139 @@
+"""The symbols of one concretization: how each is computed, and its value in the call at hand."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic.algebra import exact_quotient, factored
+from concretize.symbolic.facts import Facts
+from concretize.symbolic.poly import ONE, ZERO, Poly
+
+MAX_TERMS = 8
+_MAX_NAME = 48
+
+
+class Definition(NamedTuple):
+    """How the host computes a symbol. `op` is a scalar op on `args`, or one of:
+
+    size, stride   of axis `attr[1]` of input `attr[0]`
+    scalar         input `attr`
+    contiguous     whether input `attr` is
+    overlap        `concretize.walk.overlap.overlapping`; `args` are spans in bytes
+    literal        the float whose hex form is `attr`
+    alias          `args[0]`, under a name that keeps expressions small
+    """
+
+    op: str
+    args: tuple[Poly, ...] = ()
+    attr: Any = None
+
+
+class Symbols:
+    """A float is a symbol too, but never part of a sum or a product.
+
+    Values are for deciding branches. Later stages use `facts` alone, so that a plan depends on
+    its key and not on the call that happened to build it.
+    """
+
+    def __init__(self) -> None:
+        self.definitions: list[Definition] = []
+        self.values: list[Any] = []
+        self.names: list[str] = []
+        self.facts = Facts()
+        self._numbers: dict[Definition, int] = {}
+
+    def define(self, definition: Definition, value: Any, name: str) -> Poly:
+        number = self._numbers.setdefault(definition, len(self.definitions))
+        if number < len(self.definitions):
+            return self.facts.resolve(Poly.symbol(number))
+        self.definitions.append(definition)
+        self.values.append(value)
+        self.names.append(name if len(name) <= _MAX_NAME or not definition.args else f"e{number}")
+        return Poly.symbol(number)
+
+    def value(self, poly: Poly) -> Any:
+        if poly.constant is not None:
+            return poly.constant
+        symbol = poly.as_symbol
+        if symbol is not None:
+            return self.values[symbol]
+        total = 0
+        for monomial, factor in poly.terms:
+            for symbol in monomial:
+                factor *= self.values[symbol]
+            total += factor
+        return total
+
+    def text(self, poly: Poly) -> str:
+        """In the user's names."""
+        return factored(poly, self.names.__getitem__)
+
+    def number(self, value: bool | int | float) -> Poly:
+        if isinstance(value, float):
+            return self.define(Definition("literal", (), value.hex()), value, repr(value))
+        return Poly.of(value)
+
+    def literal(self, poly: Poly) -> int | float | None:
+        """The value, if it is the same in every call."""
+        symbol = poly.as_symbol
+        if symbol is not None and self.definitions[symbol].op == "literal":
+            return float(self.values[symbol])
+        return poly.constant
+
+    def compact(self, poly: Poly) -> Poly:
+        if len(poly.terms) <= MAX_TERMS:
+            return poly
+        name = f"e{len(self.names)}"
+        alias = self.define(Definition("alias", (poly,)), self.value(poly), name)
+        self.facts.narrow(alias, *self.facts.range(poly))
+        return alias
+
+    def product(self, factors: Iterable[Poly]) -> Poly:
+        total = ONE
+        for factor in factors:
+            total = self.compact(total * factor)
+        return total
+
+    def apply(self, op: str, *args: Poly) -> Poly:
+        """A scalar op as a symbol of its own, or its value if the operands are literals."""
+        row = SCALAR_OPS[op]
+        value = row.evaluate(*map(self.value, args))
+        if all(self.literal(arg) is not None for arg in args):
+            return self.number(value)
+        texts = [arg.format(self.names.__getitem__) for arg in args]
+        operands = [f"({text})" if len(arg.terms) > 1 or "*" in text else text for arg, text in zip(args, texts)]
+        name = row.template.format(*operands)
+        return self.define(Definition(op, args), value, f"({name})" if " {" in row.template and "(" not in row.template else name)
+
+    def floor_divide(self, dividend: Poly, divisor: Poly) -> Poly:
+        """Integer division by something that is known not to be zero."""
+        exact = exact_quotient(dividend, divisor)
+        if exact is not None:
+            return exact
+        quotient = self.apply("floor_divide", dividend, divisor)
+        if self.facts.nonnegative(dividend) and self.facts.nonnegative(divisor):
+            self.facts.narrow(quotient, 0)
+        return quotient
+
+    def apply_to_integers(self, op: str, *args: Poly) -> Poly:
+        """As `apply`, but in normal form wherever the result has one."""
+        match op, args:
+            case "add", (a, b):
+                return self.compact(a + b)
+            case "sub", (a, b):
+                return self.compact(a - b)
+            case "mul", (a, b):
+                return self.compact(a * b)
+            case "neg", (a,):
+                return -a
+            case "floor_divide", (a, b):
+                return self.floor_divide(a, b)
+            case "remainder", (a, b) if exact_quotient(a, b) is not None:
+                return ZERO
+            case "floor" | "ceil" | "trunc" | "round", (a,):
+                return a
+            case "minimum" | "maximum", (a, b):
+                for low, high in ((a, b), (b, a)):
+                    if self.facts.nonnegative(high - low):
+                        return low if op == "minimum" else high
+        return self.apply(op, *args)

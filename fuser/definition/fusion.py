@@ -1,0 +1,166 @@
+"""`FusionDefinition`: define a graph once, then run it on inputs of any size."""
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from codegen.target import CompiledKernel
+from concretize.concrete.concretization import Concretization
+from concretize.graph.ir import Graph, kind_of
+from concretize.walk.walk import concretize
+from fuser.definition.ops import Ops
+from fuser.definition.values import Integer, Scalar, Tensor, Value
+from fuser.service.plans import PlanCache
+from fuser.service.service import SERVICE
+
+
+class DataType:
+    """nvFuser's names for torch's dtypes."""
+
+    Bool = torch.bool
+    Byte = torch.uint8
+    Char = torch.int8
+    Short = torch.int16
+    Int32 = torch.int32
+    Int = Index = torch.int64
+    Half = torch.float16
+    BFloat16 = torch.bfloat16
+    Float = torch.float32
+    Double = torch.float64
+    Null = None
+
+
+class FusionDefinition:
+    """Record ops in a `with` block. After it the definition is fixed, and any thread may run it."""
+
+    def __init__(self, *, name: str = "fusion") -> None:
+        self.name = name
+        self.ops = Ops()
+        self._finished: PlanCache | None = None
+        self._by_device: dict[torch.device, PlanCache] = {}
+
+    def __enter__(self) -> Self:
+        self.ops._check_open()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.ops._open = False
+        if kind is None:
+            self._finished = PlanCache(self.ops._builder.finish(), self.name)
+
+    def _input(self, name: str | None, dtype: torch.dtype, shape: tuple[int, ...] | None) -> Any:
+        ops = self.ops
+        ops._check_open()
+        default = f"{'s' if shape is None else 'x'}{len(ops._builder.inputs)}"
+        return ops._wrap(ops._builder.input(name or default, dtype, shape, ops._line()))
+
+    def define_tensor(
+        self,
+        shape: Sequence[int],
+        contiguity: bool | Sequence[bool | None] | None = None,
+        dtype: torch.dtype = torch.float32,
+        is_cpu: bool = False,
+        stride_order: Sequence[int] | None = None,
+        *,
+        name: str | None = None,
+    ) -> Tensor:
+        """A tensor input. A size of -1 takes any size, 0 and 1 too.
+
+        `contiguity`, `is_cpu` and `stride_order` are nvFuser's hints. They are accepted and never
+        trusted: each call's real strides and device are read.
+        """
+        tensor: Tensor = self._input(name, dtype, tuple(self.ops._list(shape, "shape")))
+        return tensor
+
+    def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> Tensor:
+        """A tensor input with the rank and dtype of `tensor`."""
+        if not isinstance(tensor, torch.Tensor):
+            raise self.ops._refuse(f"`tensor` must be a torch.Tensor, not {type(tensor).__name__}")
+        shape = list(tensor.shape) if static_sizes else [-1] * tensor.ndim
+        return self.define_tensor(shape, dtype=tensor.dtype)
+
+    def define_scalar(
+        self,
+        value: bool | int | float | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        name: str | None = None,
+    ) -> Scalar:
+        """A scalar input, or with `value` a constant. Either promotes as a Python number does."""
+        scalar: Scalar
+        if value is None or isinstance(value, torch.dtype):
+            scalar = self._input(name, value or dtype or torch.float64, None)
+            return scalar
+        self.ops._check_open()
+        if dtype is not None:
+            value = {"b": bool, "i": int, "f": float}[kind_of(dtype)](value)
+        scalar = self.ops._wrap(self.ops._position(value))
+        return scalar
+
+    def define_vector(
+        self, values: int | Sequence[Integer], dtype: torch.dtype = torch.int64
+    ) -> list[Scalar]:
+        """A shape. Given a length, it is that many int inputs, which a call may pass as a list."""
+        if isinstance(values, int):
+            return [self.define_scalar(dtype=dtype) for _ in range(values)]
+        return [self.ops._wrap(self.ops._position(value)) for value in values]
+
+    def add_output(self, value: Value, alias_input: Tensor | None = None) -> None:
+        """Returns `value` from each call, or with `alias_input`, writes it there instead."""
+        ops = self.ops
+        ops._check_open()
+        if not isinstance(value, Value):
+            raise ops._refuse(f"an output must be a value of this fusion, not {type(value).__name__}")
+        if alias_input is None:
+            ops._builder.output(ops._position(value))
+        else:
+            ops._builder.write(ops._position(alias_input), ops._position(value), ops._line())
+
+    @property
+    def _plans(self) -> PlanCache:
+        if self._finished is None:
+            raise self.ops._refuse("a fusion can be used only after its `with` block has succeeded")
+        return self._finished
+
+    @property
+    def _graph(self) -> Graph:
+        return self._plans.graph
+
+    def execute(
+        self, inputs: Sequence[Any], *, device: torch.device | str | None = None
+    ) -> list[Any]:
+        """Runs on `inputs`, given in order of definition. The results carry no gradient.
+
+        `device` is where a fusion with no tensor inputs runs.
+        """
+        plans = self._finished
+        if plans is None or device is not None:
+            plans = self._plans_on(torch.device(device or "cpu"))
+        outputs = plans.recent(inputs)
+        return outputs if type(outputs) is list else plans.run(inputs)
+
+    def _plans_on(self, device: torch.device) -> PlanCache:
+        if device not in self._by_device:
+            self._by_device[device] = PlanCache(self._graph, self.name, device=device)
+        return self._by_device[device]
+
+    def concretize(self, inputs: Sequence[Any]) -> Concretization:
+        """Decides every branch for `inputs`. Nothing is compiled, and meta tensors will do."""
+        return concretize(self._graph, inputs)
+
+    def compile(self, inputs: Sequence[Any], target: str | None = None) -> list[CompiledKernel]:
+        """The kernels that `inputs` would launch, each once, in order of first launch.
+
+        `target` is "cpu", "cuda:sm_90", "hip:gfx942" or their like, and needs no such device.
+        """
+        return SERVICE.compile_only(self.concretize(inputs), inputs, target)
+
+    def __str__(self) -> str:
+        return str(self.ops._builder.finish())

@@ -1,0 +1,110 @@
+"""The ops of `fd.ops` that read or replace part of a tensor. Each gives a new value; an input
+changes only through `add_output(..., alias_input=...)`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from concretize.errors import OutOfRangeError, located
+from fuser.definition.movement import Bound, MovementOps
+from fuser.definition.values import Integer, Number, Tensor
+
+
+class IndexingOps(MovementOps):
+    def _as_values(self, values: Tensor | Number, like: Tensor) -> Tensor:
+        if isinstance(values, Tensor):
+            return values
+        return self.full([], values, self._node(like).dtype)
+
+    def _indices(self, indices: Sequence[Tensor | None]) -> tuple[list[Tensor], tuple[int, ...]]:
+        present = {a: i for a, i in enumerate(self._list(indices, "indices")) if i is not None}
+        return list(present.values()), tuple(present)
+
+    def index(self, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+        """`x[indices]`, with None for an axis that is kept. Negative indices wrap."""
+        tensors, axes = self._indices(indices)
+        return self._tensor("index", [x, *tensors], axes, True)
+
+    def index_select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
+        if self._rank(index) > 1:
+            raise self._refuse("index_select: the index must be a vector")
+        vector = index if index.ndim else self.unsqueeze(index, 0)
+        return self._tensor("index", [x, vector], (self._axis(dim, self._rank(x)),), False)
+
+    def embedding(self, input: Tensor, weight: Tensor) -> Tensor:
+        if self._rank(weight) != 2:
+            raise self._refuse("embedding: the weight must be a matrix")
+        return self._tensor("index", [weight, input], (0,), False)
+
+    def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
+        return self._tensor("gather", [x, index], self._axis(dim, self._rank(x)))
+
+    def index_put(
+        self,
+        x: Tensor,
+        indices: Sequence[Tensor | None],
+        values: Tensor | Number,
+        accumulate: bool = False,
+    ) -> Tensor:
+        tensors, axes = self._indices(indices)
+        operands = [x, self._as_values(values, x), *tensors]
+        return self._tensor("index_put", operands, axes, True, bool(accumulate))
+
+    def scatter(self, x: Tensor, dim: int, index: Tensor, src: Tensor | Number) -> Tensor:
+        if not isinstance(src, Tensor):
+            src = self.full(self.shape(index), src, self._node(x).dtype)
+        return self._tensor("scatter", [x, src, index], self._axis(dim, self._rank(x)), False)
+
+    def scatter_add(self, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+        return self._tensor("scatter", [x, src, index], self._axis(dim, self._rank(x)), True)
+
+    def slice_scatter(
+        self,
+        x: Tensor,
+        src: Tensor | Number,
+        dim: int = 0,
+        start: Bound = None,
+        end: Bound = None,
+        step: Bound = 1,
+    ) -> Tensor:
+        """`x` with `src` assigned to a slice. As in an assignment, `src` broadcasts."""
+        values = self.cast(self._as_values(src, x), self._node(x).dtype)
+        axes = (self._axis(dim, self._rank(x)),)
+        return self._tensor("slice_scatter", [x, values, start, end, step], axes)
+
+    def select_scatter(self, x: Tensor, src: Tensor | Number, dim: int, index: Integer) -> Tensor:
+        axis = self._axis(dim, self._rank(x))
+        row = self.select(x, axis, index)  # checks the index
+        values = self.unsqueeze(self.expand(self._as_values(src, x), self.shape(row)), axis)
+        start = index % self.size(x, axis) if not isinstance(index, int) or index < 0 else index
+        return self.slice_scatter(x, values, axis, start, start + 1)
+
+    def _subscript(self, x: Tensor, index: Any) -> Tensor:
+        """`x[index]`, by eager's rules."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        consumed = sum(item is not None and item is not Ellipsis for item in items)
+        if consumed > x.ndim or sum(item is Ellipsis for item in items) > 1:
+            message = f"too many indices for a tensor of rank {x.ndim}."
+            raise OutOfRangeError(located(message, self._line()))
+        original, spare = x, x.ndim - consumed
+        slices: dict[int, slice] = {}
+        tensors: dict[int, Tensor] = {}
+        axis = 0
+        for item in items:
+            if item is Ellipsis:
+                axis += spare
+            elif item is None:
+                x, axis = self.unsqueeze(x, axis), axis + 1
+            elif isinstance(item, slice):
+                if any(bound is not None for bound in (item.start, item.stop, item.step)):
+                    slices[axis] = item
+                axis += 1
+            elif isinstance(item, Tensor):
+                tensors[axis], axis = item, axis + 1
+            elif isinstance(item, bool):
+                raise self._refuse("a bool cannot be an index")
+            else:
+                x = self.select(x, axis, item)
+        if slices or (x is original and not tensors):
+            bounds = [bound for s in slices.values() for bound in (s.start, s.stop, s.step)]
+            x = self._tensor("slice", [x, *bounds], tuple(slices))
+        return self._tensor("index", [x, *tensors.values()], tuple(tensors), True) if tensors else x

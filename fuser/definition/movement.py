@@ -1,0 +1,141 @@
+"""The ops of `fd.ops` that make, view and resize tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from concretize.graph.ir import kind_of
+from fuser.definition.recorder import Dims, Recorder
+from fuser.definition.values import Integer, Number, Scalar, Tensor
+
+Bound = Integer | None
+_CONVERSIONS = {"i": "trunc", "f": "float"}
+
+
+class MovementOps(Recorder):
+    def _tensor(self, op: str, operands: Sequence[Any], *attrs: Any) -> Tensor:
+        result: Tensor = self._add(op, operands, *attrs)
+        return result
+
+    def size(self, x: Tensor, dim: int) -> Scalar:
+        size: Scalar = self._add("size", [x], self._axis(dim, self._rank(x)))
+        return size
+
+    def shape(self, x: Tensor) -> list[Scalar]:
+        return [self.size(x, axis) for axis in range(self._rank(x))]
+
+    def full(
+        self, shape: Sequence[Integer], fill_value: Number, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        dtype = dtype or self._type_for(fill_value)
+        return self._tensor("full", [fill_value, *self._list(shape, "shape")], dtype)
+
+    def iota(
+        self, length: Integer, start: Number = 0, step: Number = 1, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """`start`, `start + step` and so on, `length` times."""
+        return self._tensor("iota", [length, start, step], dtype or self._type_for(0, start, step))
+
+    def _type_for(self, *numbers: Number) -> torch.dtype:
+        types = [self._node(number).dtype for number in numbers]
+        return torch.get_default_dtype() if torch.float64 in types else types[0]
+
+    def cast(self, x: Any, dtype: torch.dtype) -> Any:
+        """As `Tensor.to`: a tensor that has the type already is returned as it is."""
+        if not isinstance(dtype, torch.dtype):
+            raise self._refuse(f"`dtype` must be a dtype, but is {dtype!r}")
+        node = self._node(x)
+        if node.rank is not None:
+            return x if node.dtype is dtype else self._add("cast", [x], dtype)
+        if dtype is torch.bool:
+            return self._pointwise("ne", x, 0)
+        return self._pointwise(_CONVERSIONS[kind_of(dtype)], x)
+
+    def set(self, x: Tensor) -> Tensor:
+        """A copy, as `clone` makes."""
+        return self._tensor("set", [x], None, True)
+
+    def contiguous(self, x: Tensor) -> Tensor:
+        return self._tensor("set", [x], tuple(range(self._rank(x))), False)
+
+    def _bounds(
+        self,
+        x: Tensor,
+        starts: Sequence[Bound],
+        stops: Sequence[Bound],
+        steps: Sequence[Bound] | None,
+    ) -> list[Bound]:
+        rank = self._rank(x)
+        columns = {"start_indices": starts, "end_indices": stops}
+        columns["strides"] = [1] * rank if steps is None else steps
+        for name, column in columns.items():
+            if len(self._list(column, name)) != rank:
+                raise self._refuse(f"`{name}` has {len(column)} entries, but the rank is {rank}")
+        return [bound for bounds in zip(*columns.values()) for bound in bounds]
+
+    def slice(
+        self,
+        x: Tensor,
+        start_indices: Sequence[Bound],
+        end_indices: Sequence[Bound],
+        strides: Sequence[Bound] | None = None,
+    ) -> Tensor:
+        """Python's slicing of each axis. A negative step copies; anything else is a view."""
+        bounds = self._bounds(x, start_indices, end_indices, strides)
+        return self._tensor("slice", [x, *bounds], tuple(range(self._rank(x))))
+
+    def select(self, x: Tensor, dim: int, index: Integer) -> Tensor:
+        return self._tensor("select", [x, index], self._axis(dim, self._rank(x)))
+
+    def flip(self, x: Tensor, dims: Dims) -> Tensor:
+        axes = self._axes(x, dims) if dims or dims == 0 else ()
+        return self._tensor("slice", [x, *[None, None, -1] * len(axes)], axes) if axes else self.set(x)
+
+    def reshape(self, x: Tensor, new_shape: Sequence[Integer]) -> Tensor:
+        return self._tensor("reshape", [x, *self._list(new_shape, "new_shape")])
+
+    def pad(self, x: Tensor, pad_widths: Sequence[Integer], value: Number | None = 0) -> Tensor:
+        """The widths are in `F.pad`'s order, last axis first. A negative one crops."""
+        fill = 0 if value is None else value
+        return self._tensor("pad", [x, fill, *self._list(pad_widths, "pad_widths")])
+
+    def cat(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+        operands = self._list(tensors, "tensors")
+        rank = max((self._rank(x) for x in operands), default=1)
+        return self._tensor("cat", operands, self._axis(dim, rank))
+
+    def stack(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+        return self.cat([self.unsqueeze(x, dim) for x in self._list(tensors, "tensors")], dim)
+
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        order = tuple(self._axis(dim, self._rank(x)) for dim in self._list(dims, "dims"))
+        return self._tensor("permute", [x], order)
+
+    def transpose(self, x: Tensor, dim0: int, dim1: int) -> Tensor:
+        order = list(range(self._rank(x)))
+        a, b = (self._axis(dim, max(len(order), 1)) for dim in (dim0, dim1))
+        if order:
+            order[a], order[b] = b, a
+        return self.permute(x, order)
+
+    def expand(self, x: Tensor, shape: Sequence[Integer]) -> Tensor:
+        return self._tensor("expand", [x, *self._list(shape, "shape")])
+
+    def broadcast_in_dim(
+        self, x: Tensor, shape: Sequence[Integer], broadcast_dims: Sequence[int]
+    ) -> Tensor:
+        """Axis `i` of `x` becomes axis `broadcast_dims[i]` of a tensor of this shape."""
+        sizes = self._list(shape, "shape")
+        kept = [self._axis(dim, len(sizes)) for dim in self._list(broadcast_dims, "broadcast_dims")]
+        if len(kept) != self._rank(x) or any(a >= b for a, b in zip(kept, kept[1:])):
+            raise self._refuse("`broadcast_dims` must ascend, with one entry for each axis")
+        added = tuple(axis for axis in range(len(sizes)) if axis not in kept)
+        return self.expand(self._tensor("unsqueeze", [x], added) if added else x, sizes)
+
+    def squeeze(self, x: Tensor, dims: int | Sequence[int]) -> Tensor:
+        """Drops these axes. Ranks are fixed, so each must have size 1 in every call."""
+        return self._tensor("squeeze", [x], self._axes(x, dims) if dims or dims == 0 else ())
+
+    def unsqueeze(self, x: Tensor, dim: int) -> Tensor:
+        return self._tensor("unsqueeze", [x], (self._axis(dim, self._rank(x) + 1),))

@@ -1,0 +1,169 @@
+"""`fd.ops`: arithmetic and reductions, under torch's names, on top of the other ops."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from concretize.graph.pointwise import POINTWISE
+from fuser.definition.indexing import IndexingOps
+from fuser.definition.recorder import Dims
+from fuser.definition.values import Number, Operand, Tensor, Value
+
+_ALIASES = {"true_divide": "div", "truediv": "div", "mod": "remainder", "negative": "neg"}
+_DIVISIONS = {None: "div", "trunc": "trunc_div", "floor": "floor_divide"}
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+class Ops(IndexingOps):
+    """Besides the methods here, there is one for each row of the pointwise table."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+
+    def _scaled(self, x: Operand, alpha: Number) -> Any:
+        return x if type(alpha) is int and alpha == 1 else self._pointwise("mul", x, alpha)
+
+    def add(self, a: Operand, b: Operand, *, alpha: Number = 1) -> Any:
+        return self._pointwise("add", a, self._scaled(b, alpha))
+
+    def sub(self, a: Operand, b: Operand, *, alpha: Number = 1) -> Any:
+        return self._pointwise("sub", a, self._scaled(b, alpha))
+
+    def div(self, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Any:
+        if rounding_mode not in _DIVISIONS:
+            raise self._refuse(f"`rounding_mode` is {rounding_mode!r}, not 'trunc' or 'floor'")
+        return self._pointwise(_DIVISIONS[rounding_mode], a, b)
+
+    def pow(self, base: Operand, exponent: Operand) -> Any:
+        node = self._node(base)
+        if node.rank is None and node.dtype is torch.int64 and type(exponent) is int:
+            if 0 <= exponent <= 8:  # stays an integer, so it can be a size
+                result: Any = self._wrap(self._position(1))
+                for _ in range(exponent):
+                    result = result * base
+                return result
+        result = self._pointwise("pow", base, exponent)
+        fresh_layout = node.rank is None and isinstance(result, Tensor)
+        return self.contiguous(result) if fresh_layout else result
+
+    def where(self, condition: Operand, a: Operand, b: Operand) -> Any:
+        return self._pointwise("where", condition, a, b)
+
+    def masked_fill(self, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+        fill = self.cast(value, x.dtype) if isinstance(value, Tensor) else value
+        return self.contiguous(self.where(mask, self._as_values(fill, x), x))  # type: ignore[arg-type]
+
+    def clamp(self, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Any:
+        if min is None and max is None:
+            raise self._refuse("clamp: `min` and `max` cannot both be None")
+        raised = x if min is None else self._pointwise("maximum", x, min)
+        return raised if max is None else self._pointwise("minimum", raised, max)
+
+    def gelu(self, x: Tensor, approximate: str = "none") -> Any:
+        if approximate not in _GELUS:
+            raise self._refuse(f"`approximate` is {approximate!r}, not 'none' or 'tanh'")
+        return self._pointwise(_GELUS[approximate], x)
+
+    def leaky_relu(self, x: Tensor, negative_slope: Number = 0.01) -> Any:
+        return self.where(x > 0, x, x * negative_slope)
+
+    def softplus(self, x: Tensor, beta: Number = 1, threshold: Number = 20) -> Any:
+        wide = self._widened(x)
+        scaled = wide * beta
+        soft = self.log1p(self.exp(scaled)) / beta
+        return self.cast(self.where(scaled > threshold, wide, soft), x.dtype)
+
+    def _widened(self, x: Tensor) -> Any:
+        half = self._node(x).dtype in (torch.float16, torch.bfloat16)
+        return self.cast(x, torch.float32) if half else x
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._tensor("matmul", [a, b])
+
+    def addmm(self, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self._tensor("matmul", [a, b, bias])
+
+    def _reduce(
+        self, op: str, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        operand = self.cast(x, dtype) if dtype else x
+        result = self._tensor(op, [operand], self._axes(x, dims), bool(keepdim))
+        converted: Tensor = self.cast(result, dtype or result.dtype)
+        return converted
+
+    def sum(
+        self, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return self._reduce("sum", x, dims, keepdim, dtype)
+
+    def prod(
+        self, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return self._reduce("prod", x, dims, keepdim, dtype)
+
+    def mean(
+        self, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return self._reduce("mean", x, dims, keepdim, dtype)
+
+    def amax(self, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("amax", x, dims, keepdim)
+
+    def amin(self, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("amin", x, dims, keepdim)
+
+    max, min = amax, amin  # nvFuser's names
+
+    def argmax(self, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("argmax", x, dims, keepdim)
+
+    def argmin(self, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("argmin", x, dims, keepdim)
+
+    def any(self, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("any", x, dims, keepdim)
+
+    def all(self, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("all", x, dims, keepdim)
+
+    def var(
+        self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False
+    ) -> Tensor:
+        return self._tensor("var", [x, correction], self._axes(x, dims), bool(keepdim))
+
+    def std(self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False) -> Any:
+        return self.cast(self.sqrt(self.var(self._widened(x), dims, correction, keepdim)), x.dtype)
+
+    def var_mean(
+        self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        return self.var(x, dims, correction, keepdim), self.mean(x, dims, keepdim)
+
+    def softmax(self, x: Tensor, dim: Dims, dtype: torch.dtype | None = None) -> Tensor:
+        return self._tensor("softmax", [self.cast(x, dtype) if dtype else x], self._axes(x, dim))
+
+    def log_softmax(self, x: Tensor, dim: Dims, dtype: torch.dtype | None = None) -> Tensor:
+        operand = self.cast(x, dtype) if dtype else x
+        return self._tensor("log_softmax", [operand], self._axes(x, dim))
+
+    def cumsum(self, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+        result = self._tensor("cumsum", [self.cast(x, dtype) if dtype else x], self._axes(x, dim))
+        return self.cast(result, dtype or result.dtype)
+
+
+def _pointwise_method(op: str) -> Callable[..., Value]:
+    def method(self: Ops, *operands: Operand) -> Value:
+        if len(operands) != POINTWISE[op].arity:
+            raise self._refuse(f"{op} takes {POINTWISE[op].arity} operands, not {len(operands)}")
+        result: Value = self._pointwise(op, *operands)
+        return result
+
+    method.__name__ = op
+    return method
+
+
+for _name, _op in ({name: name for name in POINTWISE} | _ALIASES).items():
+    if _name not in vars(Ops) and _name not in ("trunc_div", "gelu_tanh"):
+        setattr(Ops, _name, _pointwise_method(_op))
