@@ -1,0 +1,12 @@
+"""The Triton back end. Triton itself is imported when a kernel is first compiled or loaded.
+
+facts, schedule    which variant a call needs, and how that variant tiles the kernel
+program            the variant's Triton source
+compiler           source to binary, with no device
+launcher           binary to launch, on a GPU
+interpreter        source to launch, on host memory
+"""
+
+from codegen.triton.targets import device_target, interpreter_target, named_target
+
+__all__ = ["device_target", "interpreter_target", "named_target"]

@@ -1,0 +1,47 @@
+"""Runs a program's source on host memory, in Triton's interpreter."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from codegen.triton.builder import FailedAssertError
+from codegen.triton.calls import Launch, launch_function
+from codegen.triton.language import BUILDER, MATH, TL, Tile
+from codegen.triton.loading import define
+from codegen.triton.program import Program
+from codegen.triton.writer import CHECK_MESSAGE
+
+_NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "fp64": np.float64}
+
+
+def load(program: Program) -> Launch:
+    kernel = define(program, lambda function: function, TL, MATH)
+    parameters = [
+        (name, tl.str_to_ty(type, None), _NUMPY_TYPES.get(type, np.uint64))
+        for name, type in program.signature.items()
+    ]
+
+    def run(width: int, height: int, *arguments: Any) -> int:
+        tiles = []
+        for (name, type, storage), argument in zip(parameters, arguments, strict=True):
+            # A GPU would fault, or read the wrong bytes, if a tuning fact were false.
+            if name in program.divisors and argument % program.divisors[name]:
+                raise AssertionError(f"{name} of {program.name} is not aligned as promised")
+            tiles.append(Tile.of(np.array([argument], storage), type))
+        try:
+            with np.errstate(all="ignore"):
+                for y, x in np.ndindex(height, width):
+                    BUILDER.thread.program = x, y
+                    kernel(*tiles)
+        except FailedAssertError as failure:
+            return int(str(failure).removeprefix(CHECK_MESSAGE))
+        return 0
+
+    namespace = {
+        "run": run,
+        "allocate": lambda size: torch.empty(size, dtype=torch.uint8, device="cpu"),
+    }
+    call = "if failed := run({x}, {y}, {arguments}): return failed"
+    return launch_function(program, call, namespace)

@@ -1,0 +1,128 @@
+"""`triton.language` and `libdevice`, bound to Triton's interpreter without changing Triton.
+
+Triton's own way to interpret is to patch its modules for the length of a launch, which would break
+a compilation, or a user's kernel, in another thread. Every built-in takes the semantics to use as
+an argument, though, so these wrappers pass it and patch nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.semantic import TritonSemantic
+from triton.runtime.interpreter import TensorHandle
+
+from codegen.triton.builder import Builder, as_torch
+from codegen.triton.primitives import LIBDEVICE
+
+BUILDER = Builder()
+_SEMANTIC = TritonSemantic(BUILDER)
+
+
+class Tile:
+    """A Triton tensor whose operators are interpreted."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    @staticmethod
+    def of(data: Any, dtype: Any, shape: Any = ()) -> "Tile":
+        type = tl.block_type(dtype, list(shape)) if len(shape) else dtype
+        return Tile(tl.tensor(TensorHandle(data, dtype), type))
+
+    @property
+    def data(self) -> Any:
+        return self.tensor.handle.data
+
+    def holding(self, data: Any) -> "Tile":
+        """A tile of the same element type, and the shape of `data`."""
+        return Tile.of(data, self.tensor.dtype, data.shape)
+
+    def __bool__(self) -> bool:
+        return bool(self.data.item())
+
+
+def _bind(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **keywords: Any) -> Any:
+        result = builtin(
+            *[a.tensor if type(a) is Tile else a for a in args],
+            **{name: a.tensor if type(a) is Tile else a for name, a in keywords.items()},
+            _semantic=_SEMANTIC,
+        )
+        return tuple(map(Tile, result)) if type(result) is tuple else Tile(result)
+
+    return call
+
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor")
+_OTHERS = ("lshift", "rshift", "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "getitem")
+for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHERS):
+    setattr(Tile, f"__{_name}__", _bind(getattr(tl.tensor, f"__{_name}__")))
+Tile.to = _bind(tl.tensor.to)  # type: ignore[attr-defined]
+
+Combine = Callable[[Tile, Tile], Tile]
+
+
+def _reduce(tile: Tile, axis: int, combine: Combine, keep_dims: bool) -> Tile:
+    """As a tree, like a GPU. Triton's interpreter would call `combine` for each element."""
+    assert axis == 1 and keep_dims
+    while (half := tile.data.shape[1] // 2) > 0:
+        tile = combine(tile.holding(tile.data[:, :half]), tile.holding(tile.data[:, half:]))
+    return tile
+
+
+def _associative_scan(tile: Tile, axis: int, combine: Combine) -> Tile:
+    assert axis == 1
+    data = np.array(tile.data)
+    for level in range(data.shape[1].bit_length() - 1):
+        distance = 1 << level
+        combined = combine(tile.holding(np.roll(data, distance, 1)), tile.holding(data))
+        data[:, distance:] = combined.data[:, distance:]
+    return tile.holding(data)
+
+
+def _range(*bounds: Tile | int) -> Iterator[Tile]:
+    wide = any(isinstance(b, Tile) and b.tensor.dtype.is_int64() for b in bounds)
+    for value in range(*(b.data.item() if isinstance(b, Tile) else b for b in bounds)):
+        data = np.array([value], np.int64 if wide else np.int32)
+        yield Tile.of(data, tl.int64 if wide else tl.int32)
+
+
+def _math(name: str) -> Callable[..., Tile]:
+    function = getattr(torch, name)
+
+    def call(*tiles: Tile) -> Tile:
+        dtype = tiles[0].tensor.dtype
+        assert dtype.is_fp32() or dtype.is_fp64()
+        assert all(tile.tensor.dtype == dtype for tile in tiles)
+        operands = [as_torch(tile.data, dtype) for tile in tiles]
+        # In float64, so that a result does not depend on which lane computed it.
+        data = function(*(x.double() for x in operands)).to(operands[0].dtype).numpy()
+        return Tile.of(data, dtype, data.shape if any(t.tensor.shape for t in tiles) else ())
+
+    return call
+
+
+_BUILTINS = (
+    *("program_id", "arange", "full", "broadcast", "broadcast_to", "where"),
+    *("load", "store", "atomic_add", "atomic_xor", "device_assert", "debug_barrier"),
+    *("abs", "maximum", "minimum", "div_rn", "sqrt", "sqrt_rn"),
+)
+_TYPES = (
+    *("int1", "uint8", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "pointer_type", "constexpr", "PropagateNan"),
+)
+
+TL = SimpleNamespace(
+    **{name: _bind(getattr(tl, name)) for name in _BUILTINS},
+    **{name: getattr(tl, name) for name in _TYPES},
+    reduce=_reduce,
+    associative_scan=_associative_scan,
+    range=_range,
+)
+MATH = SimpleNamespace(**{spelling: _math(name) for name, spelling in LIBDEVICE.items()})

@@ -1,0 +1,236 @@
+"""Every choice of tile, thread count and threshold that the Triton back end makes.
+
+A kernel belongs to one family, by its code. Each family has a short list of buckets, and a call
+takes the first whose condition it meets. The numbers follow three rules, for kernels that are
+bound by memory; none has been tuned on hardware.
+
+1. A thread moves two 16-byte vectors of each operand, so that enough loads are in flight.
+2. A row stays in registers while that takes at most `ROW_WORDS` words for each thread.
+3. A reduction is split when its programs would leave processors idle.
+"""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NamedTuple
+
+from codegen.kernel.analysis import Analysis, Stride
+from codegen.kernel.ir import Kernel
+from codegen.triton.alignment import Alignment, alignment_levels, pointer_of, vector_length
+
+MIN_THREADS, MAX_THREADS = 128, 512
+ROW_WORDS = 64
+LARGE_BODY = 96
+"""A kernel of more instructions has enough work for each thread in one vector."""
+SHORT = 16
+"""An axis up to this long gets neither a tile dimension nor vectors."""
+ROW_WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
+ALIGNED_ROW_WIDTHS = (128, 16384)
+"""Unaligned rows skip these, which keeps a softmax under 24 variants."""
+PROGRAMS_PER_PROCESSOR = 4
+"""What a split reduction aims for."""
+
+FLAT, LOOPED, SPLIT, NARROW_LOOPED, NARROW_SPLIT = 1, 0, -1, -2, -3
+"""The labels of the buckets that are not named after the width of their tile."""
+
+
+class Device(NamedTuple):
+    """What the schedules need to know of a GPU."""
+
+    backend: str
+    arch: int | str
+    warp_size: int
+    processors: int
+
+    @property
+    def name(self) -> str:
+        return f"cuda:sm_{self.arch}" if self.backend == "cuda" else f"hip:{self.arch}"
+
+
+class Sweep(Enum):
+    """How a program covers the inner axes."""
+
+    NONE = "none"
+    PERSISTENT = "persistent"
+    """One tile holds them, so each element is loaded once."""
+    LOOPED = "looped"
+    """A loop for each pass."""
+    SPLIT = "split"
+    """A launch for each pass, in which several programs share a loop and store partial results."""
+
+
+class Group(NamedTuple):
+    """Axes that are numbered as one, and how many of their points a program takes."""
+
+    axes: tuple[int, ...]
+    block: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    family: str
+    groups: tuple[Group, ...]
+    """The outer axes. A kernel with inner axes has one group."""
+    threads: int
+    sweep: Sweep = Sweep.NONE
+    inner_block: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.family if self.sweep is Sweep.NONE else f"{self.sweep.value}_{self.family}"
+
+    @property
+    def max_splits(self) -> int:
+        """The partial results of one program's outputs must fit in a tile."""
+        return min(1024, 32 * self.threads // self.groups[0].block)
+
+
+class Bucket(NamedTuple):
+    label: int
+    condition: str
+    """A format string over the extents `{0}`, `{1}`, ..., their products `{outer}` and `{inner}`,
+    and `{aligned}`. The last bucket's is empty."""
+    schedule: Schedule
+
+
+class Family:
+    """The variants of one kernel on one device."""
+
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        self.analysis = analysis = Analysis(kernel)
+        self._device = device
+        self._outer = tuple(range(kernel.outer))
+        last = kernel.outer - 1
+        across = None if kernel.inner else _transposed_axis(analysis)
+        rows = kernel.inner and not analysis.reduces_columns
+        self.lanes = [last + kernel.inner] if rows else [last] if across is None else [last, across]
+        """The axes along which memory is contiguous."""
+        self.alignments: list[Alignment] = alignment_levels(analysis, self.lanes)
+        self._vector = vector_length(analysis, self.lanes)
+        self._per_thread = self._vector * (1 if len(kernel.body) > LARGE_BODY else 2)
+        if kernel.inner:
+            self.fact = "row length bucket" if rows else "column length bucket"
+            self.buckets = self._rows() if rows else self._columns()
+        else:
+            self.fact = "tile width"
+            self.buckets = self._pointwise() if across is None else self._transpose(across)
+
+    def schedule(self, label: int) -> Schedule:
+        return next(bucket.schedule for bucket in self.buckets if bucket.label == label)
+
+    def _threads(self, tile: int) -> int:
+        return max(MIN_THREADS, min(MAX_THREADS, tile // self._per_thread))
+
+    def _flat(self) -> Schedule:
+        tile = MIN_THREADS * self._per_thread
+        return Schedule("pointwise", (Group(self._outer, tile),), MIN_THREADS)
+
+    def _pointwise(self) -> list[Bucket]:
+        *leading, last = self._outer
+        if not leading:
+            return [Bucket(FLAT, "", self._flat())]
+        tile = MIN_THREADS * self._per_thread
+
+        def tiled(width: int, condition: str) -> Bucket:
+            groups = Group(tuple(leading), tile // width), Group((last,), width)
+            return Bucket(width, condition, Schedule("pointwise", groups, MIN_THREADS))
+
+        # A tile is at most a quarter of a long axis, so that the last one wastes little.
+        narrow = tile // 4 if tile > 256 else 128
+        return [
+            Bucket(FLAT, f"{{{last}}} <= {SHORT}", self._flat()),
+            tiled(min(64, narrow // 2), f"{{{last}}} < {2 * narrow}"),
+            tiled(narrow, f"{{{last}}} < {4 * tile}"),
+            tiled(tile, ""),
+        ]
+
+    def _transpose(self, across: int) -> list[Bucket]:
+        last = self._outer[-1]
+        side = 64 if self._vector > 4 else 32
+        others = tuple(axis for axis in self._outer if axis not in (across, last))
+        groups = (Group(others, 1),) * bool(others) + (Group((across,), side), Group((last,), side))
+        return [
+            Bucket(FLAT, f"{{{last}}} <= {SHORT} or {{{across}}} <= {SHORT}", self._flat()),
+            Bucket(side, "", Schedule("transpose", groups, self._threads(side * side))),
+        ]
+
+    def _reduction(self, family: str, sweep: Sweep, outputs: int, width: int) -> Schedule:
+        threads = self._threads(outputs * width)
+        return Schedule(family, (Group(self._outer, outputs),), threads, sweep, width)
+
+    def _rows(self) -> list[Bucket]:
+        tile = MIN_THREADS * self._per_thread
+        longest = max(1024, MAX_THREADS * ROW_WORDS // self._words())
+        buckets = [
+            Bucket(
+                width,
+                f"{{inner}} <= {width}" + " and {aligned}" * (width in ALIGNED_ROW_WIDTHS),
+                self._reduction("rows", Sweep.PERSISTENT, max(1, tile // width), width),
+            )
+            for width in ROW_WIDTHS
+            if width <= longest
+        ]
+        looped = self._reduction("rows", Sweep.LOOPED, 1, min(4096, 4 * tile))
+        if not self.analysis.find("scan"):
+            split = self._reduction("rows", Sweep.SPLIT, 1, min(4096, 2 * tile))
+            buckets.append(Bucket(SPLIT, f"{{outer}} < {self._device.processors}", split))
+        return [*buckets, Bucket(LOOPED, "", looped)]
+
+    def _columns(self) -> list[Bucket]:
+        tile = min(4096, 2 * MIN_THREADS * self._per_thread)
+        line = 8 * self._vector  # 128 bytes, a whole cache line
+        wide = self._reduction("columns", Sweep.LOOPED, line, tile // line)
+        narrow = self._reduction("columns", Sweep.LOOPED, 4, tile // 4)
+        buckets = [
+            Bucket(n, f"{{inner}} <= {n}", self._reduction("columns", Sweep.PERSISTENT, outputs, n))
+            for n, outputs in ((8, tile // 8), (64, max(line // 2, tile // 64)))
+        ]
+        if not self.analysis.find("scan"):
+            few = 2 * self._device.processors * line
+            buckets += [
+                Bucket(
+                    NARROW_SPLIT,
+                    f"{{outer}} <= 8 and {{inner}} > {16 * narrow.inner_block}",
+                    replace(narrow, sweep=Sweep.SPLIT),
+                ),
+                Bucket(
+                    SPLIT,
+                    f"8 < {{outer}} < {few} and {{inner}} > {16 * wide.inner_block}",
+                    replace(wide, sweep=Sweep.SPLIT),
+                ),
+            ]
+        return [*buckets, Bucket(NARROW_LOOPED, "{outer} <= 8", narrow), Bucket(LOOPED, "", wide)]
+
+    def _words(self) -> int:
+        """Roughly, the registers that one element of a row needs: its loads and a temporary."""
+        analysis = self.analysis
+        types = [
+            analysis.kernel.pointers[pointer_of(analysis, load)]
+            for load in analysis.find("load")
+            if analysis.per_element(load)
+        ]
+        words = [2 if type.dtype.itemsize == 8 else 1 for type in types]
+        return sum(words) + max(words, default=1)
+
+
+def _transposed_axis(analysis: Analysis) -> int | None:
+    """An axis that is contiguous for most of the accesses that stride along the last one."""
+    last = analysis.kernel.outer - 1
+    strided = analysis.strided_accesses(last)
+    votes = {
+        axis: sum(analysis.stride(access, axis) is Stride.UNIT for access in strided)
+        for axis in range(last)
+    }
+    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+
+
+def alternatives(schedule: Schedule) -> list[Schedule]:
+    """What autotuning tries besides `schedule`: half and twice the threads, and twice the tile."""
+    first, *rest = schedule.groups
+    if schedule.sweep in (Sweep.LOOPED, Sweep.SPLIT):
+        larger = replace(schedule, inner_block=2 * schedule.inner_block)
+    else:
+        larger = replace(schedule, groups=(first._replace(block=2 * first.block), *rest))
+    threads = [replace(schedule, threads=n) for n in (schedule.threads // 2, schedule.threads * 2)]
+    # A transpose has two tile dimensions, and its first group, if any, is not one of them.
+    fixed = schedule.family == "transpose" or schedule.inner_block > 4096
+    return threads if fixed else [*threads, larger]

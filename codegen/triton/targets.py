@@ -1,0 +1,162 @@
+"""The Triton targets: a GPU by name, a GPU that is present, and the interpreter."""
+
+import re
+from functools import cache, cached_property, lru_cache
+from typing import Any
+
+import torch
+
+from codegen.kernel.ir import Kernel
+from codegen.target import Arguments, CompiledKernel, Description, Fact, Target, Variant
+from codegen.triton.facts import Choice, facts
+from codegen.triton.program import Program, emit
+from codegen.triton.schedule import Device, Family, Schedule
+from concretize.errors import CompileError
+
+_PROCESSORS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, "gfx90a": 104, "gfx942": 304}
+"""Of each architecture's largest common part, for a target that is known only by name."""
+
+_family = lru_cache(maxsize=256)(Family)
+
+
+class _TritonTarget:
+    """What the targets share: everything down to the source."""
+
+    def __init__(self, name: str, device: Device) -> None:
+        self.name = name
+        self.device = device
+
+    @cached_property
+    def fingerprint(self) -> str:
+        import triton
+
+        return f"{self.name} {self.device.processors} processors, triton {triton.__version__}"
+
+    def facts(self, kernel: Kernel, arguments: Arguments) -> tuple[Fact, ...]:
+        return facts(_family(kernel, self.device), arguments)
+
+    def launch(self, kernel: Kernel, loaded: str, arguments: Arguments) -> str:
+        listed = ", ".join(["stream", *arguments.pointers, *arguments.sizes, *arguments.scalars])
+        return f"{loaded}({listed})"
+
+    def _schedule(self, kernel: Kernel, variant: Variant) -> Schedule:
+        return _family(kernel, self.device).schedule(Choice(*variant).bucket)
+
+    def _emit(
+        self, kernel: Kernel, variant: Variant, schedule: Schedule, about: Description
+    ) -> Program:
+        choice = Choice(*variant)
+        alignment = _family(kernel, self.device).alignments[choice.alignment]
+        return emit(kernel, schedule, alignment, bool(choice.wide), self.device, about)
+
+
+def _stored(program: Program) -> dict[str, Any]:
+    """A program without what `CompiledKernel` has fields for."""
+    stored = {k: v for k, v in program._asdict().items() if k not in ("name", "source")}
+    # As pairs, since their order matters and a JSON writer may sort keys.
+    return stored | {"signature": [list(pair) for pair in program.signature.items()]}
+
+
+def program_of(compiled: CompiledKernel) -> Program:
+    stored = dict(compiled.metadata["program"])
+    stored["signature"] = dict(stored["signature"])
+    return Program(compiled.name, compiled.source, **stored)
+
+
+class InterpreterTarget(_TritonTarget):
+    def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
+        program = self._emit(kernel, variant, self._schedule(kernel, variant), about)
+        return CompiledKernel(
+            program.name, program.source, b"", self, {"program": _stored(program)}
+        )
+
+    def assembly(self, compiled: CompiledKernel) -> str:
+        return ""
+
+    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
+        from codegen.triton import interpreter
+
+        return interpreter.load(program_of(compiled))
+
+    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
+        return [], {"stream": None}
+
+
+class GpuTarget(_TritonTarget):
+    def __init__(self, device: Device, index: int | None = None) -> None:
+        super().__init__(device.name, device)
+        self.index = index
+        """The GPU to load onto, if there is one."""
+
+    def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
+        return self._build(self._emit(kernel, variant, self._schedule(kernel, variant), about))
+
+    def _build(self, program: Program) -> CompiledKernel:
+        from codegen.triton import compiler
+
+        binary = compiler.build(program, self.device)
+        metadata = {
+            "program": _stored(program),
+            "assembly": binary.assembly,
+            "triton": binary.metadata,
+        }
+        return CompiledKernel(program.name, program.source, binary.code, self, metadata)
+
+    def assembly(self, compiled: CompiledKernel) -> str:
+        return str(compiled.metadata["assembly"])
+
+    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
+        from codegen.triton import launcher
+
+        if self.index is None:
+            raise CompileError(f"{self.name} was named as a target, so it has no device to run on")
+        program, metadata = program_of(compiled), compiled.metadata["triton"]
+        return launcher.load(program, compiled.binary, metadata, self.device, self.index)
+
+    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
+        index = self.index if device_index is None else device_index
+        # What Triton and Inductor call: `torch.cuda.current_stream` takes microseconds.
+        current = getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream)
+        return [f"stream = current_stream({index})"], {"current_stream": current}
+
+
+def _current_stream(index: int) -> int:
+    return int(torch.cuda.current_stream(index).cuda_stream)
+
+
+def _named_device(name: str) -> Device:
+    if cuda := re.fullmatch(r"cuda:sm_([89]\d|1[0-2]\d|7[05])", name):
+        return Device("cuda", int(cuda[1]), 32, _PROCESSORS.get(int(cuda[1]), 128))
+    if hip := re.fullmatch(r"hip:(gfx(9|1[0-2])[0-9a-f]{2})", name):
+        return Device("hip", hip[1], 64 if hip[2] == "9" else 32, _PROCESSORS.get(hip[1], 128))
+    raise ValueError(f"unknown target {name!r}: GPUs are named like 'cuda:sm_90' or 'hip:gfx942'")
+
+
+@cache
+def interpreter_target() -> Target:
+    """Runs, on CPU tensors, the very source that `cuda:sm_90` compiles."""
+    return InterpreterTarget("interpreter", _named_device("cuda:sm_90"))
+
+
+@cache
+def named_target(name: str) -> Target:
+    """Compiles for a GPU that need not be present."""
+    return GpuTarget(_named_device(name))
+
+
+def device_target(device: torch.device, autotune: bool = False) -> Target:
+    """Compiles for a GPU, and launches on it."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return _device_target(index, autotune)
+
+
+@cache
+def _device_target(index: int, autotune: bool) -> Target:
+    properties = torch.cuda.get_device_properties(index)
+    processors = properties.multi_processor_count
+    if torch.version.hip:
+        arch = properties.gcnArchName.partition(":")[0]
+        device = Device("hip", arch, properties.warp_size, processors)
+    else:
+        device = Device("cuda", 10 * properties.major + properties.minor, 32, processors)
+    return GpuTarget(device, index)

@@ -1,0 +1,232 @@
+"""Writes a kernel's instructions as Triton statements on tiles."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from codegen.kernel.analysis import Analysis
+from codegen.kernel.ir import Instr, Type
+from codegen.triton import primitives
+from codegen.triton.primitives import constant, literal, type_name
+
+Shape = tuple[int, ...]
+"""Empty for a scalar; otherwise each dimension is the tile's or 1."""
+
+CHECK_MESSAGE = "fuser: an index is out of range or a divisor is zero; check "
+
+
+class Value(NamedTuple):
+    code: str
+    shape: Shape
+
+
+class Parameters(NamedTuple):
+    """The names of a kernel's parameters."""
+
+    pointers: list[str]
+    sizes: list[str]
+    scalars: list[str]
+
+    @staticmethod
+    def of(analysis: Analysis) -> "Parameters":
+        kernel, body = analysis.kernel, analysis.kernel.body
+        written = {body[store].attr.pointer for store in analysis.find("store")}
+        roles = {
+            body[arg].attr: "stride" if number else "offset"
+            for position in analysis.find("affine")
+            for number, arg in enumerate(body[position].args[::2])
+            if body[arg].op == "size"
+        } | dict.fromkeys(range(kernel.outer + kernel.inner), "extent")
+        return Parameters(
+            [f"{'out' if n in written else 'in'}{n}" for n in range(len(kernel.pointers))],
+            [f"{roles.get(n, 'size')}{n}" for n in range(kernel.sizes)],
+            [f"scalar{n}" for n in range(len(kernel.scalars))],
+        )
+
+
+def broadcast(shapes: Iterable[Shape]) -> Shape:
+    return tuple(max(sizes) for sizes in zip(*filter(None, shapes)))
+
+
+class Writer:
+    """The statements so far, and the values that they leave in scope."""
+
+    def __init__(self, analysis: Analysis, tile: Shape, index_type: Type) -> None:
+        self.analysis = analysis
+        self.body = analysis.kernel.body
+        self.parameters = Parameters.of(analysis)
+        self.tile = tile
+        self.index_type = index_type
+        self.lines: list[str] = []
+        self.values: dict[int, Value] = {}
+        self.axes: dict[int, Value] = {}
+        self.in_range: dict[int, Value] = {}
+        """For each dimension of the tile, which of its lanes are points of the kernel."""
+        self.eviction = ""
+        """The cache policy of loads that sweep the inner axes."""
+        self._indent = 1
+        self._approximate: set[int] = set()
+        """Exponentials and sums of them. Dividing by one need not be correctly rounded."""
+        for position, instr in enumerate(self.body):
+            adds = instr.op == "add" or (instr.op, instr.attr) == ("reduce", "sum")
+            if instr.op == "exp" or (adds and not self._approximate.isdisjoint(instr.args)):
+                self._approximate.add(position)
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._indent + text if text else "")
+
+    def assign(self, name: str, code: str, shape: Shape = ()) -> Value:
+        self.line(f"{name} = {code}")
+        return Value(name, shape)
+
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        """A loop or a branch. What is computed inside is forgotten after it."""
+        saved = dict(self.values), dict(self.axes), dict(self.in_range)
+        self.line(opening)
+        self._indent += 1
+        yield
+        self._indent -= 1
+        self.values, self.axes, self.in_range = saved
+
+    def type_of(self, position: int) -> Type:
+        type = self.body[position].type
+        return self.index_type if type is Type.INDEX else type
+
+    def compute(self, roots: Iterable[int]) -> None:
+        """Brings `roots` into scope. The reductions that they need must be there already."""
+        for position in self.analysis.needed(roots, self.values):
+            self.values[position] = self._value(position)
+
+    def beside(self, position: int) -> str:
+        """A value's code, for use beside an operand that is not a constant."""
+        instr = self.body[position]
+        if instr.op == "const":
+            return literal(instr.literal, self.type_of(position))
+        return self.values[position].code
+
+    def perform(self, effects: Sequence[int], dimensions: Iterable[int]) -> None:
+        """Runs checks and stores at each point of some dimensions of the tile."""
+        self.compute(arg for effect in effects for arg in self.body[effect].args)
+        ranges = [self.in_range[d] for d in dimensions if d in self.in_range]
+        checks = [self.body[p] for p in effects if self.body[p].op == "check"]
+        stores = [self.body[p] for p in effects if self.body[p].op == "store"]
+        for check in checks:
+            ok = [self.values[check.args[0]].code, *(f"~{mask.code}" for mask in ranges)]
+            self.line(f'tl.device_assert({" | ".join(ok)}, "{CHECK_MESSAGE}{check.attr}")')
+        if any(store.attr.in_place for store in stores):
+            # An element may be loaded by one thread and stored by another.
+            self.line("tl.debug_barrier()")
+        for store in stores:
+            self._store(store, ranges)
+
+    def _value(self, position: int) -> Value:
+        instr = self.body[position]
+        match instr.op:
+            case "axis":
+                return self.axes[instr.attr]
+            case "size":
+                return Value(self.parameters.sizes[instr.attr], ())
+            case "scalar":
+                return Value(self.parameters.scalars[instr.attr], ())
+            case "const":
+                return Value(constant(instr.literal, self.type_of(position)), ())
+            case "scan":
+                return self._scan(position)
+        shape = broadcast(self.values[arg].shape for arg in instr.args)
+        name = "index" if instr.op == "affine" else instr.op.removeprefix("bitwise_")
+        code = self._load(instr, shape) if instr.op == "load" else self._expression(instr)
+        return self.assign(f"{name}_{position}", code, shape)
+
+    def _expression(self, instr: Instr) -> str:
+        typed = [self.values[arg].code for arg in instr.args]
+        data = instr.args[1:] if instr.op == "where" else instr.args
+        variable = any(self.body[arg].op != "const" for arg in data)
+        bare = [self.beside(arg) for arg in instr.args] if variable else typed
+        type = self.type_of(data[0])
+        match instr.op:
+            case "affine":
+                return self._affine(instr)
+            case "quotient":
+                return " // ".join(bare)
+            case "within":
+                return f"({typed[0]} >= 0) & ({bare[0]} < {bare[1]})"
+            case "narrow":
+                return f"{typed[0]}.to({type_name(instr.attr)}).to(tl.float32)"
+            case "cast":
+                # An index from data is not yet checked, so it must keep all of its bits.
+                result = Type.INT64 if instr.type is Type.INDEX else instr.type
+                return primitives.cast(typed[0], type, result)
+            case "div" if instr.args[1] in self._approximate:
+                return " / ".join(bare)
+        infix = instr.op in primitives.OPERATORS and "shift" not in instr.op
+        return primitives.primitive(instr.op, type, bare if infix or instr.op == "where" else typed)
+
+    def _affine(self, instr: Instr) -> str:
+        start, *pairs = instr.args
+        terms = [] if self.beside(start) == "0" else [Value(self.beside(start), ())]
+        for term, factor in zip(pairs[::2], pairs[1::2]):
+            code, shape = self.values[term]
+            step = self.beside(factor)
+            terms.append(Value(code if step == "1" else f"{code} * {step}", shape))
+        if not pairs:
+            return self.values[start].code
+        # Scalars first, so that fewer of the additions are on whole tiles.
+        return " + ".join(term.code for term in sorted(terms, key=lambda term: term.shape[::-1]))
+
+    def _pointer(self, number: int, address: int, shape: Shape) -> str:
+        code = f"{self.parameters.pointers[number]} + {self.beside(address)}"
+        if self.values[address].shape == shape:
+            return code
+        return f"tl.broadcast_to({code}, {list(shape)})"
+
+    def _load(self, instr: Instr, shape: Shape) -> str:
+        address, *given = instr.args
+        masks = [mask for d, mask in self.in_range.items() if shape and shape[d] > 1]
+        masks += [self.values[mask] for mask in given]
+        arguments = [self._pointer(instr.attr, address, shape)]
+        if masks:
+            arguments.append("mask=" + " & ".join(mask.code for mask in masks))
+        if given:
+            arguments.append("other=0")
+        if self.eviction and self.analysis.per_element(address):
+            arguments.append(f'eviction_policy="{self.eviction}"')
+        code = f"tl.load({', '.join(arguments)})"
+        stored = self.analysis.kernel.pointers[instr.attr]
+        if stored is Type.BOOL:
+            return f"{code} != 0"
+        return f"{code}.to(tl.float32)" if stored.is_half else code
+
+    def _store(self, instr: Instr, ranges: list[Value]) -> None:
+        address, data, *given = instr.args
+        value = self.values[data]
+        masks = ranges + [self.values[mask] for mask in given]
+        shape = broadcast(v.shape for v in (self.values[address], value, *masks))
+        pointer = self._pointer(instr.attr.pointer, address, shape)
+        stored = self.analysis.kernel.pointers[instr.attr.pointer]
+        accumulate, code = instr.attr.accumulate, value.code
+        if stored is Type.BOOL:
+            if accumulate:  # Every writer stores True, so their order does not matter.
+                masks, accumulate = [*masks, value], False
+            code += ".to(tl.uint8)"
+        elif stored.is_half:
+            code += f".to({type_name(stored)})"
+        mask = " & ".join(mask.code for mask in masks)
+        operands = f"{pointer}, {code}" + (f", mask={mask}" if mask else "")
+        bits = 8 * stored.dtype.itemsize
+        if not accumulate:
+            self.line(f"tl.store({operands})")
+        elif stored.is_float or bits >= 32:
+            self.line(f'tl.atomic_add({operands}, sem="relaxed")')
+        else:
+            mask = mask or constant(1, Type.BOOL)
+            self.line(f"atomic_add_narrow({pointer}, {code}, {mask}, {bits})")
+
+    def _scan(self, position: int) -> Value:
+        """A running sum that goes on from `carry`, which holds the sum of the earlier tiles."""
+        operand = self.values[self.body[position].args[0]]
+        code = operand.code
+        if operand.shape != self.tile:
+            code = f"tl.broadcast_to({code}, {list(self.tile)})"
+        code = f"carry_{position} + tl.associative_scan({code}, 1, add)"
+        return self.assign(f"scan_{position}", code, self.tile)
