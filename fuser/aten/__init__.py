@@ -1,0 +1,16 @@
+"""The lowerings of ATen ops onto `fd.ops`, which `torch.compile` and `fuser.jit` share."""
+
+from fuser.aten import (  # noqa: F401  (each adds its rows to the table)
+    activations,
+    creation,
+    indexing,
+    losses,
+    matrices,
+    movement,
+    normalization,
+    pointwise,
+    reductions,
+)
+from fuser.aten.table import LOWERINGS, Decide, Unsupported, lower
+
+__all__ = ["LOWERINGS", "Decide", "Unsupported", "lower"]

@@ -1,0 +1,69 @@
+"""Activations that are no row of the pointwise table, and the gradients of common ones."""
+
+import math
+from typing import Any
+
+from fuser.aten.precision import rounded_once
+from fuser.aten.table import lowers
+from fuser.definition.ops import Ops
+from fuser.definition.values import Number, Tensor
+
+
+@lowers("leaky_relu")
+@rounded_once
+def _leaky_relu(ops: Ops, x: Tensor, slope: Number) -> Any:
+    return ops.leaky_relu(x, slope)
+
+
+@lowers("softplus")
+@rounded_once
+def _softplus(ops: Ops, x: Tensor, beta: Number, threshold: Number) -> Any:
+    return ops.softplus(x, beta, threshold)
+
+
+@lowers("hardtanh")
+def _hardtanh(ops: Ops, x: Tensor, low: Number, high: Number) -> Any:
+    return ops.clamp(x, ops.cast(low, x.dtype), ops.cast(high, x.dtype))
+
+
+@lowers("threshold_backward")
+def _threshold_backward(ops: Ops, grad: Tensor, x: Tensor, threshold: Number) -> Any:
+    return ops.where(x <= threshold, 0, grad)
+
+
+@lowers("sigmoid_backward")
+@rounded_once
+def _sigmoid_backward(ops: Ops, grad: Tensor, y: Tensor) -> Any:
+    return grad * (1 - y) * y
+
+
+@lowers("tanh_backward")
+@rounded_once
+def _tanh_backward(ops: Ops, grad: Tensor, y: Tensor) -> Any:
+    return grad * (1 - y * y)
+
+
+@lowers("silu_backward")
+@rounded_once
+def _silu_backward(ops: Ops, grad: Tensor, x: Tensor) -> Any:
+    gate = ops.sigmoid(x)
+    return grad * gate * (1 + x * (1 - gate))
+
+
+@lowers("gelu_backward")
+@rounded_once
+def _gelu_backward(ops: Ops, grad: Tensor, x: Tensor, approximate: str = "none") -> Any:
+    square = x * x
+    if approximate == "none":
+        below = 0.5 * (1 + ops.erf(x * math.sqrt(0.5)))
+        return grad * (below + x * ops.exp(square * -0.5) * (1 / math.sqrt(2 * math.pi)))
+    scale, cubic = math.sqrt(2 / math.pi), 0.044715
+    gate = ops.tanh(scale * (x + cubic * square * x))
+    slope = scale * (1 + 3 * cubic * square)
+    return grad * (0.5 * (1 + gate) + 0.5 * x * (1 - gate * gate) * slope)
+
+
+@lowers("native_dropout_backward")
+@rounded_once
+def _dropout_backward(ops: Ops, grad: Tensor, mask: Tensor, scale: Number) -> Any:
+    return grad * mask * scale

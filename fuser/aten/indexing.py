@@ -1,0 +1,137 @@
+"""Reads and writes of part of a tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fuser.aten.creation import Shape
+from fuser.aten.movement import open_end
+from fuser.aten.precision import widened
+from fuser.aten.table import Unsupported, lowers
+from fuser.definition.movement import Bound
+from fuser.definition.ops import Ops
+from fuser.definition.values import Integer, Number, Tensor
+
+Indices = Sequence[Tensor | None]
+
+lowers("select_scatter")(Ops.select_scatter)
+lowers("embedding")(lambda ops, weight, index, *training_options: ops.embedding(index, weight))
+
+
+def _has_mask(indices: Indices) -> bool:
+    return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices)
+
+
+def _with_axis(ops: Ops, x: Any) -> Any:
+    """Eager treats a tensor of rank 0 as having one axis, in the ops that index along one."""
+    return ops.unsqueeze(x, 0) if isinstance(x, Tensor) and not x.ndim else x
+
+
+def _with_rank_of(ops: Ops, result: Tensor, model: Tensor) -> Tensor:
+    return result if model.ndim else ops.reshape(result, [])
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
+def _index(ops: Ops, x: Tensor, indices: Indices) -> Tensor:
+    if _has_mask(indices):
+        raise Unsupported("a mask selects a number of elements that depends on data")
+    return ops.index(x, indices)
+
+
+@lowers("index_put", "_unsafe_index_put")
+def _index_put(ops: Ops, x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Any:
+    if not _has_mask(indices):
+        return ops.index_put(x, indices, values, accumulate)
+    *kept, mask = indices
+    if values.ndim or mask is None or any(index is not None for index in kept):
+        raise Unsupported("a mask selects a number of elements that depends on data")
+    for axis, size in enumerate(mask.shape, len(kept)):
+        ops._add("require", [size == x.size(axis)], "a mask must have the indexed axes' sizes")
+    spread = ops.broadcast_in_dim(mask, x.shape, range(len(kept), len(kept) + mask.ndim))
+    chosen = ops.where(ops.cast(spread, torch.bool), x + values if accumulate else values, x)
+    return ops._tensor("slice_scatter", [x, ops.cast(chosen, x.dtype)], ())
+
+
+@lowers("index_select")
+def _index_select(ops: Ops, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return _with_rank_of(ops, ops.index_select(_with_axis(ops, x), dim, index), x)
+
+
+@lowers("gather")
+def _gather(ops: Ops, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    return _with_rank_of(ops, ops.gather(_with_axis(ops, x), dim, _with_axis(ops, index)), index)
+
+
+@lowers("scatter.src", "scatter.value")
+def _scatter(ops: Ops, x: Tensor, dim: int, index: Tensor, source: Tensor | Number) -> Tensor:
+    target, index, source = (_with_axis(ops, item) for item in (x, index, source))
+    return _with_rank_of(ops, ops.scatter(target, dim, index, source), x)
+
+
+@lowers("scatter_add")
+def _scatter_add(ops: Ops, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    target, index, source = (widened(ops, _with_axis(ops, item)) for item in (x, index, source))
+    return _with_rank_of(ops, ops.cast(ops.scatter_add(target, dim, index, source), x.dtype), x)
+
+
+def _put_along(
+    ops: Ops, x: Tensor, dim: int, index: Tensor, values: Tensor, wraps: bool, accumulate: bool
+) -> Tensor:
+    target = _with_axis(ops, x)
+    operands = [target, values, _with_axis(ops, index)]
+    axes = (ops._axis(dim, target.ndim),)
+    return _with_rank_of(ops, ops._tensor("index_put", operands, axes, wraps, accumulate), x)
+
+
+@lowers("index_copy")
+def _index_copy(ops: Ops, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _put_along(ops, x, dim, index, source, wraps=False, accumulate=False)
+
+
+@lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
+def _index_fill(ops: Ops, x: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Tensor:
+    fill = ops.cast(ops._as_values(value, x), x.dtype)
+    return _put_along(ops, x, dim, index, fill, wraps=True, accumulate=False)
+
+
+@lowers("index_add")
+def _index_add(
+    ops: Ops, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Number = 1
+) -> Tensor:
+    if type(alpha) is not int or alpha != 1:
+        source = source * ops.cast(alpha, x.dtype)
+    return _put_along(ops, x, dim, index, source, wraps=False, accumulate=True)
+
+
+@lowers("slice_scatter")
+def _slice_scatter(
+    ops: Ops, x: Tensor, source: Tensor, dim: int, start: Bound, end: Bound, step: Bound
+) -> Tensor:
+    return ops.slice_scatter(x, source, dim, start, open_end(end), step)
+
+
+@lowers("slice_backward")
+def _slice_backward(
+    ops: Ops, grad: Tensor, shape: Shape, dim: int, start: Bound, end: Bound, step: Bound
+) -> Tensor:
+    return _slice_scatter(ops, ops.full(shape, 0, grad.dtype), grad, dim, start, end, step)
+
+
+@lowers("select_backward")
+def _select_backward(ops: Ops, grad: Tensor, shape: Shape, dim: int, index: Integer) -> Tensor:
+    return ops.select_scatter(ops.full(shape, 0, grad.dtype), grad, dim, index)
+
+
+@lowers("embedding_dense_backward")
+def _embedding_backward(
+    ops: Ops, grad: Tensor, index: Tensor, rows: Integer, padding: Integer, by_frequency: bool
+) -> Any:
+    wide = widened(ops, grad)
+    if by_frequency:
+        counts = ops.index_put(ops.full([rows], 0, torch.int64), [index], 1, accumulate=True)
+        wide = wide / ops.unsqueeze(ops.index(counts, [index]), -1)
+    if not isinstance(padding, int) or padding >= 0:
+        wide = ops.where(ops.unsqueeze(index == padding, -1), 0, wide)
+    zeros = ops.full([rows, grad.size(-1)], 0, wide.dtype)
+    return ops.cast(ops.index_put(zeros, [index], wide, accumulate=True), grad.dtype)

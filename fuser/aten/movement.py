@@ -1,0 +1,124 @@
+"""Views, and the copies that only move elements."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuser.aten.creation import Shape, copied
+from fuser.aten.table import Decide, lowers
+from fuser.definition.movement import Bound
+from fuser.definition.ops import Ops
+from fuser.definition.values import Integer, Number, Scalar, Tensor
+
+
+def open_end(end: Bound) -> Bound:
+    """ATen writes `x[a:]` with the largest integer, which would make a branch of nothing."""
+    return None if isinstance(end, int) and end >= sys.maxsize else end
+
+
+def _view(*names: str, decides: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Adds the rows of a view, and of its `_copy` variant."""
+
+    def register(view: Callable[..., Any]) -> Any:
+        def copy(ops: Ops, *args: Any, **options: Any) -> Any:
+            result = view(ops, *args, **options)
+            many = isinstance(result, list)
+            return [copied(ops, part) for part in result] if many else copied(ops, result)
+
+        for packet, dot, overload in (name.partition(".") for name in names):
+            lowers(f"{packet}_copy{dot}{overload}", decides=decides)(copy)
+        return lowers(*names, decides=decides)(view)
+
+    return register
+
+
+lowers("sym_size.int")(Ops.size)
+lowers("sym_numel")(lambda ops, x: math.prod(x.shape, start=ops._wrap(ops._position(1))))
+lowers("_unsafe_view")(Ops.reshape)
+lowers("prims::broadcast_in_dim")(Ops.broadcast_in_dim)
+lowers("cat")(Ops.cat)
+lowers("stack")(Ops.stack)
+lowers("flip")(Ops.flip)
+lowers("constant_pad_nd")(Ops.pad)
+_view("view")(Ops.reshape)
+_view("permute")(Ops.permute)
+_view("transpose.int")(Ops.transpose)
+_view("t")(lambda ops, x: ops.transpose(x, 0, -1))
+_view("unsqueeze")(Ops.unsqueeze)
+_view("select.int")(Ops.select)
+_view("expand")(lambda ops, x, shape, implicit=False: ops.expand(x, shape))
+_view("alias", "detach")(lambda ops, x: ops._tensor("slice", [x], ()))
+
+
+@_view("slice.Tensor")
+def _slice(ops: Ops, x: Tensor, dim: int, start: Bound, end: Bound, step: Bound = 1) -> Tensor:
+    return ops._tensor("slice", [x, start, open_end(end), step], (ops._axis(dim, x.ndim),))
+
+
+@_view("squeeze", "squeeze.dim", "squeeze.dims", decides=True)
+def _squeeze(
+    ops: Ops, x: Tensor, dims: int | Sequence[int] | None = None, *, decide: Decide
+) -> Tensor:
+    named = ops._axes(x, dims) if dims or dims in (None, 0) else ()
+    return ops.squeeze(x, [axis for axis in named if decide(x.size(axis) == 1)])
+
+
+@_view("split_with_sizes")
+def _split_with_sizes(ops: Ops, x: Tensor, sizes: Shape, dim: int) -> list[Tensor]:
+    parts: list[Tensor] = []
+    start: Integer = 0
+    for size in sizes:
+        parts.append(_slice(ops, x, dim, start, start + size))
+        start = start + size
+    ops._add("require", [x.size(dim) == start], "the sizes of a split must add up to the axis")
+    return parts
+
+
+@_view("split.Tensor", decides=True)
+def _split(ops: Ops, x: Tensor, size: Integer, dim: int, *, decide: Decide) -> list[Tensor]:
+    divisor = ops.maximum(size, 1) if isinstance(size, Scalar) else max(size, 1)
+    last = max(decide((x.size(dim) + divisor - 1) // divisor), 1) - 1
+    parts = [_slice(ops, x, dim, size * part, size * (part + 1)) for part in range(last)]
+    return [*parts, _slice(ops, x, dim, size * last, None)]
+
+
+lowers("unsafe_split.Tensor", decides=True)(_split)
+lowers("unsafe_split_with_sizes")(_split_with_sizes)
+
+
+@_view("unbind.int", decides=True)
+def _unbind(ops: Ops, x: Tensor, dim: int, *, decide: Decide) -> list[Tensor]:
+    return [ops.select(x, dim, position) for position in range(decide(x.size(dim)))]
+
+
+@lowers("repeat")
+def _repeat(ops: Ops, x: Tensor, repeats: Shape) -> Tensor:
+    sizes = [*[1] * (len(repeats) - x.ndim), *x.shape]
+    tiles = [count for pair in zip(repeats, sizes) for count in pair]
+    own_axes = range(len(tiles) + 1 - 2 * x.ndim, len(tiles), 2)
+    tiled = copied(ops, ops.broadcast_in_dim(x, tiles, own_axes))
+    return ops.reshape(tiled, [count * size for count, size in zip(repeats, sizes)])
+
+
+@lowers("roll")
+def _roll(ops: Ops, x: Tensor, shifts: Shape, dims: Sequence[int]) -> Tensor:
+    if not dims:
+        return ops.reshape(_roll(ops, ops.reshape(x, [-1]), shifts, [0]), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % ops.maximum(x.size(dim), 1)
+        x = ops.cat([_slice(ops, x, dim, cut, None), _slice(ops, x, dim, None, cut)], dim)
+    return x
+
+
+def _triangle(comparison: str) -> Callable[..., Tensor]:
+    def lowering(ops: Ops, x: Tensor, diagonal: Number) -> Tensor:
+        offset = ops.iota(x.size(-1)) - ops.unsqueeze(ops.iota(x.size(-2)), 1)
+        kept = ops._pointwise(comparison, offset, diagonal)
+        return ops.contiguous(ops.where(kept, x, False))
+
+    return lowering
+
+
+lowers("tril")(_triangle("le"))
+lowers("triu")(_triangle("ge"))

@@ -1,0 +1,61 @@
+"""Layer norm. Its statistics stay in float32 for half inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fuser.aten.creation import Shape
+from fuser.aten.precision import widened
+from fuser.aten.table import lowers
+from fuser.definition.ops import Ops
+from fuser.definition.values import Number, Tensor
+
+
+@lowers("native_layer_norm")
+def _layer_norm(
+    ops: Ops, x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: Number
+) -> Any:
+    axes = range(x.ndim - len(shape), x.ndim)
+    for axis, size in zip(axes, shape):
+        ops._add("require", [x.size(axis) == size], "the last axes must have the normalized shape")
+    wide = widened(ops, x)
+    variance, mean = ops.var_mean(wide, axes, correction=0, keepdim=True)
+    scale = ops.rsqrt(variance + eps)
+    y = (wide - mean) * scale
+    if weight is not None:
+        y = y * weight
+    if bias is not None:
+        y = y + bias
+    return ops.contiguous(ops.cast(y, x.dtype)), mean, scale
+
+
+@lowers("native_layer_norm_backward")
+def _layer_norm_backward(
+    ops: Ops,
+    grad: Tensor,
+    x: Tensor,
+    shape: Shape,
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: Sequence[bool],
+) -> Any:
+    first = x.ndim - len(shape)
+    axes = range(first, x.ndim)
+    grad = widened(ops, grad)
+    normal = (widened(ops, x) - mean) * scale
+
+    def for_input() -> Tensor:
+        weighted = grad if weight is None else grad * weight
+        centred = weighted - ops.mean(weighted, axes, keepdim=True)
+        along = ops.mean(weighted * normal, axes, keepdim=True)
+        return ops.contiguous(ops.cast((centred - normal * along) * scale, x.dtype))
+
+    def for_parameter(terms: Tensor, parameter: Tensor) -> Any:
+        return ops.cast(ops._tensor("sum", [terms], tuple(range(first)), False), parameter.dtype)
+
+    return (
+        for_input() if wanted[0] else None,
+        for_parameter(grad * normal, weight) if wanted[1] and weight is not None else None,
+        for_parameter(grad, bias) if wanted[2] and bias is not None else None,
+    )

@@ -1,0 +1,130 @@
+"""Arithmetic, comparisons and math functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from concretize.graph.pointwise import POINTWISE
+from concretize.graph.promotion import result_type
+from fuser.aten.precision import rounded_once, widened
+from fuser.aten.table import Unsupported, lowers
+from fuser.definition.ops import Ops
+from fuser.definition.values import Number, Operand, Tensor
+
+_WITH_SCALAR = ("Tensor", "Scalar")
+_EITHER_SCALAR = (*_WITH_SCALAR, "Scalar_Tensor")
+_SHIFTS = ("Tensor", "Tensor_Scalar", "Scalar_Tensor")
+_OVERLOADS = {
+    **dict.fromkeys(("add", "sub", "mul", "fmod", "copysign"), _WITH_SCALAR),
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), _WITH_SCALAR),
+    **dict.fromkeys(("remainder", "bitwise_and", "bitwise_or", "bitwise_xor"), _EITHER_SCALAR),
+    **dict.fromkeys(("bitwise_left_shift", "bitwise_right_shift"), _SHIFTS),
+    "div": (*_WITH_SCALAR, "Tensor_mode", "Scalar_mode"),
+    "floor_divide": ("default", "Scalar"),
+    "pow": ("Tensor_Tensor", "Scalar"),
+    "where": ("self",),
+    "trunc_div": (),
+    "gelu_tanh": (),
+}
+"""The overloads of each row of the pointwise table, where it has others than the default."""
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def lowering(ops: Ops, *operands: Operand, **options: Any) -> Any:
+        if not any(isinstance(x, Tensor) for x in operands):
+            raise Unsupported("none of its operands is a tensor")
+        return getattr(ops, name)(*operands, **options)
+
+    return lowering
+
+
+for _name in POINTWISE:
+    _overloads = _OVERLOADS.get(_name, ("default",))
+    lowers(*(f"{_name}.{overload}" for overload in _overloads))(_method(_name))
+lowers("sgn")(_method("sign"))
+lowers("__lshift__.Tensor", "__lshift__.Scalar")(_method("bitwise_left_shift"))
+lowers("__rshift__.Tensor", "__rshift__.Scalar")(_method("bitwise_right_shift"))
+
+
+@lowers("add.Tensor", "add.Scalar")
+def _add(ops: Ops, a: Operand, b: Operand, alpha: Number = 1) -> Any:
+    return _with_alpha(ops, "add", a, b, alpha)
+
+
+@lowers("sub.Tensor", "sub.Scalar")
+def _sub(ops: Ops, a: Operand, b: Operand, alpha: Number = 1) -> Any:
+    return _with_alpha(ops, "sub", a, b, alpha)
+
+
+@lowers("rsub.Tensor", "rsub.Scalar")
+def _rsub(ops: Ops, a: Operand, b: Operand, alpha: Number = 1) -> Any:
+    return _with_alpha(ops, "sub", b, a, alpha)
+
+
+def _with_alpha(ops: Ops, name: str, a: Operand, b: Operand, alpha: Number) -> Any:
+    if not isinstance(a, Tensor) and not isinstance(b, Tensor):
+        raise Unsupported("none of its operands is a tensor")
+    if isinstance(alpha, int | float) and alpha == 1:
+        return ops._pointwise(name, a, b)
+    # `alpha` scales in the result's type, and takes no part in choosing it.
+    dtype = result_type([ops._node(a), ops._node(b)])
+    if dtype is torch.bool:
+        return ops._pointwise(name, a, ops.logical_and(b, alpha))
+    a, b = (widened(ops, ops.cast(x, dtype)) if isinstance(x, Tensor) else x for x in (a, b))
+    return ops.cast(ops._pointwise(name, a, ops.mul(b, alpha)), dtype)
+
+
+_POWERS: dict[float, Callable[[Ops, Any], Any]] = {
+    1: lambda ops, x: ops.set(x),
+    2: lambda ops, x: x * x,
+    3: lambda ops, x: x * x * x,
+    0.5: lambda ops, x: ops.sqrt(x),
+    -0.5: lambda ops, x: ops.rsqrt(x),
+    -1: lambda ops, x: ops.reciprocal(x),
+    -2: lambda ops, x: ops.reciprocal(x * x),
+}
+"""The exponents that eager also treats apart."""
+
+
+@lowers("pow.Tensor_Scalar")
+def _pow(ops: Ops, x: Tensor, exponent: Number) -> Any:
+    if x.dtype.is_floating_point and isinstance(exponent, int | float) and exponent in _POWERS:
+        return _POWERS[exponent](ops, x)
+    if x.dtype is torch.bool and isinstance(exponent, bool):
+        raise Unsupported("kernels have no power of bools")
+    return ops.pow(x, exponent)
+
+
+@lowers("clamp", "clamp.Tensor")
+def _clamp(ops: Ops, x: Tensor, low: Operand | None, high: Operand | None) -> Any:
+    dtype = result_type([ops._node(item) for item in (x, low, high) if item is not None])
+    return ops.cast(ops.clamp(ops.cast(x, dtype), low, high), dtype)
+
+
+lowers("clamp_min", "clamp_min.Tensor")(_method("maximum"))
+lowers("clamp_max", "clamp_max.Tensor")(_method("minimum"))
+lowers("masked_fill.Scalar", "masked_fill.Tensor")(_method("masked_fill"))
+
+
+@lowers("addcmul")
+def _addcmul(ops: Ops, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Any:
+    dtype = result_type([x._node, a._node, b._node])
+    x, a, b = (widened(ops, ops.cast(item, dtype)) for item in (x, a, b))
+    return ops.cast(x + a * ops.cast(value, dtype) * b, dtype)
+
+
+@lowers("addcdiv")
+@rounded_once
+def _addcdiv(ops: Ops, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Any:
+    return x + a * value / b
+
+
+@lowers("lerp.Scalar", "lerp.Tensor")
+@rounded_once
+def _lerp(ops: Ops, start: Tensor, end: Tensor, weight: Any) -> Any:
+    # Each half is measured from its own end, so that both ends are exact.
+    gap, early = end - start, abs(weight) < 0.5
+    if isinstance(early, bool):
+        return start + gap * weight if early else end - gap * (1 - weight)
+    return ops.where(early, start + gap * weight, end - gap * (1 - weight))

@@ -1,0 +1,130 @@
+"""Reductions, softmax and running sums."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fuser.aten.creation import Type
+from fuser.aten.precision import widened
+from fuser.aten.table import Unsupported, lowers
+from fuser.definition.ops import Ops
+from fuser.definition.recorder import Dims
+from fuser.definition.values import Number, Scalar, Tensor
+
+lowers("sum", "sum.dim_IntList")(Ops.sum)
+lowers("prod", "prod.dim_int")(Ops.prod)
+lowers("mean", "mean.dim")(Ops.mean)
+lowers("amax", "max")(Ops.amax)
+lowers("amin", "min")(Ops.amin)
+lowers("argmax")(Ops.argmax)
+lowers("argmin")(Ops.argmin)
+lowers("cumsum")(Ops.cumsum)
+
+
+def _truth(name: str) -> Callable[..., Tensor]:
+    def lowering(ops: Ops, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+        # Here alone, an empty list of axes means none rather than all.
+        axes = ops._axes(x, dims) if dims or dims in (None, 0) else ()
+        return ops._tensor(name, [x], axes, keepdim)
+
+    return lowering
+
+
+def _extreme(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
+    def lowering(ops: Ops, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+        ordered = ops.cast(x, torch.uint8) if x.dtype is torch.bool else x
+        position = ops._reduce(f"arg{name}", ordered, dim, keepdim)
+        return ops._reduce(f"a{name}", x, dim, keepdim), position
+
+    return lowering
+
+
+def _spread(method: Callable[..., Any]) -> Callable[..., Any]:
+    def lowering(
+        ops: Ops, x: Tensor, dims: Dims, correction: Number | None = None, keepdim: bool = False
+    ) -> Any:
+        return method(ops, x, dims, 1 if correction is None else correction, keepdim)
+
+    return lowering
+
+
+def _std_mean(ops: Ops, x: Tensor, dims: Dims, correction: Number, keepdim: bool) -> Any:
+    return ops.std(x, dims, correction, keepdim), ops.mean(x, dims, keepdim)
+
+
+for _name in ("any", "all"):
+    lowers(_name, f"{_name}.dim", f"{_name}.dims")(_truth(_name))
+lowers("max.dim")(_extreme("max"))
+lowers("min.dim")(_extreme("min"))
+lowers("var.correction")(_spread(Ops.var))
+lowers("std.correction")(_spread(Ops.std))
+lowers("var_mean.correction")(_spread(Ops.var_mean))
+lowers("std_mean.correction")(_spread(_std_mean))
+
+
+@lowers("prims::var")
+def _prims_var(ops: Ops, x: Tensor, dims: Dims, correction: Number) -> Tensor:
+    return ops._tensor("var", [x, correction], ops._axes(x, dims) if dims else (), False)
+
+
+@lowers("prims::sum")
+def _prims_sum(ops: Ops, x: Tensor, dims: Dims) -> Any:
+    return ops.cast(ops._tensor("sum", [x], ops._axes(x, dims) if dims else (), False), x.dtype)
+
+
+@lowers("aminmax")
+def _aminmax(ops: Ops, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+    return ops.amin(x, dim, keepdim), ops.amax(x, dim, keepdim)
+
+
+@lowers("linalg_vector_norm")
+def _vector_norm(
+    ops: Ops, x: Tensor, order: Number, dims: Dims, keepdim: bool, dtype: Type = None
+) -> Any:
+    if isinstance(order, Scalar):
+        raise Unsupported("the order of a norm must be a constant")
+    dtype = dtype or x.dtype
+    wide = widened(ops, ops.cast(x, dtype))
+    if order == 2:
+        norm = ops.sqrt(ops.sum(wide * wide, dims, keepdim))
+    elif order == 1:
+        norm = ops.sum(abs(wide), dims, keepdim)
+    elif order == 0:
+        norm = ops.sum(wide != 0, dims, keepdim)
+    elif math.isinf(order):
+        norm = (ops.amax if order > 0 else ops.amin)(abs(wide), dims, keepdim)
+    else:
+        norm = ops.sum(abs(wide) ** order, dims, keepdim) ** (1 / order)
+    return ops.cast(norm, dtype)
+
+
+@lowers("_softmax")
+def _softmax(ops: Ops, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return ops.softmax(x, dim, torch.float32 if half_to_float else None)
+
+
+@lowers("_log_softmax")
+def _log_softmax(ops: Ops, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return ops.log_softmax(x, dim, torch.float32 if half_to_float else None)
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(ops: Ops, x: Tensor, dim: int, dtype: Type) -> Tensor:
+    hidden = ops.all(x == -math.inf, dim, keepdim=True)
+    return ops.contiguous(ops.where(hidden, 0, ops.softmax(x, dim, dtype)))
+
+
+@lowers("_softmax_backward_data")
+def _softmax_backward(ops: Ops, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad, y = widened(ops, grad), widened(ops, y)
+    return ops.contiguous(ops.cast(y * (grad - ops.sum(grad * y, dim, keepdim=True)), dtype))
+
+
+@lowers("_log_softmax_backward_data")
+def _log_softmax_backward(
+    ops: Ops, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype
+) -> Tensor:
+    grad, y = widened(ops, grad), widened(ops, y)
+    return ops.contiguous(ops.cast(grad - ops.exp(y) * ops.sum(grad, dim, keepdim=True), dtype))
