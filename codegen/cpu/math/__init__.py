@@ -1,12 +1,66 @@
 """Math functions for CPU kernels. `docs/math.md` has their accuracy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from codegen.cpu.llvm import Function, Value
+from codegen.cpu.math import (
+    arithmetic,
+    error_function,
+    exponential,
+    hyperbolic,
+    inverse_trigonometric,
+    logarithm,
+    trigonometric,
+)
 from codegen.cpu.math.integer import integer_pow
 from codegen.cpu.math.libm import LIBM_SYMBOLS, call_libm
+from codegen.cpu.math.term import Term
 
-__all__ = ["LIBM_SYMBOLS", "call_math"]
+__all__ = ["LIBM_SYMBOLS", "call_math", "is_inlined"]
+
+
+class _Inline(NamedTuple):
+    emit: Callable[..., Term]
+    float32_only: bool = False
+    needs_fma: bool = False
+
+
+_INLINE = {
+    "exp": _Inline(exponential.exp),
+    "exp2": _Inline(exponential.exp2),
+    "expm1": _Inline(exponential.expm1),
+    "log": _Inline(logarithm.log),
+    "log2": _Inline(logarithm.log2),
+    "log10": _Inline(logarithm.log10),
+    "log1p": _Inline(logarithm.log1p),
+    "sinh": _Inline(hyperbolic.sinh),
+    "cosh": _Inline(hyperbolic.cosh),
+    "tanh": _Inline(hyperbolic.tanh),
+    "asinh": _Inline(hyperbolic.asinh),
+    "acosh": _Inline(hyperbolic.acosh),
+    "atanh": _Inline(hyperbolic.atanh),
+    "sin": _Inline(trigonometric.sin, needs_fma=True),
+    "cos": _Inline(trigonometric.cos, needs_fma=True),
+    "tan": _Inline(trigonometric.tan, needs_fma=True),
+    "asin": _Inline(inverse_trigonometric.asin),
+    "acos": _Inline(inverse_trigonometric.acos),
+    "atan": _Inline(inverse_trigonometric.atan),
+    "atan2": _Inline(inverse_trigonometric.atan2),
+    "erf": _Inline(error_function.erf),
+    "erfc": _Inline(error_function.erfc, float32_only=True),
+    "pow": _Inline(arithmetic.power, float32_only=True),
+    "hypot": _Inline(arithmetic.hypot),
+    "fmod": _Inline(arithmetic.fmod, needs_fma=True),
+}
+
+
+def is_inlined(name: str, element: str, features: frozenset[str]) -> bool:
+    """Whether a float function is vector code, rather than a libm call for each lane."""
+    row = _INLINE.get(name)
+    if row is None or (row.float32_only and element != "float"):
+        return False
+    return not row.needs_fma or "fma" in features or "neon" in features
 
 
 def call_math(f: Function, name: str, args: Sequence[Value]) -> Value:
@@ -14,4 +68,6 @@ def call_math(f: Function, name: str, args: Sequence[Value]) -> Value:
     if not args[0].is_float:
         assert name == "pow", name
         return integer_pow(f, *args)
+    if is_inlined(name, args[0].element, f.features):
+        return _INLINE[name].emit(*(Term(f, arg) for arg in args)).value
     return call_libm(f, name, args)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from codegen.cpu.llvm import Function, Value
+from codegen.cpu.math.term import Term
 from concretize.graph.pointwise import MATH_FUNCTIONS
 
 
@@ -13,7 +14,9 @@ def _symbol(name: str, element: str) -> str:
 
 
 LIBM_SYMBOLS = frozenset(
-    _symbol(name, element) for name in MATH_FUNCTIONS for element in ("float", "double")
+    _symbol(name, element)
+    for name in MATH_FUNCTIONS | {"trunc"}  # LLVM calls `trunc` on x86 without SSE4.1
+    for element in ("float", "double")
 )
 """Every C function that the generated code may refer to."""
 
@@ -31,3 +34,13 @@ def call_libm(f: Function, name: str, args: Sequence[Value]) -> Value:
         addresses = [f.offset(slot, element, lane) for slot in slots]
         f.store(addresses[0], call_libm(f, name, [f.load(at, element) for at in addresses]))
     return f.load(slots[0], element, lanes, name)
+
+
+def libm_where(condition: Term, name: str, args: Sequence[Term], result: Term) -> Term:
+    """Replaces `result` by libm's in the lanes, expected to be rare, where the condition holds."""
+    f = result.f
+    merged = f.variable(result.value, name)
+    with f.when(f.any(condition.value), rarely=True):
+        slow = Term(f, call_libm(f, name, [arg.value for arg in args]))
+        merged.set(result.where(condition, slow).value)
+    return Term(f, merged.get())

@@ -1,0 +1,82 @@
+"""Logarithms: x = 2^k (1 + u), so log(x) = k log(2) + log(1 + u), where |u| is under 0.42."""
+
+import math
+import struct
+
+from codegen.cpu.math.coefficients import LN_2, LOG, LOG2_E, LOG10_2, LOG10_E, LOG_RATIO
+from codegen.cpu.math.term import Term, fma, keep_tiny, polynomial
+
+
+def _bits(number: float, element: str) -> int:
+    return int.from_bytes(struct.pack(">f" if element == "float" else ">d", number))
+
+
+def _reduce_normal(x: Term) -> tuple[Term, Term]:
+    fraction, bias = x.format
+    lowest = _bits(math.sqrt(0.5), x.element)
+    moved = x.bitcast() + (_bits(1, x.element) - lowest)
+    significand = ((moved & (1 << fraction) - 1) + lowest).bitcast()
+    # AVX2 cannot convert an int64, so the exponent goes into the low bits of a float.
+    exponent = (moved >> fraction | _bits(x.format.rounder, x.element)).bitcast()
+    return exponent - (x.format.rounder + bias), significand - 1
+
+
+def reduce(x: Term) -> tuple[Term, Term]:
+    """Returns k and u, both exact, for a positive and finite x."""
+    fraction, bias = x.format
+    subnormal = x < 2.0 ** (1 - bias)
+    k, u = _reduce_normal(x.where(subnormal, x * 2.0**fraction))
+    return k - x.either(subnormal, fraction, 0), u
+
+
+def _tail(u: Term) -> Term:
+    """log(1 + u) - u."""
+    if u.element == "float":
+        return polynomial(u, LOG) * (u * u)
+    # 1 + u = (1 + s) / (1 - s), and 2s = u - su.
+    s = u / (u + 2)
+    square = s * s
+    return fma(polynomial(square, LOG_RATIO), square, -u) * s
+
+
+def _natural(k: Term, u: Term, tail: Term) -> Term:
+    high, low = LN_2[u.element]
+    return fma(k, high, u + fma(k, low, tail))
+
+
+def with_special_values(x: Term, result: Term) -> Term:
+    """Corrects a logarithm where x is not positive and finite."""
+    result = result.where(x.compare("ueq", math.inf), x)
+    return result.where(x.compare("ole", 0), x.either(x.equals(0), -math.inf, math.nan))
+
+
+def log(x: Term) -> Term:
+    k, u = reduce(x)
+    return with_special_values(x, _natural(k, u, _tail(u)))
+
+
+def log2(x: Term) -> Term:
+    k, u = reduce(x)
+    high, low = LOG2_E[x.element]
+    return with_special_values(x, k + fma(u, high, fma(_tail(u), high, u * low)))
+
+
+def log10(x: Term) -> Term:
+    k, u = reduce(x)
+    high, low = LOG10_E[x.element]
+    two_high, two_low = LOG10_2[x.element]
+    small = fma(_tail(u), high, fma(u, low, k * two_low))
+    return with_special_values(x, fma(k, two_high, fma(u, high, small)))
+
+
+def log_of_sum(x: Term, rest: Term, doublings: Term | None = None) -> Term:
+    """log((x + rest) * 2^doublings), where `rest` is a rounding error and x is not subnormal."""
+    k, u = _reduce_normal(x)
+    if doublings is not None:
+        k += doublings
+    return with_special_values(x, _natural(k, u, _tail(u) + rest / x))
+
+
+def log1p(x: Term) -> Term:
+    total = x + 1
+    return keep_tiny(x, log_of_sum(total, x - (total - 1)))
