@@ -4,6 +4,7 @@ facts, schedule    which variant a call needs, and how that variant tiles the ke
 program            the variant's Triton source
 compiler           source to binary, with no device
 launcher           binary to launch, on a GPU
+autotune           the fastest of a few schedules, on request
 interpreter        source to launch, on host memory
 """
 

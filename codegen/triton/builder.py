@@ -14,7 +14,7 @@ class FailedAssertError(Exception):
     """A `tl.device_assert` failed."""
 
 
-def as_torch(data: Any, dtype: Any) -> torch.Tensor:
+def _as_torch(data: Any, dtype: Any) -> torch.Tensor:
     """The interpreter keeps bfloat16 as its bits."""
     if dtype.is_bf16():
         return torch.from_numpy(np.array(data).view(np.int16)).view(torch.bfloat16)
@@ -42,7 +42,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def cast_impl(self, source: Any, type: Any) -> Any:
         """Rounds to bfloat16 to nearest even, where Triton truncates."""
         if type.scalar.is_bf16():
-            return TensorHandle(_bfloat16_bits(as_torch(source.data, source.dtype)), tl.bfloat16)
+            return TensorHandle(_bfloat16_bits(_as_torch(source.data, source.dtype)), tl.bfloat16)
         if source.dtype.scalar.is_bf16():
             widened = (source.data.astype(np.uint32) << 16).view(np.float32)
             source = TensorHandle(widened, tl.float32)
@@ -56,7 +56,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
                 TensorHandle(np.array(h.data, order="C"), h.dtype) for h in (pointer, value, mask)
             ]
             return super().create_atomic_rmw(op, *dense, *order)
-        addends = as_torch(value.data[mask.data], type)
+        addends = _as_torch(value.data[mask.data], type)
         for address, addend in zip(pointer.data[mask.data].tolist(), addends):
             torch.frombuffer((ctypes.c_char * 2).from_address(address), dtype=addend.dtype).add_(
                 addend

@@ -15,11 +15,21 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import TensorHandle
 
-from codegen.triton.builder import Builder, as_torch
+from codegen.triton.builder import Builder
 from codegen.triton.primitives import LIBDEVICE
 
+
+class _Semantic(TritonSemantic):  # type: ignore[misc]
+    def broadcast_impl_value(self, left: Any, right: Any) -> Any:
+        """Skips the usual case, which otherwise takes a third of the time."""
+        both_blocks_or_not = left.type.is_block() == right.type.is_block()
+        if both_blocks_or_not and left.handle.data.shape == right.handle.data.shape:
+            return left, right
+        return super().broadcast_impl_value(left, right)
+
+
 BUILDER = Builder()
-_SEMANTIC = TritonSemantic(BUILDER)
+_SEMANTIC = _Semantic(BUILDER)
 
 
 class Tile:
@@ -93,16 +103,23 @@ def _range(*bounds: Tile | int) -> Iterator[Tile]:
         yield Tile.of(data, tl.int64 if wide else tl.int32)
 
 
+_NUMPY_NAMES = {"pow": "power", "round": "rint"} | {
+    f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+}
+
+
 def _math(name: str) -> Callable[..., Tile]:
-    function = getattr(torch, name)
+    # NumPy where it has the function: torch would wake its threads for every tile.
+    function = getattr(np, _NUMPY_NAMES.get(name, name), None) or (
+        lambda x: getattr(torch, name)(torch.from_numpy(x)).numpy()
+    )
 
     def call(*tiles: Tile) -> Tile:
         dtype = tiles[0].tensor.dtype
         assert dtype.is_fp32() or dtype.is_fp64()
         assert all(tile.tensor.dtype == dtype for tile in tiles)
-        operands = [as_torch(tile.data, dtype) for tile in tiles]
         # In float64, so that a result does not depend on which lane computed it.
-        data = function(*(x.double() for x in operands)).to(operands[0].dtype).numpy()
+        data = function(*(t.data.astype(np.float64) for t in tiles)).astype(tiles[0].data.dtype)
         return Tile.of(data, dtype, data.shape if any(t.tensor.shape for t in tiles) else ())
 
     return call

@@ -1,16 +1,20 @@
 """The Triton targets: a GPU by name, a GPU that is present, and the interpreter."""
 
+import base64
+import hashlib
 import re
-from functools import cache, cached_property, lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 
 from codegen.kernel.ir import Kernel
 from codegen.target import Arguments, CompiledKernel, Description, Fact, Target, Variant
+from codegen.triton.autotune import Tuner, tunable
 from codegen.triton.facts import Choice, facts
 from codegen.triton.program import Program, emit
-from codegen.triton.schedule import Device, Family, Schedule
+from codegen.triton.schedule import Device, Family, Schedule, alternatives
 from concretize.errors import CompileError
 
 _PROCESSORS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, "gfx90a": 104, "gfx942": 304}
@@ -26,7 +30,7 @@ class _TritonTarget:
         self.name = name
         self.device = device
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         import triton
 
@@ -120,6 +124,33 @@ class GpuTarget(_TritonTarget):
         return [f"stream = current_stream({index})"], {"current_stream": current}
 
 
+class AutotuningTarget(GpuTarget):
+    """Compiles a few schedules for each variant. The first launch times them."""
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint}, autotuned"
+
+    def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
+        first = super().compile(kernel, variant, about)
+        schedules = alternatives(self._schedule(kernel, variant)) if tunable(kernel) else []
+        others = [self._build(self._emit(kernel, variant, other, about)) for other in schedules]
+        stored = [[c.source, base64.b64encode(c.binary).decode(), c.metadata] for c in others]
+        return replace(first, metadata={**first.metadata, "alternatives": stored})
+
+    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
+        candidates = [compiled] + [
+            CompiledKernel(compiled.name, source, base64.b64decode(binary), self, metadata)
+            for source, binary, metadata in compiled.metadata["alternatives"]
+        ]
+        launches = [GpuTarget.load(self, kernel, candidate) for candidate in candidates]
+        if len(launches) == 1:
+            return launches[0]
+        identity = [self.fingerprint, *(c.metadata["triton"]["hash"] for c in candidates)]
+        key = hashlib.sha256(" ".join(identity).encode()).hexdigest()
+        return Tuner(kernel, launches, key, torch.device("cuda", self.index))
+
+
 def _current_stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 
@@ -159,4 +190,4 @@ def _device_target(index: int, autotune: bool) -> Target:
         device = Device("hip", arch, properties.warp_size, processors)
     else:
         device = Device("cuda", 10 * properties.major + properties.minor, 32, processors)
-    return GpuTarget(device, index)
+    return (AutotuningTarget if autotune else GpuTarget)(device, index)

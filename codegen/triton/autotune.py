@@ -1,0 +1,106 @@
+"""Times a variant's candidate schedules at its first launch, and keeps the fastest."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from codegen.kernel.ir import Kernel, Store, Type
+from codegen.triton.alignment import VECTOR_BYTES
+from codegen.triton.calls import Launch
+from codegen.triton.facts import magnitudes
+
+_WINNER_FILE = "fuser_winner"
+
+
+def _stores(kernel: Kernel) -> list[Store]:
+    return [instr.attr for instr in kernel.body if instr.op == "store"]
+
+
+def _repeatable(kernel: Kernel) -> bool:
+    """Whether launching it twice is the same as launching it once."""
+    return not any(store.in_place or store.accumulate for store in _stores(kernel))
+
+
+def tunable(kernel: Kernel) -> bool:
+    """Whether it can be tried with no lasting effect: as it is, or on stand-in outputs, whose size
+    must then follow from the arguments."""
+    if _repeatable(kernel):
+        return True
+    from_data = any(i.op == "check" or (i.op, i.type) == ("cast", Type.INDEX) for i in kernel.body)
+    return not from_data and magnitudes(kernel, ["1"] * kernel.sizes) is not None
+
+
+def trial_arguments(
+    kernel: Kernel, arguments: Sequence[Any], device: torch.device
+) -> tuple[list[Any], list[torch.Tensor]]:
+    """Arguments with which any number of launches is harmless, and the buffers that they need."""
+    trial: list[Any] = list(arguments)
+    buffers: list[torch.Tensor] = []
+    if _repeatable(kernel):
+        return trial, buffers
+    sizes = arguments[len(kernel.pointers) :][: kernel.sizes]
+    bounds = magnitudes(kernel, [str(size) for size in sizes])
+    assert bounds is not None
+    for pointer in {store.pointer for store in _stores(kernel)}:
+        elements = max(
+            eval(bounds[instr.args[0]])
+            for instr in kernel.body
+            if (instr.op, instr.attr) == ("load", pointer)
+            or (instr.op == "store" and instr.attr.pointer == pointer)
+        )
+        # Addresses may be negative, and the stand-in must be aligned as the real buffer is.
+        reach = (
+            elements * kernel.pointers[pointer].dtype.itemsize // VECTOR_BYTES + 2
+        ) * VECTOR_BYTES
+        buffers.append(torch.zeros(2 * reach, dtype=torch.uint8, device=device))
+        trial[pointer] = buffers[-1].data_ptr() + reach + arguments[pointer] % VECTOR_BYTES
+    return trial, buffers
+
+
+class Tuner:
+    """A launch that chooses among candidates, the first of which is the untuned one."""
+
+    def __init__(
+        self, kernel: Kernel, candidates: Sequence[Launch], key: str, device: torch.device
+    ) -> None:
+        from triton.runtime.cache import get_cache_manager
+
+        self._kernel, self._candidates, self._device = kernel, candidates, device
+        self._lock = threading.Lock()
+        self._cache = get_cache_manager(key)
+        self._winner: Launch | None = None
+        if path := self._cache.get_file(_WINNER_FILE):
+            with open(path, "rb") as file:
+                numbered = {str(n).encode(): launch for n, launch in enumerate(candidates)}
+                self._winner = numbered.get(file.read())
+
+    def __call__(self, stream: int, *arguments: Any) -> Any:
+        return (self._winner or self._choose(stream, arguments))(stream, *arguments)
+
+    def _choose(self, stream: int, arguments: Sequence[Any]) -> Launch:
+        from triton import testing
+
+        if torch.cuda.is_current_stream_capturing():  # Timing would synchronize.
+            return self._candidates[0]
+        with self._lock:
+            if self._winner is None:
+                try:
+                    trial, _buffers = trial_arguments(self._kernel, arguments, self._device)
+                    times = [
+                        testing.do_bench(
+                            lambda launch=launch: launch(stream, *trial),
+                            warmup=5,
+                            rep=20,
+                            return_mode="median",
+                        )
+                        for launch in self._candidates
+                    ]
+                except torch.OutOfMemoryError:
+                    self._winner = self._candidates[0]
+                else:
+                    best = times.index(min(times))
+                    self._cache.put(str(best), _WINNER_FILE, binary=False)
+                    self._winner = self._candidates[best]
+            return self._winner

@@ -1,0 +1,68 @@
+"""Reads from a GPU binary what it needs and how wide its accesses are."""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+from codegen.target import CompiledKernel
+
+
+class Resources(NamedTuple):
+    registers: int
+    """For each thread."""
+    local_bytes: int
+    """Each thread's stack and local memory, which is where spills go."""
+    load_bits: int
+    """The widest global load, or 0 if there is none."""
+    store_bits: int
+
+
+_SASS_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128, "256": 256}
+_GCN_BITS = {"byte": 8, "short": 16, "dword": 32}
+
+
+def resources(compiled: CompiledKernel) -> Resources:
+    if compiled.target.name.startswith("cuda"):
+        return _of_cubin(compiled.binary)
+    return _of_amdgcn(compiled.assembly)
+
+
+def _number(pattern: str, text: str) -> int:
+    found = re.search(pattern, text)
+    if found is None:
+        raise ValueError(f"the binary's description has nothing like {pattern!r}")
+    return int(found[1])
+
+
+def _of_cubin(binary: bytes) -> Resources:
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary)
+        file.flush()
+        usage = subprocess.check_output(
+            [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True
+        )
+        sass = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+
+    def widest(opcode: str) -> int:
+        accesses = [found.split(".") for found in re.findall(rf"\b{opcode}(\.[\w.]+)", sass)]
+        widths = [next((_SASS_BITS[s] for s in a if s in _SASS_BITS), 32) for a in accesses]
+        return max(widths, default=0)
+
+    local = _number(r"STACK:(\d+)", usage) + _number(r"LOCAL:(\d+)", usage)
+    return Resources(_number(r"REG:(\d+)", usage), local, widest("LDG"), widest("STG"))
+
+
+def _of_amdgcn(assembly: str) -> Resources:
+    def widest(kind: str) -> int:
+        accesses = re.findall(rf"(?:global|buffer)_{kind}_[us]?(byte|short|dword)x?(\d?)", assembly)
+        return max((_GCN_BITS[unit] * int(count or 1) for unit, count in accesses), default=0)
+
+    return Resources(
+        _number(r"\.vgpr_count:\s+(\d+)", assembly),
+        _number(r"\.private_segment_fixed_size:\s+(\d+)", assembly),
+        widest("load"),
+        widest("store"),
+    )
