@@ -89,8 +89,14 @@ class InterpreterTarget(_TritonTarget):
 class GpuTarget(_TritonTarget):
     def __init__(self, device: Device, index: int | None = None) -> None:
         super().__init__(device.name, device)
-        self.index = index
-        """The GPU to load onto, if there is one."""
+        self._index = index
+
+    @property
+    def index(self) -> int:
+        """The GPU to run on."""
+        if self._index is None:
+            raise CompileError(f"{self.name} was named as a target, so it has no device to run on")
+        return self._index
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
         return self._build(self._emit(kernel, variant, self._schedule(kernel, variant), about))
@@ -112,8 +118,6 @@ class GpuTarget(_TritonTarget):
     def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
         from codegen.triton import launcher
 
-        if self.index is None:
-            raise CompileError(f"{self.name} was named as a target, so it has no device to run on")
         program, metadata = program_of(compiled), compiled.metadata["triton"]
         return launcher.load(program, compiled.binary, metadata, self.device, self.index)
 
