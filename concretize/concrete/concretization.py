@@ -1,0 +1,27 @@
+"""The result of concretizing a graph for one call."""
+
+from dataclasses import dataclass
+
+import torch
+
+from concretize.concrete.ir import ConcreteGraph
+from concretize.concrete.key import Key
+from concretize.concrete.printing import format_graph
+from concretize.graph.ir import Graph
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Concretization:
+    key: Key
+    graph: ConcreteGraph
+    dynamic: Graph
+    device: torch.device | None
+    """Where the tensor inputs are, if there are any."""
+
+    @property
+    def ops(self) -> list[str]:
+        """The names of the ops that are left, in order."""
+        return [node.op for node in self.graph.nodes if node.op not in ("input", "scalar")]
+
+    def __repr__(self) -> str:
+        return format_graph(self.graph, [spec.name for spec in self.dynamic.inputs])

@@ -1,0 +1,1 @@
+"""Rewrites a concrete graph into the few primitives that code generation knows."""

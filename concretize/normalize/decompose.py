@@ -1,0 +1,147 @@
+"""Rewrites composite ops into primitives, and merges equal nodes.
+
+Afterwards there is no `set`; every slice and reshape is a view, with a `copy` behind it if eager
+would make one; and the only reductions are `sum`, `prod`, `amax`, `amin` and `cumsum`, whose
+operand already has the result's type, which is never a half type.
+"""
+
+import torch
+
+from concretize.concrete.ir import ConcreteGraph, Node, Pick
+from concretize.concrete.layout import row_major
+from concretize.concrete.rewriter import Rewriter
+from concretize.graph.ops import REDUCTIONS
+from concretize.normalize.nested_updates import merge_nested
+from concretize.symbolic.poly import ONE, ZERO, Poly
+
+MAX_FUSED_CAT = 8
+"""A wider cat is written piece by piece: fused, each element would test every operand."""
+_ALONG = ("softmax", "log_softmax", "cumsum")
+
+
+class _Reducer:
+    """Builds the primitives of one reduction, in the type that it is computed in."""
+
+    def __init__(self, out: Rewriter, node: Node) -> None:
+        self.out, self.node, self.axes = out, node, node.attrs[0]
+        self.operand = out.nodes[node.args[0]]
+        self.count = out.graph.symbols.product(self.operand.shape[axis] for axis in self.axes)
+
+    def add(self, op: str, args: tuple[int, ...], like: Node, dtype: torch.dtype, *attrs: object) -> int:
+        return self.out.add(Node(op, args, dtype, like.shape, like.order, attrs, (), self.node.source))
+
+    def scalar(self, value: Poly, dtype: torch.dtype = torch.int64) -> int:
+        return self.out.add(Node("scalar", (), dtype, (), (), (), (value,), self.node.source))
+
+    def cast(self, x: int, dtype: torch.dtype) -> int:
+        old = self.out.nodes[x]
+        return x if old.dtype is dtype else self.add("cast", (x,), old, dtype)
+
+    def apply(self, op: str, x: int, *others: int, result: torch.dtype | None = None) -> int:
+        """A pointwise op whose shape and operand type are those of `x`."""
+        like = self.out.nodes[x]
+        return self.add(op, (x, *others), like, result or like.dtype, like.dtype)
+
+    def reduce(self, op: str, x: int, final: bool = False) -> int:
+        """Keeps the reduced axes, unless this is `final` and the op drops them."""
+        old = self.out.nodes[x]
+        if final:
+            return self.add(op, (x,), self.node, old.dtype, *self.node.attrs)
+        shape = tuple(ONE if axis in self.axes else n for axis, n in enumerate(old.shape))
+        return self.add(op, (x,), old._replace(shape=shape), old.dtype, self.axes, True)
+
+    def mean(self, x: int, final: bool = False) -> int:
+        return self.apply("div", self.reduce("sum", x, final), self.scalar(self.count))
+
+    def variance(self, x: int) -> int:
+        """Two passes. The sum of the deviations corrects for the rounding of the mean."""
+        symbols = self.out.graph.symbols
+        deviation = self.apply("sub", x, self.mean(x))
+        total = self.reduce("sum", deviation, True)
+        squares = self.reduce("sum", self.apply("mul", deviation, deviation), True)
+        drift = self.apply("mul", self.apply("div", total, self.scalar(self.count)), total)
+        spread = self.apply("maximum", self.apply("sub", squares, drift), self.scalar(ZERO))
+        correction = self.out.nodes[self.node.args[1]].params[0]
+        freedom = symbols.apply("maximum", symbols.apply("sub", self.count, correction), ZERO)
+        return self.apply("div", spread, self.scalar(symbols.apply("float", freedom), torch.float64))
+
+    def position_of(self, extreme: str, x: int) -> int:
+        """The first position that holds the extreme, or a NaN."""
+        like = self.out.nodes[x]
+        found = self.apply("eq", x, self.reduce(extreme, x), result=torch.bool)
+        if like.dtype.is_floating_point:
+            found = self.apply("logical_or", found, self.apply("ne", x, x, result=torch.bool))
+        counter = like._replace(shape=(self.count,), order=(0,))
+        iota = self.add("iota", (self.scalar(ZERO), self.scalar(ONE)), counter, torch.int64)
+        shape = tuple(n if axis in self.axes else ONE for axis, n in enumerate(like.shape))
+        groups = (((0,), self.axes),)
+        spread = self.add("reshape", (iota,), like._replace(shape=shape), torch.int64, True, groups)
+        args = (found, spread, self.scalar(self.count))
+        return self.reduce("amin", self.add("where", args, like, torch.int64, torch.int64), True)
+
+    def decompose(self) -> int:
+        op, x, dtype = self.node.op, self.node.args[0], self.node.dtype
+        if op in ("any", "all"):
+            return self.reduce("amax" if op == "any" else "amin", self.cast(x, torch.bool), True)
+        dtype = self.operand.dtype if op in ("argmax", "argmin") else dtype
+        x = self.cast(x, torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype)
+        match op:
+            case "mean":
+                return self.mean(x, True)
+            case "var":
+                return self.variance(x)
+            case "argmax" | "argmin":
+                return self.position_of("a" + op.removeprefix("arg"), x)
+            case "softmax" | "log_softmax":
+                shifted = self.apply("sub", x, self.reduce("amax", x))
+                powers = self.apply("exp", shifted)
+                total = self.reduce("sum", powers)
+                if op == "softmax":
+                    return self.apply("mul", powers, self.apply("reciprocal", total))
+                return self.apply("sub", shifted, self.apply("log", total))
+        return self.reduce(op, x, True)
+
+
+def _converted(out: Rewriter, x: int, dtype: torch.dtype) -> int:
+    old = out.nodes[x]
+    if old.dtype is dtype:
+        return x
+    return out.add(old._replace(op="cast", args=(x,), dtype=dtype, attrs=(), params=()))
+
+
+def _cat(out: Rewriter, node: Node) -> int:
+    parts = tuple(_converted(out, arg, node.dtype) for arg in node.args)
+    if len(parts) <= MAX_FUSED_CAT:
+        return out.add(node._replace(args=parts))
+    (axis,) = node.attrs
+    rank, start = len(node.shape), ZERO
+    attrs = (tuple(Pick("axis", other) for other in row_major(rank)), False, False)
+    whole = out.add(node._replace(op="empty", args=(), attrs=()))
+    for part in parts:
+        shape = out.nodes[part].shape
+        starts = tuple(start if other == axis else ZERO for other in range(rank))
+        params = (*starts, *(ONE,) * rank, *shape)
+        whole = out.add(node._replace(op="update", args=(whole, part), attrs=attrs, params=params))
+        start = out.graph.symbols.compact(start + shape[axis])
+    return whole
+
+
+def _rewrite(out: Rewriter, node: Node) -> int:
+    if node.op == "set":
+        return node.args[0] if node.attrs[0] else out.copy_of(node.args[0], node)
+    if node.op in ("slice", "reshape") and not node.attrs[0]:
+        return out.copy_of(out.add(node._replace(attrs=(True, *node.attrs[1:]))))
+    if node.op in REDUCTIONS or node.op in _ALONG:
+        result = _converted(out, _Reducer(out, node).decompose(), node.dtype)
+        return result if out.nodes[result].order == node.order else out.copy_of(result, node)
+    if node.op == "cat":
+        return _cat(out, node)
+    return out.add(merge_nested(out.nodes, node) if node.op == "update" else node)
+
+
+def decompose(graph: ConcreteGraph) -> tuple[ConcreteGraph, list[int]]:
+    """Also gives each output's old root: merged nodes must still be separate tensors."""
+    out = Rewriter(graph, merges_equal_nodes=True)
+    for position, node in enumerate(graph.nodes):
+        out.new[position] = _rewrite(out, out.remapped(node))
+    return out.finish(), [output.root for output in graph.outputs]

@@ -1,0 +1,15 @@
+"""The passes between concretization and code generation, in order."""
+
+from concretize.concrete.ir import ConcreteGraph
+from concretize.concrete.rewriter import remove_dead_code
+from concretize.normalize.decompose import decompose
+from concretize.normalize.ordering import order_writes
+from concretize.normalize.outputs import narrow_sliced_outputs, separate_outputs
+from concretize.normalize.updates import place_updates
+from concretize.normalize.verify import verify
+
+
+def normalize(graph: ConcreteGraph) -> ConcreteGraph:
+    graph = separate_outputs(*decompose(narrow_sliced_outputs(graph)))
+    graph = place_updates(remove_dead_code(graph))
+    return verify(order_writes(remove_dead_code(graph)))

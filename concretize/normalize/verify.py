@@ -1,0 +1,45 @@
+"""Checks a normalized graph, so that a faulty pass stops the compile instead of misleading it."""
+
+from concretize.concrete.ir import VIEWS, ConcreteGraph, Node
+from concretize.errors import CompileError, located
+from concretize.graph.pointwise import POINTWISE
+from concretize.symbolic.poly import ONE
+
+REDUCE = frozenset(("sum", "prod", "amax", "amin"))
+_OTHERS = {"input", "scalar", "full", "iota", "empty", "copy", "cast", "pad", "cat", "cumsum"}
+_OTHERS |= {"gather", "update", "matmul", "call", "result"}
+PRIMITIVES = frozenset(POINTWISE.keys() | VIEWS | REDUCE | _OTHERS)
+_SAME_TYPE = VIEWS | REDUCE | {"copy", "pad", "cat", "cumsum", "gather", "update", "matmul"}
+
+
+def _problem(graph: ConcreteGraph, position: int, node: Node) -> str | None:
+    if node.op not in PRIMITIVES:
+        return "it is not a primitive"
+    if not all(0 <= arg < position for arg in node.args):
+        return "an operand comes after it"
+    if sorted(node.order) != list(range(len(node.shape))):
+        return "its order does not list each axis once"
+    operands = [graph.nodes[arg] for arg in node.args]
+    if node.op != "call" and any(x.is_empty for x in (node, *operands)) and node.op != "copy":
+        return None if node.op in ("full", "input") else "it computes with an empty tensor"
+    if node.op in _SAME_TYPE and operands[0].dtype is not node.dtype:
+        return "it changes its operand's type"
+    equal = graph.symbols.facts.equal
+    if node.op in POINTWISE or node.op in ("copy", "cast", "expand"):
+        for operand in operands:
+            pairs = zip(reversed(operand.shape), reversed(node.shape))
+            if len(operand.shape) > len(node.shape) or not all(
+                a == ONE or equal(a, b) or graph.symbols.value(a) == graph.symbols.value(b)
+                for a, b in pairs
+            ):
+                return "an operand does not broadcast to it"
+    return None
+
+
+def verify(graph: ConcreteGraph) -> ConcreteGraph:
+    for position, node in enumerate(graph.nodes):
+        problem = _problem(graph, position, node)
+        if problem:
+            message = f"internal error: node {position} (`{node.op}`) is malformed: {problem}."
+            raise CompileError(located(message, node.source))
+    return graph

@@ -1,0 +1,119 @@
+"""Scalars, pointwise ops, and the ops that make a tensor from scalars."""
+
+from collections.abc import Sequence
+
+import torch
+
+from concretize.concrete.key import Kind
+from concretize.concrete.layout import Order
+from concretize.errors import ArgumentError, DivisionError, FuserError, ShapeError
+from concretize.graph.ir import Node, kind_of
+from concretize.symbolic.conditions import eq, ge, ne
+from concretize.symbolic.poly import ONE, Shape
+from concretize.walk.orders import pointwise_order, preserved_order
+from concretize.walk.state import Number, Tensor, Walk, rule
+
+_DIVISIONS = ("div", "floor_divide", "remainder")
+
+
+@rule("constant")
+def _constant(walk: Walk, node: Node) -> Number | None:
+    return None if node.attrs[0] is None else walk.number(node.attrs[0])
+
+
+@rule("size")
+def _size(walk: Walk, node: Node, x: Tensor) -> Number:
+    return Number(x.shape[node.attrs[0]], torch.int64)
+
+
+@rule("scalar")
+def _scalar(walk: Walk, node: Node, *operands: Number) -> Number:
+    (function,) = node.attrs
+    symbols, polys = walk.symbols, [operand.poly for operand in operands]
+    floats = [operand.dtype is torch.float64 for operand in operands]
+    if function in _DIVISIONS and not floats[1] and not walk.requires(ne(polys[1], 0)):
+        raise walk.error(f"{function} by zero", DivisionError)
+    try:
+        if not any(floats):
+            return Number(symbols.apply_to_integers(function, *polys), node.dtype)
+        result = symbols.apply(function, *polys)
+        picks_an_operand = function in ("minimum", "maximum", "where")
+        return Number(symbols.apply("float", result) if picks_an_operand else result, node.dtype)
+    except (ArithmeticError, ValueError) as error:
+        kind = DivisionError if isinstance(error, ZeroDivisionError) else ArgumentError
+        raise walk.error(f"{function} of {walk.sizes(polys)} fails: {error}", kind) from error
+
+
+@rule("require")
+def _require(walk: Walk, node: Node, condition: Number) -> Number:
+    if not walk.requires(ne(condition.poly, 0)):
+        raise walk.error(node.attrs[0])
+    return walk.number(True)
+
+
+def broadcast_shapes(
+    walk: Walk, shapes: Sequence[Shape], failure: type[FuserError] = ShapeError
+) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result = [ONE] * rank
+    for shape in shapes:
+        for axis, extent in enumerate(shape, rank - len(shape)):
+            left, right = walk.resolve(result[axis]), walk.resolve(extent)
+            if left == ONE:
+                result[axis] = right
+            elif right not in (left, ONE):
+                branches = {
+                    "equal": [eq(left, right)],
+                    "left is 1": [eq(left, 1), ne(right, 1)],
+                    "right is 1": [eq(right, 1), ne(left, 1)],
+                }
+                branch = walk.choose(Kind.BROADCAST, axis, branches)
+                if branch is None:
+                    listed = " and ".join(str(walk.sizes(shape)) for shape in shapes)
+                    raise walk.error(f"shapes {listed} do not broadcast on axis {axis}", failure)
+                result[axis] = right if branch == "left is 1" else left
+    return walk.resolved(result)
+
+
+def pointwise(
+    walk: Walk,
+    op: str,
+    operands: Sequence[Tensor | Number],
+    dtype: torch.dtype,
+    result: torch.dtype | None = None,
+    order: Order | None = None,
+) -> Tensor:
+    """`dtype` is what the operands are converted to."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    shape = broadcast_shapes(walk, [x.shape for x in tensors])
+    if order is None:
+        order = pointwise_order(shape, [walk.current(x) for x in tensors])
+    args = [walk.operand(x) for x in operands]
+    return walk.fresh(op, args, result or dtype, shape, order, (dtype,))
+
+
+@rule("pointwise")
+def _pointwise(walk: Walk, node: Node, *operands: Tensor | Number) -> Tensor:
+    (dtype,) = node.attrs
+    last = operands[-1]
+    is_integer_power = node.op == "pow" and kind_of(dtype) == "i" and isinstance(last, Number)
+    if is_integer_power and not walk.requires(ge(last.poly, 0)):  # type: ignore[union-attr]
+        raise walk.error("integers cannot be raised to a negative integer power", ArgumentError)
+    return pointwise(walk, node.op, operands, dtype, node.dtype)
+
+
+@rule("cast")
+def _cast(walk: Walk, node: Node, x: Tensor) -> Tensor:
+    return walk.fresh("cast", [x.node], node.dtype, x.shape, preserved_order(x))
+
+
+@rule("full")
+def _full(walk: Walk, node: Node, value: Number, *sizes: Number) -> Tensor:
+    shape = [walk.settle(size.poly, axis) for axis, size in enumerate(sizes)]
+    return walk.full(value, node.dtype, shape)
+
+
+@rule("iota")
+def _iota(walk: Walk, node: Node, length: Number, start: Number, step: Number) -> Tensor:
+    shape = [walk.settle(length.poly, 0)]
+    return walk.fresh("iota", [walk.operand(start), walk.operand(step)], node.dtype, shape)

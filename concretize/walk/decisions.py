@@ -1,0 +1,118 @@
+"""Takes branches with this call's integers, and records the conditions under which they hold."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from concretize.concrete.key import Field, Key, Kind
+from concretize.errors import FuserError, ShapeError, located
+from concretize.graph.ir import Graph
+from concretize.symbolic.conditions import Clause, Condition, Test, eq, ge
+from concretize.symbolic.poly import ONE, ZERO, Poly
+from concretize.symbolic.symbols import Symbols
+
+Outcome = TypeVar("Outcome")
+_MAX_NAMED_INPUTS = 4
+
+
+class Decisions:
+    """A rule may depend on a value of this call only through these methods. The guard is then
+    all that the plan assumes, whatever the rule does."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+        self.dynamic = graph
+        self.inputs = inputs
+        self.symbols = Symbols()
+        self.resolve = self.symbols.facts.resolve
+        self.value = self.symbols.value
+        self.position = 0
+        """The dynamic node being concretized."""
+        self._fields: list[Field] = []
+        self._guard: dict[Clause, None] = {}
+
+    def key(self) -> Key:
+        return Key(tuple(self._fields), tuple(self._guard), self.symbols)
+
+    def holds(self, condition: Sequence[Clause]) -> bool:
+        return all(any(t.holds(self.value(t.poly)) for t in clause) for clause in condition)
+
+    def _assume(self, condition: Sequence[Clause]) -> Condition:
+        """Adds a true condition to the guard, and gives the part that was not already proved."""
+        facts = self.symbols.facts
+        unproved = []
+        for clause in condition:
+            tests = [Test(self.resolve(test.poly), test.relation) for test in clause]
+            verdicts = [facts.verdict(test) for test in tests]
+            open_tests = tuple(test for test, verdict in zip(tests, verdicts) if verdict is None)
+            if True not in verdicts and open_tests not in self._guard:
+                unproved.append(open_tests)
+                self._guard[open_tests] = None
+                if len(open_tests) == 1:
+                    facts.assume(open_tests[0])
+        return tuple(unproved)
+
+    def record(self, kind: Kind, axis: int | None, outcome: str, holds: Sequence[Clause]) -> None:
+        """Makes a field of a true condition, unless earlier ones prove it."""
+        condition = self._assume(holds)
+        if condition:
+            node = self.dynamic.nodes[self.position]
+            field = Field(self.position, kind, axis, outcome, condition, node.op, node.source)
+            self._fields.append(field)
+
+    def choose(
+        self, kind: Kind, axis: int | None, branches: Mapping[Outcome, Sequence[Clause]]
+    ) -> Outcome | None:
+        """Takes the one of these exclusive branches that holds, if any does."""
+        for outcome, condition in branches.items():
+            if self.holds(condition):
+                self.record(kind, axis, str(outcome), condition)
+                return outcome
+        return None
+
+    def requires(self, *condition: Clause) -> bool:
+        """Whether an op's requirement holds. It is checked on each call, but is no field."""
+        if not self.holds(condition):
+            return False
+        self._assume(condition)
+        return True
+
+    def settle(self, extent: Poly, axis: int) -> Poly:
+        """An extent that a scalar gives, as the constant 0 or known to be positive."""
+        branches = {"zero": [eq(extent, 0)], "positive": [ge(extent, 1)]}
+        outcome = self.choose(Kind.SIZE, axis, branches)
+        if outcome is None:
+            raise self.error(f"a size cannot be negative, but one is {self.value(extent)}")
+        return ZERO if outcome == "zero" else self.resolve(extent)
+
+    def is_one(self, extent: Poly, axis: int) -> bool:
+        """Decides whether a positive extent is 1."""
+        if extent == ONE:
+            return True
+        branches = {"one": [eq(extent, 1)], "above one": [ge(extent, 2)]}
+        return self.choose(Kind.SIZE, axis, branches) == "one"
+
+    def sizes(self, shape: Sequence[Poly]) -> list[int]:
+        return [self.value(extent) for extent in shape]
+
+    def error(self, message: str, kind: type[FuserError] = ShapeError) -> FuserError:
+        """An error that names the current op's line, and the inputs nearest to it."""
+        node = self.dynamic.nodes[self.position]
+        return kind(located(f"{node.op}: {message}.", node.source, *self._describe_inputs()))
+
+    def _describe_inputs(self) -> list[str]:
+        numbers = {spec.node: number for number, spec in enumerate(self.dynamic.inputs)}
+        nearest, seen, lines = [self.position], {self.position}, []
+        for position in nearest:  # breadth first; the list grows
+            if position in numbers:
+                number = numbers[position]
+                given = self.inputs[number]
+                was = f"had shape {list(given.shape)}" if torch.is_tensor(given) else f"was {given}"
+                name = self.dynamic.inputs[number].name
+                lines.append(f"`{name}` is input {number}, and {was} in this call.")
+                if len(lines) == _MAX_NAMED_INPUTS:
+                    break
+            fresh = [arg for arg in self.dynamic.nodes[position].args if arg not in seen]
+            nearest += dict.fromkeys(fresh)
+            seen.update(fresh)
+        return lines

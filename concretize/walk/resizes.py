@@ -1,0 +1,78 @@
+"""Resizes: `pad`, with negative widths too, and `cat`."""
+
+from concretize.concrete.key import Kind
+from concretize.graph.ir import Node
+from concretize.symbolic.conditions import either, eq, ge, gt, le, lt
+from concretize.symbolic.poly import ONE, ZERO, Poly
+from concretize.walk.orders import suggested_order
+from concretize.walk.slices import Window, take_windows
+from concretize.walk.state import Number, Tensor, Walk, rule
+
+
+def _decide_resize(walk: Walk, axis: int, n: Poly, left: Poly, right: Poly) -> tuple[str, Poly]:
+    """The branch of one axis, and its new extent."""
+    total = n + left + right
+    remains = (n + left, n + right, total)  # what cropping leaves is the least of these and n
+    if not walk.requires(*(ge(part, 0) for part in remains)):
+        widths = f"({walk.value(left)}, {walk.value(right)})"
+        raise walk.error(f"widths {widths} crop more than axis {axis} of size {walk.value(n)} has")
+    grows = either(gt(left, 0), gt(right, 0))
+    branches = {
+        "identity": [eq(left, 0), eq(right, 0)],
+        "crop": [le(left, 0), le(right, 0), lt(left + right, 0)],
+        "all fill": [grows, either(eq(n, 0), *(eq(part, 0) for part in remains))],
+        "general": [grows, gt(n, 0), *(gt(part, 0) for part in remains)],
+    }
+    branch = walk.choose(Kind.RESIZE, axis, branches) or ""
+    if branch == "identity":
+        return branch, n
+    lengths = {"empty": [eq(total, 0)], "one": [eq(total, 1)], "general": [gt(total, 1)]}
+    length = walk.choose(Kind.LENGTH, axis, lengths)
+    extent = ZERO if length == "empty" else ONE if length == "one" else walk.resolve(total)
+    return branch, walk.symbols.compact(extent)
+
+
+@rule("pad")
+def _pad(walk: Walk, node: Node, x: Tensor, value: Number, *widths: Number) -> Tensor:
+    rank = len(x.shape)
+    lefts, shape, branches = [ZERO] * rank, list(x.shape), set()
+    for axis, left, right in zip(reversed(range(rank)), widths[::2], widths[1::2]):
+        branch, shape[axis] = _decide_resize(walk, axis, x.shape[axis], left.poly, right.poly)
+        lefts[axis] = left.poly
+        branches.add(branch)
+    x = walk.current(x)
+    if branches <= {"identity", "crop"}:
+        windows = [Window(-left, ONE, extent) for left, extent in zip(lefts, shape)]
+        return take_windows(walk, x, windows, copies=True)
+    order = suggested_order([x])
+    if "all fill" in branches or x.is_empty:
+        return walk.full(value, x.dtype, shape, order)
+    return walk.fresh("pad", [x.node, walk.fill(value, x.dtype)], x.dtype, shape, order, (), lefts)
+
+
+def _is_placeholder(x: Tensor) -> bool:
+    """Eager lets an empty vector join tensors of any shape."""
+    return x.shape == (ZERO,)
+
+
+@rule("cat")
+def _cat(walk: Walk, node: Node, *operands: Tensor) -> Tensor:
+    (axis,) = node.attrs
+    parts = [x for x in operands if not _is_placeholder(x)] or list(operands)
+    first, total = parts[0], ZERO
+    for part in parts:
+        others = [eq(a, b) for i, (a, b) in enumerate(zip(first.shape, part.shape)) if i != axis]
+        if len(part.shape) != node.rank or not walk.requires(*others):
+            shapes = f"{walk.sizes(first.shape)} and {walk.sizes(part.shape)}"
+            raise walk.error(f"shapes may differ only on axis {axis}, but two are {shapes}")
+        total = walk.symbols.compact(total + part.shape[axis])
+    shape = [*first.shape[:axis], total, *first.shape[axis + 1 :]]
+    filled = [walk.current(part) for part in parts if not part.is_empty]
+    if not filled:
+        return walk.full(0, node.dtype, shape)
+    order = suggested_order(filled)
+    if len(filled) > 1:
+        return walk.fresh("cat", [part.node for part in filled], node.dtype, shape, order, (axis,))
+    if filled[0].dtype is node.dtype:
+        return walk.copy(filled[0], order)
+    return walk.fresh("cast", [filled[0].node], node.dtype, filled[0].shape, order)

@@ -1,0 +1,158 @@
+"""Slices. `slice(start, stop, step).indices(n)` is the specification."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from concretize.concrete.key import Kind
+from concretize.errors import ArgumentError, OutOfRangeError
+from concretize.graph.ir import Node
+from concretize.symbolic.conditions import Clause, either, eq, ge, gt, le, lt, ne
+from concretize.symbolic.poly import ONE, ZERO, Poly
+from concretize.walk.orders import preserved_order
+from concretize.walk.reshapes import drop_axes
+from concretize.walk.state import Number, Tensor, Walk, rule
+
+
+class Bound(StrEnum):
+    """Where a bound falls on its axis."""
+
+    NEGATIVE = "negative"
+    ZERO = "zero"
+    POSITIVE = "positive"
+    EXTENT = "extent"
+    BEFORE = "before the axis"
+
+    @staticmethod
+    def branches(i: Poly, n: Poly, forward: bool) -> dict["Bound", list[Clause]]:
+        if forward:
+            return {
+                Bound.POSITIVE: [gt(i, 0), lt(i, n)],
+                Bound.NEGATIVE: [gt(i, -n), lt(i, 0)],
+                Bound.ZERO: [either(eq(i, 0), le(i, -n))],
+                Bound.EXTENT: [ge(i, n)],
+            }
+        return {
+            Bound.POSITIVE: [ge(i, 0), lt(i, n)],
+            Bound.NEGATIVE: [ge(i, -n), lt(i, 0)],
+            Bound.BEFORE: [lt(i, -n)],
+            Bound.EXTENT: [ge(i, n)],
+        }
+
+    def normalize(self, i: Poly, n: Poly, forward: bool) -> Poly:
+        match self:
+            case Bound.NEGATIVE:
+                return n + i
+            case Bound.ZERO:
+                return ZERO
+            case Bound.POSITIVE:
+                return i
+            case Bound.EXTENT:
+                return n if forward else n - 1
+            case Bound.BEFORE:
+                return -ONE
+
+
+class Window(NamedTuple):
+    """The positions `start + step * i` of one axis, for `i < length`."""
+
+    start: Poly
+    step: Poly
+    length: Poly
+    reverses: bool = False
+
+
+def _bound(walk: Walk, kind: Kind, axis: int, i: Poly | None, n: Poly, forward: bool) -> Poly:
+    if i is None:
+        low = Bound.ZERO if forward else Bound.BEFORE
+        branch: Bound | None = low if forward == (kind is Kind.START) else Bound.EXTENT
+    else:
+        branch = walk.choose(kind, axis, Bound.branches(i, n, forward))
+    assert branch is not None
+    return branch.normalize(ZERO if i is None else i, n, forward)
+
+
+def _is_empty(walk: Walk, axis: int, n: Poly, a: Poly | None, b: Poly | None, step: Poly) -> bool:
+    """All empty slices are one branch. The other branches imply that the slice is not empty."""
+    if n == ZERO or (a is not None and a == b):
+        return True
+    bounds = [None if bound is None else walk.value(bound) for bound in (a, b, step)]
+    if range(walk.value(n))[slice(*bounds)]:
+        return False
+    # A missing bound is past the end that it stands for, whichever way the step points.
+    beyond = step * (n + 1)
+    start, stop = -beyond if a is None else a, beyond if b is None else b
+    length = walk.symbols.apply("slice_length", start, stop, step, n)
+    walk.record(Kind.LENGTH, axis, "empty", [eq(length, 0)])
+    return True
+
+
+def decide_window(walk: Walk, axis: int, n: Poly, bounds: Sequence[Number | None]) -> Window:
+    a, b, step = (None if bound is None else walk.resolve(bound.poly) for bound in bounds)
+    step, n = ONE if step is None else step, walk.resolve(n)
+    if not walk.requires(ne(step, 0)):
+        raise walk.error(f"the step of axis {axis} cannot be zero", ArgumentError)
+    if _is_empty(walk, axis, n, a, b, step):
+        return Window(ZERO, ONE, ZERO)
+    branches = {"one": [eq(step, 1)], "greater": [gt(step, 1)], "negative": [lt(step, 0)]}
+    forward = walk.choose(Kind.STEP, axis, branches) != "negative"
+    start = _bound(walk, Kind.START, axis, a, n, forward)
+    stop = _bound(walk, Kind.STOP, axis, b, n, forward)
+    start, stop, step, n = walk.resolved([start, stop, step, n])
+    if (start, stop, step) == (ZERO, n, ONE):
+        return Window(ZERO, ONE, n)
+    span, pace = (stop - start, step) if forward else (start - stop, -step)
+    one = [eq(span, 1)] if pace == ONE else [gt(span, 0), le(span, pace)]
+    if walk.choose(Kind.LENGTH, axis, {"one": one, "general": [gt(span, pace)]}) == "one":
+        whole = step != ONE and walk.is_one(n, axis)
+        return Window(ZERO if whole else walk.symbols.compact(start), ONE, ONE, not forward)
+    length = walk.symbols.compact(walk.symbols.floor_divide(span + pace - 1, pace))
+    walk.symbols.facts.narrow(length, 2)
+    return Window(walk.symbols.compact(start), step, length, not forward)
+
+
+def decide_windows(
+    walk: Walk, x: Tensor, bounds: Sequence[Number | None], axes: tuple[int, ...]
+) -> list[Window]:
+    """A window for each axis of `x`, from three bounds for each of `axes`."""
+    windows = [Window(ZERO, ONE, extent) for extent in x.shape]
+    for count, axis in enumerate(axes):
+        windows[axis] = decide_window(walk, axis, x.shape[axis], bounds[3 * count : 3 * count + 3])
+    return windows
+
+
+def keeps_everything(walk: Walk, x: Tensor, windows: Sequence[Window]) -> bool:
+    return all(
+        walk.resolved(window[:3]) == (ZERO, ONE, walk.resolve(extent))
+        for window, extent in zip(windows, x.shape)
+    )
+
+
+def take_windows(walk: Walk, x: Tensor, windows: Sequence[Window], copies: bool = False) -> Tensor:
+    copies = copies or any(window.reverses for window in windows)
+    if keeps_everything(walk, x, windows):
+        return walk.copy(x, preserved_order(x)) if copies else walk.alias(x)
+    shape = walk.resolved([window.length for window in windows])
+    params = [window.start for window in windows] + [window.step for window in windows]
+    if not copies:
+        return walk.view("slice", x, shape, x.order, (True,), params)
+    order = preserved_order(x._replace(shape=shape))
+    return walk.fresh("slice", [x.node], x.dtype, shape, order, (False,), params)
+
+
+@rule("slice")
+def _slice(walk: Walk, node: Node, x: Tensor, *bounds: Number | None) -> Tensor:
+    return take_windows(walk, x, decide_windows(walk, x, bounds, node.attrs[0]))
+
+
+@rule("select")
+def _select(walk: Walk, node: Node, x: Tensor, index: Number) -> Tensor:
+    (axis,) = node.attrs
+    i, n = index.poly, x.shape[axis]
+    if not walk.requires(ge(i, -n), lt(i, n)):
+        message = f"index {walk.value(i)} is out of range for axis {axis} of size {walk.value(n)}"
+        raise walk.error(message, OutOfRangeError)
+    sign = walk.choose(Kind.INDEX, axis, {"not negative": [ge(i, 0)], "negative": [lt(i, 0)]})
+    windows = [Window(ZERO, ONE, extent) for extent in x.shape]
+    windows[axis] = Window(n + i if sign == "negative" else i, ONE, ONE)
+    return drop_axes(walk, take_windows(walk, x, windows), (axis,))

@@ -1,0 +1,150 @@
+"""The state of one walk, and the ways in which a rule adds to the concrete graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from concretize.concrete.ir import Node
+from concretize.concrete.layout import Layout, Order, dense, row_major, view_layout
+from concretize.errors import ArgumentError
+from concretize.graph.ir import Graph, dtype_name, kind_of
+from concretize.graph.ops import NUMBER_TYPES
+from concretize.symbolic.conditions import ge, le
+from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
+from concretize.walk.decisions import Decisions
+
+
+class Tensor(NamedTuple):
+    """A value, and how it would lie in memory in eager. Rewrites change only the first."""
+
+    node: int
+    dtype: torch.dtype
+    shape: Shape
+    order: Order
+    root: int
+    """The input or fresh tensor that it views, or else `node`."""
+    layout: Layout | None = None
+    """None for a fresh tensor, which is dense."""
+
+    @property
+    def is_empty(self) -> bool:
+        return ZERO in self.shape
+
+    @property
+    def moving_axes(self) -> list[int]:
+        """The axes that are neither of extent 1 nor broadcast, outermost first."""
+        strides = self.layout.strides if self.layout else self.shape
+        return [a for a in self.order if self.shape[a] != ONE and strides[a] != ZERO]
+
+
+class Number(NamedTuple):
+    poly: Poly
+    dtype: torch.dtype
+
+
+Rule = Callable[..., Any]
+"""Takes the walk, the dynamic node, its operands' values and its attributes."""
+RULES: dict[str, Rule] = {}
+
+
+def rule(*families: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(families, function))
+        return function
+
+    return register
+
+
+class Walk(Decisions):
+    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+        super().__init__(graph, inputs)
+        self.nodes: list[Node] = []
+
+    def resolved(self, polys: Sequence[Poly]) -> Shape:
+        return tuple([self.resolve(poly) for poly in polys])
+
+    def current(self, x: Tensor) -> Tensor:
+        """`x` in terms of the symbols that are left after the latest decisions."""
+        layout = x.layout and Layout(self.resolved(x.layout.strides), self.resolve(x.layout.offset))
+        return Tensor(x.node, x.dtype, self.resolved(x.shape), x.order, x.root, layout)
+
+    def layout(self, x: Tensor) -> Layout:
+        return x.layout or dense(x.shape, x.order, self.symbols)
+
+    def fresh(
+        self,
+        op: str,
+        args: Sequence[int],
+        dtype: torch.dtype,
+        shape: Sequence[Poly],
+        order: Order | None = None,
+        attrs: tuple[Any, ...] = (),
+        params: Sequence[Poly] = (),
+    ) -> Tensor:
+        """A new tensor, row-major by default. An empty one is a `full`, whatever the op."""
+        extents = self.resolved(shape)
+        if ZERO in extents and op not in ("full", "input"):
+            return self.full(0, dtype, extents)
+        order = row_major(len(extents)) if order is None else order
+        source = self.dynamic.nodes[self.position].source
+        node = Node(op, tuple(args), dtype, extents, order, attrs, self.resolved(params), source)
+        self.nodes.append(node)
+        return Tensor(len(self.nodes) - 1, dtype, extents, order, len(self.nodes) - 1)
+
+    def view(
+        self,
+        op: str,
+        x: Tensor,
+        shape: Sequence[Poly],
+        order: Order,
+        attrs: tuple[Any, ...] = (),
+        params: Sequence[Poly] = (),
+    ) -> Tensor:
+        result = self.fresh(op, [x.node], x.dtype, shape, order, attrs, params)
+        if result.is_empty:
+            return result
+        x = self.current(x)
+        layout = view_layout(self.nodes[result.node], x.shape, self.layout(x), self.symbols)
+        return result._replace(root=x.root, layout=layout)
+
+    def alias(self, x: Tensor) -> Tensor:
+        return self.view("set", x, x.shape, x.order, (True,))
+
+    def copy(self, x: Tensor, order: Order) -> Tensor:
+        return self.fresh("set", [x.node], x.dtype, x.shape, order, (False,))
+
+    def number(self, value: bool | int | float) -> Number:
+        kind = "b" if isinstance(value, bool) else "i" if isinstance(value, int) else "f"
+        return Number(self.symbols.number(value), NUMBER_TYPES[kind])
+
+    def scalar_node(self, number: Number) -> int:
+        return self.fresh("scalar", (), number.dtype, (), params=[number.poly]).node
+
+    def operand(self, value: Tensor | Number) -> int:
+        """The node through which a kernel reads `value`."""
+        if isinstance(value, Tensor):
+            return value.node
+        self._check_fits(value, torch.int64)
+        return self.scalar_node(value)
+
+    def fill(self, value: Number, dtype: torch.dtype) -> int:
+        self._check_fits(value, dtype if kind_of(dtype) == "i" else torch.int64)
+        return self.scalar_node(value)
+
+    def _check_fits(self, value: Number, dtype: torch.dtype) -> None:
+        if value.dtype is torch.int64:
+            limits = torch.iinfo(dtype)
+            if not self.requires(ge(value.poly, limits.min or -limits.max), le(value.poly, limits.max)):
+                message = f"{self.value(value.poly)} does not fit {dtype_name(dtype)}"
+                raise self.error(message, ArgumentError)
+
+    def full(
+        self,
+        value: Number | bool | int | float,
+        dtype: torch.dtype,
+        shape: Sequence[Poly],
+        order: Order | None = None,
+    ) -> Tensor:
+        number = value if isinstance(value, Number) else self.number(value)
+        return self.fresh("full", [self.fill(number, dtype)], dtype, shape, order)

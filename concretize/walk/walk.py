@@ -1,0 +1,76 @@
+"""The walk. Each op needs its producers concretized, so all kinds go in one topological order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from concretize.concrete.concretization import Concretization
+from concretize.concrete.ir import ConcreteGraph, Output
+from concretize.concrete.rewriter import remove_dead_code
+from concretize.errors import ShapeError, located
+from concretize.graph.ir import Graph, Write
+from concretize.graph.ops import OPS
+from concretize.symbolic.conditions import eq
+
+# Importing these modules fills RULES.
+from concretize.walk import arithmetic, indexing, reductions, reshapes, resizes, slices  # noqa: F401
+from concretize.walk.inputs import (
+    bind_scalar,
+    bind_tensor,
+    check_inputs,
+    decide_overlap,
+    plain_inputs,
+)
+from concretize.walk.state import RULES, Number, Tensor, Walk
+
+Value = Tensor | Number | None
+
+
+def concretize(graph: Graph, inputs: Sequence[Any]) -> Concretization:
+    inputs = plain_inputs(graph, inputs)
+    device = check_inputs(graph, inputs)
+    walk = Walk(graph, inputs)
+    numbers = {spec.node: number for number, spec in enumerate(graph.inputs)}
+    values: list[Any] = []
+    for walk.position, node in enumerate(graph.nodes):
+        if node.op == "input":
+            bind = bind_scalar if node.rank is None else bind_tensor
+            values.append(bind(walk, numbers[walk.position]))
+        else:
+            operands = [_current(walk, values[arg]) for arg in node.args]
+            values.append(RULES[OPS[node.op].family](walk, node, *operands))
+    tensors = {n: values[node] for node, n in numbers.items() if isinstance(values[node], Tensor)}
+    writes = tuple(_write(walk, w, tensors[w.input], values[w.node]) for w in graph.writes)
+    overlapping = decide_overlap(walk, tensors)
+    outputs = tuple(_output(walk, _current(walk, values[node])) for node in graph.outputs)
+    # Later equalities may have unified the symbols of earlier nodes.
+    nodes = tuple(
+        node._replace(shape=walk.resolved(node.shape), params=walk.resolved(node.params))
+        for node in walk.nodes
+    )
+    concrete = ConcreteGraph(nodes, outputs, writes, overlapping, walk.symbols)
+    return Concretization(walk.key(), remove_dead_code(concrete), graph, device)
+
+
+def _current(walk: Walk, value: Value) -> Any:
+    if isinstance(value, Tensor):
+        return walk.current(value)
+    return value and Number(walk.resolve(value.poly), value.dtype)
+
+
+def _write(walk: Walk, write: Write, target: Tensor, value: Tensor) -> tuple[int, int]:
+    if not walk.requires(*(eq(a, b) for a, b in zip(target.shape, value.shape))):
+        name = walk.dynamic.inputs[write.input].name
+        message = (
+            f"alias_input: input {write.input} (`{name}`) has shape {walk.sizes(target.shape)}, "
+            f"but its new value has shape {walk.sizes(value.shape)}."
+        )
+        raise ShapeError(located(message, write.source))
+    return target.node, value.node
+
+
+def _output(walk: Walk, value: Tensor | Number) -> Output:
+    if isinstance(value, Number):
+        node = walk.scalar_node(value)
+        return Output(node, node)
+    view = None if value.node == value.root else (value.shape, walk.layout(value))
+    return Output(value.node, value.root, view)
