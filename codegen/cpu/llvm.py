@@ -119,7 +119,9 @@ class Function:
 
     def compare(self, predicate: str, left: Operand, right: Operand) -> Value:
         a, b = self.match(left, right)
-        return self.emit("i1", a.lanes, f"{'f' if a.is_float else 'i'}cmp {predicate} {a}, {b.text}")
+        return self.emit(
+            "i1", a.lanes, f"{'f' if a.is_float else 'i'}cmp {predicate} {a}, {b.text}"
+        )
 
     def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         a, b = self.match(then, otherwise)

@@ -12,7 +12,9 @@ from concretize.symbolic.symbols import Symbols
 def _details(node: Node, symbols: Symbols) -> list[str]:
     text = symbols.text
     if node.op == "slice" or (node.op == "update" and len(node.args) == 2):
-        starts, steps = zip(*(bounds[:2] for bounds in node.params_by_axis())) if node.shape else ((), ())
+        starts, steps = (
+            zip(*(bounds[:2] for bounds in node.params_by_axis())) if node.shape else ((), ())
+        )
         details = [f"start=[{', '.join(map(text, starts))}]"] if set(starts) - {ZERO} else []
         return details + ([f"step=[{', '.join(map(text, steps))}]"] if set(steps) - {ONE} else [])
     if node.op == "pad":
@@ -22,7 +24,9 @@ def _details(node: Node, symbols: Symbols) -> list[str]:
     return [str(node.attrs[0])] if node.op in ("cat", "call", "result") else []
 
 
-def node_lines(graph: ConcreteGraph, input_names: Sequence[str]) -> tuple[dict[int, str], list[str]]:
+def node_lines(
+    graph: ConcreteGraph, input_names: Sequence[str]
+) -> tuple[dict[int, str], list[str]]:
     """The line of each node that is not a scalar, by position, and every node's name."""
     symbols = graph.symbols
     names: list[str] = []

@@ -28,7 +28,7 @@ Term = Any
 """A value inside a kernel, with Python's arithmetic, comparison and bitwise operators."""
 Expansion = Callable[..., Term]
 """Takes an emitter `m`, whose methods are the table's ops, then the operands. `m.dtype` is the
-operands' type, and `m.check_divisor(ok)` raises where `ok` is false."""
+operands' type, and `m.check_divisor(b)` makes the launch fail where `b` is 0."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _on_floats(name: str) -> Expansion:
 
 def _quotient_and_rest(m: Any, a: Term, b: Term) -> tuple[Term, Term]:
     """Truncating integer division that cannot trap."""
-    m.check_divisor(b != 0)
+    m.check_divisor(b)
     if not m.dtype.is_signed:
         safe = m.where(b == 0, 1, b)
         return m.primitive("trunc_div", a, safe), m.primitive("fmod", a, safe)
@@ -139,7 +139,9 @@ def _gelu_tanh(m: Any, x: Term) -> Term:
     return x / (1 + m.exp(x * (x * x * (scale * 0.044715) + scale)))
 
 
-def _float(name: str, expansion: Expansion | None = None, arity: int = 1, cost: int = 8) -> Pointwise:
+def _float(
+    name: str, expansion: Expansion | None = None, arity: int = 1, cost: int = 8
+) -> Pointwise:
     return Pointwise(name, arity, Promotion.TO_FLOAT, expansion=expansion, cost=cost)
 
 
@@ -160,7 +162,9 @@ _ROWS = (
     Pointwise("mul", 2, expansion=_on_bools(lambda a, b: a & b, "mul"), exact_scalars=True),
     Pointwise("div", 2, Promotion.TO_FLOAT, exact_scalars=True, cost=3),
     Pointwise("trunc_div", 2, accepts="if", expansion=_trunc_div, exact_scalars=True, cost=8),
-    Pointwise("floor_divide", 2, accepts="if", expansion=_floor_divide, exact_scalars=True, cost=16),
+    Pointwise(
+        "floor_divide", 2, accepts="if", expansion=_floor_divide, exact_scalars=True, cost=16
+    ),
     Pointwise("fmod", 2, accepts="if", expansion=_fmod, cost=8),
     Pointwise("remainder", 2, accepts="if", expansion=_remainder, cost=12),
     Pointwise("pow", 2, accepts="if", expansion=_pow, cost=12),

@@ -27,8 +27,12 @@ class _Reducer:
         self.operand = out.nodes[node.args[0]]
         self.count = out.graph.symbols.product(self.operand.shape[axis] for axis in self.axes)
 
-    def add(self, op: str, args: tuple[int, ...], like: Node, dtype: torch.dtype, *attrs: object) -> int:
-        return self.out.add(Node(op, args, dtype, like.shape, like.order, attrs, (), self.node.source))
+    def add(
+        self, op: str, args: tuple[int, ...], like: Node, dtype: torch.dtype, *attrs: object
+    ) -> int:
+        return self.out.add(
+            Node(op, args, dtype, like.shape, like.order, attrs, (), self.node.source)
+        )
 
     def scalar(self, value: Poly, dtype: torch.dtype = torch.int64) -> int:
         return self.out.add(Node("scalar", (), dtype, (), (), (), (value,), self.node.source))
@@ -63,7 +67,9 @@ class _Reducer:
         spread = self.apply("maximum", self.apply("sub", squares, drift), self.scalar(ZERO))
         correction = self.out.nodes[self.node.args[1]].params[0]
         freedom = symbols.apply("maximum", symbols.apply("sub", self.count, correction), ZERO)
-        return self.apply("div", spread, self.scalar(symbols.apply("float", freedom), torch.float64))
+        return self.apply(
+            "div", spread, self.scalar(symbols.apply("float", freedom), torch.float64)
+        )
 
     def position_of(self, extreme: str, x: int) -> int:
         """The first position that holds the extreme, or a NaN."""

@@ -24,7 +24,9 @@ def _beneath(nodes: Sequence[Node], position: int) -> int:
     return position
 
 
-def _windows_read(nodes: Sequence[Node], position: int, base: int) -> list[tuple[Poly, Poly]] | None:
+def _windows_read(
+    nodes: Sequence[Node], position: int, base: int
+) -> list[tuple[Poly, Poly]] | None:
     """The start and step on each axis of `base`, if `position` is nothing but slices of it."""
     windows = [(ZERO, ONE)] * len(nodes[base].shape)
     position = _beneath(nodes, position)
@@ -63,7 +65,10 @@ def merge_nested(nodes: Sequence[Node], outer: Node) -> Node:
         return outer  # its bounds check would be lost
     merged = [(Pick("fixed"), start, ONE, ONE) for start, _, _ in bounds]
     for axis, within in zip(_long_axes(region), long_inner):
-        (start, step, _), (inner_start, inner_step, extent) = bounds[axis], inner.params_by_axis()[within]
+        (start, step, _), (inner_start, inner_step, extent) = (
+            bounds[axis],
+            inner.params_by_axis()[within],
+        )
         merged[axis] = (picks[within], start + step * inner_start, step * inner_step, extent)
     new_picks, starts, steps, extents = zip(*merged)
     return outer._replace(

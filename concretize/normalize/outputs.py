@@ -44,11 +44,14 @@ def separate_outputs(graph: ConcreteGraph, old_roots: Sequence[int]) -> Concrete
             root = output.root
             if root in taken and nodes[root].op != "scalar":
                 pinned = nodes[root].params if nodes[root].op == "copy" else ()
-                nodes.append(nodes[root]._replace(op="copy", args=(root,), attrs=(True,), params=pinned))
+                nodes.append(
+                    nodes[root]._replace(op="copy", args=(root,), attrs=(True,), params=pinned)
+                )
                 root = len(nodes) - 1
             chosen[old] = root
             taken.add(root)
     outputs = tuple(
-        Output(chosen[old], chosen[old], output.view) for old, output in zip(old_roots, graph.outputs)
+        Output(chosen[old], chosen[old], output.view)
+        for old, output in zip(old_roots, graph.outputs)
     )
     return replace(graph, nodes=tuple(nodes), outputs=outputs)

@@ -28,7 +28,9 @@ def _chain(graph: ConcreteGraph, target: int, value: int) -> list[int] | None:
     for node in (nodes[position] for position in reversed(chain)):
         if layout is not None and node.op in ("reshape", "permute"):
             layout = fold_view(node, nodes[node.args[0]].shape, layout, graph.symbols)
-    returns = layout is not None and same_layout(nodes[target].shape, layout, original, graph.symbols)
+    returns = layout is not None and same_layout(
+        nodes[target].shape, layout, original, graph.symbols
+    )
     return chain if returns else None
 
 
@@ -85,9 +87,16 @@ def place_updates(graph: ConcreteGraph) -> ConcreteGraph:
         base = nodes[position].args[0]
         chained = nodes[base].op in ("update", "empty")
         owned = chained and out.nodes[node.args[0]].op != "where" and base not in target_of
-        if owned and len(users[base]) == 1 and base not in returned and nodes[base].order == node.order:
+        if (
+            owned
+            and len(users[base]) == 1
+            and base not in returned
+            and nodes[base].order == node.order
+        ):
             return _in_place(out, node, node.args[0])
-        continued = any(nodes[u].op == "update" and nodes[u].args[0] == position for u in users[position])
+        continued = any(
+            nodes[u].op == "update" and nodes[u].args[0] == position for u in users[position]
+        )
         is_block = len(node.args) == 2 and all(step == ONE for _, step, _ in node.params_by_axis())
         if is_block and not chained and not continued:
             return _as_where(out, node)
@@ -114,7 +123,12 @@ def place_updates(graph: ConcreteGraph) -> ConcreteGraph:
     writes = tuple(
         (memory[target], memory[value])
         if chains[target] is not None
-        else (memory[target], memory[target] if nodes[target].is_empty else _overwrite(out, memory[target], out.new[value]))
+        else (
+            memory[target],
+            memory[target]
+            if nodes[target].is_empty
+            else _overwrite(out, memory[target], out.new[value]),
+        )
         for target, value in graph.writes
     )
     for root in dict.fromkeys(output.root for output in graph.outputs):

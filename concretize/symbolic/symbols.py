@@ -101,9 +101,16 @@ class Symbols:
         if all(self.literal(arg) is not None for arg in args):
             return self.number(value)
         texts = [arg.format(self.names.__getitem__) for arg in args]
-        operands = [f"({text})" if len(arg.terms) > 1 or "*" in text else text for arg, text in zip(args, texts)]
+        operands = [
+            f"({text})" if len(arg.terms) > 1 or "*" in text else text
+            for arg, text in zip(args, texts)
+        ]
         name = row.template.format(*operands)
-        return self.define(Definition(op, args), value, f"({name})" if " {" in row.template and "(" not in row.template else name)
+        return self.define(
+            Definition(op, args),
+            value,
+            f"({name})" if " {" in row.template and "(" not in row.template else name,
+        )
 
     def floor_divide(self, dividend: Poly, divisor: Poly) -> Poly:
         """Integer division by something that is known not to be zero."""

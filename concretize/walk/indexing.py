@@ -20,7 +20,9 @@ Picks = tuple[Pick, ...]
 def _check_pickable(walk: Walk, x: Tensor, axes: Sequence[int], index_shape: Shape) -> None:
     for axis in axes:
         if x.shape[axis] == ZERO and ZERO not in index_shape:
-            raise walk.error(f"every index is out of range for axis {axis} of size 0", OutOfRangeError)
+            raise walk.error(
+                f"every index is out of range for axis {axis} of size 0", OutOfRangeError
+            )
 
 
 def _advanced(

@@ -134,7 +134,9 @@ def bind_tensor(walk: Walk, number: int) -> Tensor:
     strides = dense(shape, order, walk.symbols).strides
     if not empty and any(extent != ONE for extent in shape):
         name = f"{spec.name}.is_contiguous()"
-        flag = walk.symbols.define(Definition("contiguous", (), number), given.is_contiguous(), name)
+        flag = walk.symbols.define(
+            Definition("contiguous", (), number), given.is_contiguous(), name
+        )
         if given.is_contiguous():
             walk.record(Kind.LAYOUT, None, "contiguous", [ne(flag, 0)])
         else:
@@ -162,7 +164,11 @@ def _decide_strides(walk: Walk, number: int, shape: Shape, strided: Clause) -> t
             condition.append(eq(stride, packed))
         else:
             gaps.append(axis)
-            outside = ge(stride, 1) if inner is None else (ge if axis < inner else gt)(stride, strides[inner])
+            outside = (
+                ge(stride, 1)
+                if inner is None
+                else (ge if axis < inner else gt)(stride, strides[inner])
+            )
             condition += [ne(stride, packed), outside, ge(stride, 1)]
         packed, inner = stride * shape[axis], axis
     notes = {"in order": moving, "gaps on": gaps[::-1], "broadcast on": spread, "size 1 on": units}

@@ -27,4 +27,8 @@ def suggested_order(operands: Sequence[Tensor]) -> Order:
         full_size = [axis for axis in channels_last if x.shape[axis] != ONE]
         return moving == full_size and moving != sorted(moving)
 
-    return channels_last if rank in (4, 5) and all(map(is_channels_last, operands)) else row_major(rank)
+    return (
+        channels_last
+        if rank in (4, 5) and all(map(is_channels_last, operands))
+        else row_major(rank)
+    )

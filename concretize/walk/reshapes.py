@@ -63,7 +63,9 @@ def _decide_shape(walk: Walk, x: Tensor, sizes: Sequence[Poly]) -> Shape:
             raise _impossible(walk, x, sizes, "the counts differ")
         return shape
     if not walk.requires(*(ge(size, 1) for size in given.values())):
-        raise _impossible(walk, x, sizes, "-1 could be any size" if inferred else "the counts differ")
+        raise _impossible(
+            walk, x, sizes, "-1 could be any size" if inferred else "the counts differ"
+        )
     old, new = list(walk.resolved(x.shape)), []
     for size in walk.resolved(list(given.values())):  # cancel first, so the products stay small
         old.remove(size) if size in old else new.append(size)
@@ -125,10 +127,15 @@ def _reshape(walk: Walk, node: Node, x: Tensor, *sizes: Number) -> Tensor:
         return walk.full(0, x.dtype, shape)
     groups = _decide_groups(walk, walk.current(x), shape)
     x, shape = walk.current(x), walk.resolved(shape)
-    if x.shape == shape or (len(x.shape) == len(shape) and all(a == b and len(a) == 1 for a, b in groups)):
+    if x.shape == shape or (
+        len(x.shape) == len(shape) and all(a == b and len(a) == 1 for a, b in groups)
+    ):
         return walk.alias(x)
     pairs = merged_strides(groups, x.shape, walk.layout(x), walk.symbols)
-    branches = {"view": [eq(a, b) for a, b in pairs], "copy": [either(*(ne(a, b) for a, b in pairs))]}
+    branches = {
+        "view": [eq(a, b) for a, b in pairs],
+        "copy": [either(*(ne(a, b) for a, b in pairs))],
+    }
     if walk.choose(Kind.VIEW, None, branches) == "view":
         return _regroup(walk, x, shape, groups)
     return walk.fresh("reshape", [x.node], x.dtype, shape, None, (False, groups))

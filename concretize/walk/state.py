@@ -135,7 +135,9 @@ class Walk(Decisions):
     def _check_fits(self, value: Number, dtype: torch.dtype) -> None:
         if value.dtype is torch.int64:
             limits = torch.iinfo(dtype)
-            if not self.requires(ge(value.poly, limits.min or -limits.max), le(value.poly, limits.max)):
+            if not self.requires(
+                ge(value.poly, limits.min or -limits.max), le(value.poly, limits.max)
+            ):
                 message = f"{self.value(value.poly)} does not fit {dtype_name(dtype)}"
                 raise self.error(message, ArgumentError)
 

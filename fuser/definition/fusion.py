@@ -117,7 +117,9 @@ class FusionDefinition:
         ops = self.ops
         ops._check_open()
         if not isinstance(value, Value):
-            raise ops._refuse(f"an output must be a value of this fusion, not {type(value).__name__}")
+            raise ops._refuse(
+                f"an output must be a value of this fusion, not {type(value).__name__}"
+            )
         if alias_input is None:
             ops._builder.output(ops._position(value))
         else:

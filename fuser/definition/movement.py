@@ -90,7 +90,9 @@ class MovementOps(Recorder):
 
     def flip(self, x: Tensor, dims: Dims) -> Tensor:
         axes = self._axes(x, dims) if dims or dims == 0 else ()
-        return self._tensor("slice", [x, *[None, None, -1] * len(axes)], axes) if axes else self.set(x)
+        return (
+            self._tensor("slice", [x, *[None, None, -1] * len(axes)], axes) if axes else self.set(x)
+        )
 
     def reshape(self, x: Tensor, new_shape: Sequence[Integer]) -> Tensor:
         return self._tensor("reshape", [x, *self._list(new_shape, "new_shape")])

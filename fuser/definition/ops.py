@@ -133,7 +133,9 @@ class Ops(IndexingOps):
     ) -> Tensor:
         return self._tensor("var", [x, correction], self._axes(x, dims), bool(keepdim))
 
-    def std(self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False) -> Any:
+    def std(
+        self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False
+    ) -> Any:
         return self.cast(self.sqrt(self.var(self._widened(x), dims, correction, keepdim)), x.dtype)
 
     def var_mean(

@@ -1,0 +1,210 @@
+"""Vector loads and stores. A lane that is masked, or past the end, touches no tensor."""
+
+from typing import NamedTuple
+
+from codegen.cpu.llvm import BITS, Function, Value, constant, sequence
+from codegen.cpu.primitives import IN_MEMORY, narrow, pack, widen
+from codegen.kernel.ir import Type
+
+ZEROS = Value("ptr", 0, "@zeros")
+"""What masked loads read instead."""
+ZEROS_DEFINITION = "@zeros = internal constant [512 x i8] zeroinitializer, align 64"
+_ZEROS_MIDDLE = 256
+
+
+class Linear(NamedTuple):
+    """An index that is `base + step * i` at position `i` of the vector axis."""
+
+    base: Value
+    step: Value | int
+
+
+class Lanes:
+    """One vector's worth of the vector axis: `width` positions from `position`, of which only
+    the first `count` are real if this is a tail."""
+
+    def __init__(self, f: Function, width: int, position: Value, count: Value | None) -> None:
+        self.f, self.width, self.position, self.count = f, width, position, count
+        self.active: Value | None = None
+        if count is not None:
+            limit = f.convert("trunc", count, "i32")
+            self.active = f.compare("slt", sequence("i32", range(width)), limit)
+
+    def first(self, index: Linear) -> Value:
+        moved = self.position if index.step == 1 else self.f.mul(self.position, index.step)
+        return self.f.add(index.base, moved)
+
+    def vector(self, value: Value | Linear) -> Value:
+        if isinstance(value, Value):
+            return self.f.splat(value, self.width)
+        steps = self.f.mul(sequence("i64", range(self.width)), value.step)
+        return self.f.add(steps, self.first(value))
+
+    def _masked(self, mask: Value | None) -> Value | None:
+        if mask is None or self.active is None:
+            return self.active if mask is None else self.vector(mask)
+        return self.f.binary("and", mask, self.active)
+
+    def _has_masked_moves(self, element: str) -> bool:
+        return BITS[element] >= 32 or "avx512bw" in self.f.features
+
+    def _copy_tail(self, source: Value, target: Value, element: str) -> None:
+        """Without masked moves, a short loop is far less code than a branch for each lane."""
+        f = self.f
+        assert self.count is not None
+        with f.loop(0, self.count, hint="tail") as lane:
+            f.store(
+                f.offset(target, element, lane), f.load(f.offset(source, element, lane), element)
+            )
+
+    def load(
+        self, pointer: Value, index: Value | Linear, type: Type, mask: Value | None = None
+    ) -> Value:
+        return widen(self.f, self._load(pointer, index, IN_MEMORY[type], mask), type)
+
+    def _load(
+        self, pointer: Value, index: Value | Linear, element: str, mask: Value | None
+    ) -> Value:
+        f, width = self.f, self.width
+        if isinstance(index, Linear) and (mask is None or not mask.lanes):
+            start, step = f.offset(pointer, element, self.first(index)), index.step
+            if mask is not None:
+                start = f.select(mask, start, f.offset(ZEROS, "i8", _ZEROS_MIDDLE))
+                step = f.select(mask, step, 0) if isinstance(step, Value) else step
+            if self.count is None:
+                return self._load_whole(start, step, element)
+            if step == 1 and self._has_masked_moves(element):
+                return self._masked_load(start, element, self.active)
+            spare = f.stack(f"<{width} x {element}>", "tail")
+            f.store(spare, Value(element, width, "zeroinitializer"))
+            with f.loop(0, self.count, hint="tail") as lane:
+                value = f.load(f.offset(start, element, f.mul(lane, step)), element)
+                f.store(f.offset(spare, element, lane), value)
+            return f.load(spare, element, width)
+        lanes = self._masked(mask)
+        if isinstance(index, Linear) and index.step == 1 and self._has_masked_moves(element):
+            return self._masked_load(f.offset(pointer, element, self.first(index)), element, lanes)
+        addresses = f.offset(pointer, element, self.vector(index))
+        if lanes is not None:
+            addresses = f.select(lanes, addresses, ZEROS)
+        values = [f.load(f.extract(addresses, lane), element) for lane in range(width)]
+        return self._assemble(values)
+
+    def _assemble(self, values: list[Value]) -> Value:
+        vector = Value(values[0].element, self.width, "poison")
+        for lane, value in enumerate(values):
+            vector = self.f.insert(vector, value, lane)
+        return vector
+
+    def _load_whole(self, start: Value, step: Value | int, element: str) -> Value:
+        f, width = self.f, self.width
+        if step == 1:
+            return f.load(start, element, width)
+        if step == -1:
+            backwards = f.load(f.offset(start, element, 1 - width), element, width)
+            return f.shuffle(backwards, range(width - 1, -1, -1))
+        if step == 2:  # the second load overlaps the first, so it ends on the last element needed
+            low, high = (
+                f.load(f.offset(start, element, at), element, width) for at in (0, width - 1)
+            )
+            return f.shuffle(low, [2 * lane + (2 * lane >= width) for lane in range(width)], high)
+        values = []
+        for _ in range(width):
+            values.append(f.load(start, element))
+            start = f.offset(start, element, step)
+        return self._assemble(values)
+
+    def _masked_load(self, start: Value, element: str, mask: Value | None) -> Value:
+        assert mask is not None
+        zeros = Value(element, self.width, "zeroinitializer")
+        name = f"llvm.masked.load.{zeros.suffix}.p0"
+        return self.f.call(name, element, self.width, start, constant("i32", 1), mask, zeros)
+
+    def store(
+        self,
+        pointer: Value,
+        index: Value | Linear,
+        type: Type,
+        value: Value,
+        mask: Value | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        f, element = self.f, IN_MEMORY[type]
+        if not (isinstance(index, Linear) and index.step == 1 and (mask is None or not mask.lanes)):
+            self._store_lanes(pointer, index, type, value, mask, accumulate)
+        elif mask is not None:
+            with f.when(mask):
+                self.store(pointer, index, type, value, None, accumulate)
+        else:
+            if accumulate:
+                value = add_into(f, self.load(pointer, index, type), value, type)
+            start, packed = f.offset(pointer, element, self.first(index)), pack(f, value, type)
+            if self.active is None:
+                f.store(start, packed)
+            elif self._has_masked_moves(element):
+                name = f"llvm.masked.store.{packed.suffix}.p0"
+                f.call(name, "void", 0, packed, start, constant("i32", 1), self.active)
+            else:
+                self._copy_tail(self._spill(packed), start, element)
+
+    def _spill(self, vector: Value) -> Value:
+        spare = self.f.stack(vector.type, "lanes")
+        self.f.store(spare, vector)
+        return spare
+
+    def _store_lanes(
+        self,
+        pointer: Value,
+        index: Value | Linear,
+        type: Type,
+        value: Value,
+        mask: Value | None,
+        accumulate: bool,
+    ) -> None:
+        """One lane after another, so that of two writes to one element the later wins."""
+        f, element = self.f, IN_MEMORY[type]
+        values = self._spill(pack(f, value, type))
+        indices = None if isinstance(index, Linear) else self._spill(self.vector(index))
+        masks = mask and self._spill(pack(f, self.vector(mask), Type.BOOL))
+        with f.loop(0, self.count or self.width, hint="lane") as lane:
+            if isinstance(index, Linear):
+                at = f.add(self.first(index), f.mul(lane, index.step))
+            else:
+                assert indices is not None
+                at = f.load(f.offset(indices, "i64", lane), "i64")
+            one = widen(f, f.load(f.offset(values, element, lane), element), type)
+            active = masks and widen(f, f.load(f.offset(masks, "i8", lane), "i8"), Type.BOOL)
+            store_one(f, pointer, at, type, one, active, accumulate)
+
+
+def add_into(f: Function, old: Value, value: Value, type: Type) -> Value:
+    if type is Type.BOOL:
+        return f.binary("or", old, value)
+    return narrow(f, f.add(old, value), type) if type.is_half else f.add(old, value)
+
+
+def load_one(
+    f: Function, pointer: Value, index: Value, type: Type, mask: Value | None = None
+) -> Value:
+    address = f.offset(pointer, IN_MEMORY[type], index)
+    return widen(
+        f, f.load(f.select(mask, address, ZEROS) if mask else address, IN_MEMORY[type]), type
+    )
+
+
+def store_one(
+    f: Function,
+    pointer: Value,
+    index: Value,
+    type: Type,
+    value: Value,
+    mask: Value | None,
+    accumulate: bool,
+) -> None:
+    if mask is not None:
+        with f.when(mask):
+            store_one(f, pointer, index, type, value, None, accumulate)
+        return
+    if accumulate:
+        value = add_into(f, load_one(f, pointer, index, type), value, type)
+    f.store(f.offset(pointer, IN_MEMORY[type], index), pack(f, value, type))

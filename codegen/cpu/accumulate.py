@@ -1,0 +1,106 @@
+"""The arithmetic of reductions. Float sums and products accumulate in float64, so a long sum is
+as accurate as a short one."""
+
+import math
+
+import torch
+
+from codegen.cpu.llvm import Function, Value, constant
+from codegen.cpu.primitives import IN_MEMORY, cast, extreme
+from codegen.cpu.sweep import Step
+from codegen.kernel.ir import Instr, Type
+
+FLOAT32_RUN = 256
+"""How many float32 elements are summed, a few in each lane, before they are widened."""
+
+
+class Fold:
+    """How one `reduce` or `scan` combines values."""
+
+    def __init__(self, f: Function, instr: Instr) -> None:
+        self.f, self.instr, self.kind = f, instr, instr.attr or "sum"
+        widens = self.kind in ("sum", "prod") and instr.type.is_float
+        self.type = (
+            Type.FLOAT64 if widens else Type.UINT8 if instr.type is Type.BOOL else instr.type
+        )
+        self.element = IN_MEMORY[self.type]
+
+    def identity(self, lanes: int = 0) -> Value:
+        number: float = self.kind == "prod"
+        if self.kind in ("amax", "amin"):
+            limits = None if self.type.is_float else torch.iinfo(self.type.dtype)
+            low, high = (limits.min, limits.max) if limits else (-math.inf, math.inf)
+            number = low if self.kind == "amax" else high
+        return constant(self.element, number, lanes)
+
+    def combine(self, new: Value, old: Value) -> Value:
+        if self.kind in ("amax", "amin"):
+            return extreme(self.f, self.kind == "amax", new, old, self.type)
+        return self.f.add(old, new) if self.kind == "sum" else self.f.mul(old, new)
+
+    def operand(self, step: Step) -> Value:
+        """This step's elements, with the identity in the lanes past the end."""
+        value = cast(self.f, step.get(self.instr.args[0]), self.instr.type, self.type)
+        return self.f.select(step.active, value, self.identity()) if step.active else value
+
+    def result(self, total: Value) -> Value:
+        return cast(self.f, total, self.type, self.instr.type)
+
+    def halve(self, vector: Value) -> Value:
+        half = vector.lanes // 2
+        return self.combine(*(self.f.shuffle(vector, range(at, at + half)) for at in (0, half)))
+
+    def across(self, vector: Value) -> Value:
+        while vector.lanes > 1:
+            vector = self.halve(vector)
+        return self.f.extract(vector, 0)
+
+
+class RowAccumulator:
+    """A reduction along the vector axis, in registers."""
+
+    def __init__(self, fold: Fold, width: int) -> None:
+        f = fold.f
+        self.fold, self.width = fold, width
+        self.in_runs = fold.kind == "sum" and fold.instr.type is Type.FLOAT32
+        self._total = f.variable(fold.identity(width // 4 if self.in_runs else width), "total")
+        self._run = f.variable(constant("float", 0, width), "partial") if self.in_runs else None
+
+    def add(self, step: Step) -> None:
+        f = self.fold.f
+        if self._run is None:
+            self._total.set(self.fold.combine(self.fold.operand(step), self._total.get()))
+            return
+        value = step.get(self.fold.instr.args[0])
+        self._run.set(
+            f.add(self._run.get(), f.select(step.active, value, 0) if step.active else value)
+        )
+
+    def end_run(self) -> None:
+        f, fold = self.fold.f, self.fold
+        if self._run is not None:
+            widened = f.convert("fpext", fold.halve(fold.halve(self._run.get())), "double")
+            self._total.set(f.add(self._total.get(), widened))
+            self._run.set(constant("float", 0, self.width))
+
+    def total(self) -> Value:
+        return self.fold.across(self._total.get())
+
+
+class RowScan:
+    """A running sum along the vector axis."""
+
+    def __init__(self, fold: Fold) -> None:
+        self.fold = fold
+        self._carried = fold.f.variable(fold.identity(), "carried")
+
+    def __call__(self, step: Step) -> Value:
+        f, width, sums = self.fold.f, step.width, self.fold.operand(step)
+        distance = 1
+        while distance < width:
+            picks = [lane - distance if lane >= distance else width for lane in range(width)]
+            sums = f.add(sums, f.shuffle(sums, picks, self.fold.identity(width)))
+            distance *= 2
+        sums = f.add(sums, self._carried.get())
+        self._carried.set(f.extract(sums, width - 1))
+        return self.fold.result(sums)

@@ -1,0 +1,174 @@
+"""What every schedule shares: the parameters, the thread's share of the work, scalar loops over
+the outer axes, and the values that do not change inside them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from codegen.cpu.access import load_one, store_one
+from codegen.cpu.llvm import Function, Value, constant
+from codegen.cpu.primitives import IN_REGISTERS, apply
+from codegen.kernel.analysis import Analysis
+from codegen.kernel.ir import Type
+
+Scope = dict[int, Value]
+"""The scalar value of each instruction that has one here."""
+
+PARAMETERS = (
+    "ptr %arguments, ptr %status, ptr %scratch, i64 %room, i1 %split, i64 %thread, i64 %threads"
+)
+"""Each thread has `room` bytes of `scratch`. If `split`, the threads share each reduction."""
+STATUS, SCRATCH = Value("ptr", 0, "%status"), Value("ptr", 0, "%scratch")
+ROOM, THREAD, THREADS = (Value("i64", 0, name) for name in ("%room", "%thread", "%threads"))
+SPLIT = Value("i1", 0, "%split")
+ZERO, ONE = constant("i64", 0), constant("i64", 1)
+
+_WIDE = (Type.FLOAT64, Type.INT64)
+
+
+def argument(f: Function, slot: int, element: str, hint: str) -> Value:
+    return f.load(f.offset(Value("ptr", 0, "%arguments"), "i64", slot), element, hint=hint)
+
+
+def product(f: Function, values: Iterable[Value]) -> Value:
+    total = ONE
+    for value in values:
+        total = value if total is ONE else f.mul(total, value)
+    return total
+
+
+class Frame:
+    def __init__(self, f: Function, analysis: Analysis) -> None:
+        self.f, self.analysis = f, analysis
+        self.kernel = kernel = analysis.kernel
+        self.body = kernel.body
+        count = len(kernel.pointers)
+        self.pointers = [argument(f, slot, "ptr", "tensor") for slot in range(count)]
+        self.sizes = [argument(f, count + slot, "i64", "size") for slot in range(kernel.sizes)]
+        self.extents = self.sizes[: kernel.outer + kernel.inner]
+        self.axis_values = {self.body[p].attr: p for p in analysis.find("axis")}
+        wide = [i.type in _WIDE for i, axes in zip(self.body, analysis.axes) if axes]
+        self.width = 8 if sum(wide) * 3 > len(wide) and "avx512f" not in f.features else 16
+        self.scope: Scope = {}
+        for position, instr in enumerate(self.body):
+            element = IN_REGISTERS[instr.type]
+            if instr.op == "const":
+                self.scope[position] = constant(element, instr.literal)
+            elif instr.op == "size":
+                self.scope[position] = self.sizes[instr.attr]
+            elif instr.op == "scalar":
+                self.scope[position] = argument(
+                    f, count + kernel.sizes + instr.attr, element, "scalar"
+                )
+
+    def own_scratch(self, offset: Value | int, thread: Value = THREAD) -> Value:
+        return self.f.offset(SCRATCH, "i8", self.f.add(self.f.mul(thread, ROOM), offset))
+
+    def share(
+        self, total: Value, shared: Value | None = None, multiple: int = 1
+    ) -> tuple[Value, Value]:
+        """This thread's part of `range(total)`, or all of it where `shared` is false."""
+        f = self.f
+        each = f.binary("udiv", f.add(total, f.sub(THREADS, 1)), THREADS)
+        each = f.binary("and", f.add(each, multiple - 1), -multiple)
+        start = f.intrinsic("smin", f.mul(each, THREAD), total)
+        stop = f.intrinsic("smin", f.add(start, each), total)
+        return (
+            (start, stop)
+            if shared is None
+            else (f.select(shared, start, 0), f.select(shared, stop, total))
+        )
+
+    def barrier(self) -> None:
+        self.f.call("GOMP_barrier", "void", 0)
+
+    @contextmanager
+    def count(self, extents: Sequence[Value], start: Value, stop: Value) -> Iterator[list[Value]]:
+        """Loops over row-major positions `start` to `stop`, dividing only before the first."""
+        f = self.f
+        if len(extents) == 1:
+            with f.loop(start, stop, hint="row") as position:
+                yield [position]
+            return
+        digits, rest = [], start
+        for extent in reversed(extents):
+            digits.append(f.variable(f.binary("urem", rest, extent), "digit"))
+            rest = f.binary("udiv", rest, extent)
+        with f.loop(start, stop, hint="row"):
+            current = [digit.get() for digit in digits]
+            yield current[::-1]
+            carry = ONE
+            for digit, value, extent in zip(digits, current, reversed(extents)):
+                advanced = f.add(value, carry)
+                wraps = f.compare("eq", advanced, extent)
+                digit.set(f.select(wraps, 0, advanced))
+                carry = f.convert("zext", wraps, "i64")
+
+    def bind(self, scope: Scope, axes: Iterable[int], positions: Iterable[Value]) -> Scope:
+        known = self.axis_values
+        return scope | {known[axis]: at for axis, at in zip(axes, positions) if axis in known}
+
+    @contextmanager
+    def spans(
+        self, scope: Scope, axes: Sequence[int], start: Value, stop: Value
+    ) -> Iterator[tuple[Scope, Value, Value]]:
+        """Covers row-major positions `start` to `stop` of `axes` with ranges of the last one."""
+        f = self.f
+        if len(axes) == 1:
+            yield dict(scope), start, stop
+            return
+        length = self.extents[axes[-1]]
+        first, last = (
+            f.binary("udiv", start, length),
+            f.binary("udiv", f.add(stop, f.sub(length, 1)), length),
+        )
+        passed = f.variable(f.mul(first, length), "passed")
+        with self.count([self.extents[axis] for axis in axes[:-1]], first, last) as positions:
+            before = passed.get()
+            passed.set(f.add(before, length))
+            low, high = (
+                f.intrinsic("smax", f.sub(start, before), 0),
+                f.intrinsic("smin", f.sub(stop, before), length),
+            )
+            yield self.bind(scope, axes, positions), low, high
+
+    def hoist(self, scope: Scope, roots: Iterable[int], leaves: Iterable[int] = ()) -> None:
+        """Adds to `scope` all that `roots` need and that follows from what it holds."""
+        for position in self.analysis.needed(roots, {*scope, *leaves}):
+            instr = self.body[position]
+            pure = instr.op not in ("axis", "scan", "store", "check")
+            if pure and all(arg in scope for arg in instr.args):
+                scope[position] = self.compute(position, [scope[arg] for arg in instr.args])
+
+    def compute(self, position: int, args: Sequence[Value]) -> Value:
+        """An instruction that has no effect. A load's operands must be scalars."""
+        f, instr = self.f, self.body[position]
+        if instr.op == "load":
+            return load_one(
+                f, self.pointers[instr.attr], args[0], self.kernel.pointers[instr.attr], *args[1:]
+            )
+        if instr.op == "affine":
+            total = args[0]
+            for term, factor in zip(args[1::2], args[2::2]):
+                scaled = term if factor == ONE else f.mul(term, factor)
+                total = scaled if total == ZERO else f.add(total, scaled)
+            return total
+        return apply(f, instr, self.body[instr.args[-1]].type, args)
+
+    def fail_if(self, failed: Value, number: int) -> None:
+        with self.f.when(failed, rarely=True):
+            self.f.do(f"store atomic i32 {number}, {STATUS} monotonic, align 4")
+
+    def perform(self, scope: Scope, effects: Sequence[int]) -> None:
+        """Runs checks and stores at one point."""
+        self.hoist(scope, effects)
+        for instr in (self.body[position] for position in effects):
+            args = [scope[arg] for arg in instr.args]
+            if instr.op == "check":
+                self.fail_if(self.f.binary("xor", args[0], 1), instr.attr)
+            else:
+                pointer, type = (
+                    self.pointers[instr.attr.pointer],
+                    self.kernel.pointers[instr.attr.pointer],
+                )
+                mask = args[2] if len(args) > 2 else None
+                store_one(self.f, pointer, args[0], type, args[1], mask, instr.attr.accumulate)

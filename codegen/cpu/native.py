@@ -1,0 +1,98 @@
+"""LLVM itself: IR to an object file, and an object file to a function in this process."""
+
+import ctypes
+import itertools
+import logging
+import os
+import threading
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+import torch
+
+_OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_TORCH_THREADS = "_ZN2at15get_num_threadsEv"  # at::get_num_threads()
+_LIBRARY_NUMBERS = itertools.count()
+_MACHINES = threading.local()
+
+
+class Processor(NamedTuple):
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.triple} {self.cpu} {','.join(sorted(self.features))} llvmlite {llvmlite.__version__}"
+
+
+@cache
+def host_processor() -> Processor:
+    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@cache
+def thread_functions() -> dict[str, int]:
+    """The addresses of torch's own OpenMP runtime, so that there is one pool of threads."""
+    path = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cpu.so")
+    try:
+        library = ctypes.CDLL(path)
+        functions = {name: getattr(library, name) for name in _OPENMP}
+        functions["torch_threads"] = getattr(library, _TORCH_THREADS)
+    except (OSError, AttributeError) as error:
+        logging.getLogger("fuser").warning("CPU kernels will use one thread: %s", error)
+        return {}
+    return {name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in functions.items()}
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _machine(processor: Processor) -> Any:
+    """One for each thread, since a target machine is not safe to share."""
+    machines = vars(_MACHINES)
+    if processor not in machines:
+        _initialize()
+        features = ",".join("+" + feature for feature in sorted(processor.features))
+        machines[processor] = llvm.Target.from_triple(processor.triple).create_target_machine(
+            processor.cpu, features, opt=2, reloc="pic", codemodel="small"
+        )
+    return machines[processor]
+
+
+def translate(source: str, processor: Processor, to_assembly: bool = False) -> Any:
+    """The IR is vectorised and its invariants are hoisted, so it only needs its variables put in
+    registers. The full pipeline would take several times as long."""
+    machine, context = _machine(processor), llvm.create_context()
+    with llvm.parse_assembly(source, context) as module:
+        module.triple = processor.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_dead_code_elimination_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+        return machine.emit_assembly(module) if to_assembly else machine.emit_object(module)
+
+
+@cache
+def _jit() -> Any:
+    _initialize()
+    return llvm.create_lljit_compiler()
+
+
+def load(binary: bytes, symbol: str) -> Any:
+    """A function from packed arguments to a status. It releases the GIL, and owns its code."""
+    builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+    for name, address in thread_functions().items():
+        builder.import_symbol(name, address)
+    library = builder.export_symbol(symbol).link(_jit(), f"kernel{next(_LIBRARY_NUMBERS)}")
+    function: Any = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(library[symbol])
+    function.library = library
+    return function

@@ -1,0 +1,1 @@
+"""The CPU schedules. Each writes the body that one thread runs."""

@@ -1,0 +1,54 @@
+"""The sweep of one pass of a reduction, with the values that it keeps or reads back."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from codegen.cpu.access import Linear
+from codegen.cpu.frame import ZERO, Frame, Scope
+from codegen.cpu.llvm import Value
+from codegen.cpu.reuse import Kept, pass_roots
+from codegen.cpu.sweep import Hook, Step, Sweep
+from codegen.kernel.ir import Type
+
+
+class PassSweep:
+    def __init__(
+        self, frame: Frame, number: int, kept: Mapping[int, Kept], scratch_rows: Mapping[int, Value]
+    ) -> None:
+        self.frame, self.kept, self.scratch_rows = frame, kept, scratch_rows
+        self.saved = [value for value, how in kept.items() if how.saved_in == number]
+        self.leaves: dict[int, Hook] = {
+            value: partial(self._read, value)
+            for value, how in kept.items()
+            if number in how.read_in
+        }
+        stores = (kept[value].store for value in (*self.saved, *self.leaves))
+        addresses = [frame.body[store].args[0] for store in stores if store is not None]
+        self.roots = [*pass_roots(frame.analysis, number), *self.saved, *addresses]
+
+    def _place(self, value: int, step: Step) -> tuple[Value, Value | Linear, Type]:
+        frame, store = self.frame, self.kept[value].store
+        if store is None:
+            return self.scratch_rows[value], Linear(ZERO, 1), frame.body[value].type
+        pointer = frame.body[store].attr.pointer
+        return (
+            frame.pointers[pointer],
+            step.values[frame.body[store].args[0]],
+            frame.kernel.pointers[pointer],
+        )
+
+    def _read(self, value: int, step: Step) -> Value:
+        return step.load(*self._place(value, step))
+
+    def save(self, step: Step) -> None:
+        for value in self.saved:
+            step.store(*self._place(value, step), step.get(value))
+
+    def sweep(
+        self,
+        scope: Scope,
+        axis: int,
+        leaves: Mapping[int, Hook],
+        scans: Mapping[int, Callable[[Step], Value]],
+    ) -> Sweep:
+        return Sweep(self.frame, scope, axis, self.roots, {**leaves, **self.leaves}, scans)

@@ -1,0 +1,113 @@
+"""Reductions along the contiguous axis. A thread takes whole rows, which stay in cache between
+the passes; where rows are few and long, the threads split each one."""
+
+from collections.abc import Sequence
+
+from codegen.cpu.accumulate import FLOAT32_RUN, Fold, RowAccumulator, RowScan
+from codegen.cpu.frame import SPLIT, THREAD, THREADS, Frame, Scope, product
+from codegen.cpu.llvm import Function, Value
+from codegen.cpu.reuse import plan_reuse
+from codegen.cpu.schedules.passes import PassSweep
+from codegen.cpu.sweep import Step
+from codegen.kernel.analysis import Analysis
+
+
+class Rows:
+    def __init__(self, analysis: Analysis) -> None:
+        kernel = analysis.kernel
+        self.analysis = analysis
+        self.inner = range(kernel.outer, kernel.outer + kernel.inner)
+        self.kept = plan_reuse(analysis, self.inner[-1], has_scratch=kernel.inner == 1)
+        self.in_scratch = [value for value, how in self.kept.items() if how.store is None]
+        self.partials = -(-len(analysis.find("reduce")) // 8) * 64
+
+    def units(self, f: Function, extents: Sequence[Value]) -> Value | None:
+        return None if self.analysis.find("scan") else product(f, extents[: self.inner[0]])
+
+    def _scratch_row(self, f: Function, extents: Sequence[Value], count: int) -> Value | int:
+        """Where the scratch row after the first `count` begins."""
+        body = self.analysis.kernel.body
+        bytes = sum(body[value].type.dtype.itemsize for value in self.in_scratch[:count])
+        return f.add(f.mul(f.binary("and", f.add(extents[-1], 63), -64), bytes), self.partials)
+
+    def room(self, f: Function, extents: Sequence[Value]) -> Value | int:
+        return self._scratch_row(f, extents, len(self.in_scratch))
+
+    def _join(self, frame: Frame, folds: Sequence[Fold], totals: Sequence[Value]) -> list[Value]:
+        """Every thread combines the threads' totals, in one order."""
+        f = frame.f
+        joined = [f.variable(total, "joined") for total in totals]
+        with f.when(SPLIT, rarely=True):
+            for slot, (fold, total) in enumerate(zip(folds, totals)):
+                f.store(frame.own_scratch(8 * slot), total)
+                joined[slot].set(fold.identity())
+            frame.barrier()
+            with f.loop(0, THREADS, hint="thread") as thread:
+                for slot, fold in enumerate(folds):
+                    part = f.load(frame.own_scratch(8 * slot, thread), fold.element)
+                    joined[slot].set(fold.combine(part, joined[slot].get()))
+            frame.barrier()
+        return [variable.get() for variable in joined]
+
+    def _pass(
+        self,
+        frame: Frame,
+        scope: Scope,
+        sweep: PassSweep,
+        reductions: Sequence[int],
+        span: tuple[Value, Value],
+    ) -> None:
+        f, body = frame.f, frame.body
+        frame.hoist(scope, sweep.roots, sweep.leaves)
+        folds = [Fold(f, body[position]) for position in reductions]
+        accumulators = [RowAccumulator(fold, frame.width) for fold in folds]
+        scans = {
+            position: RowScan(Fold(f, body[position])) for position in self.analysis.find("scan")
+        }
+
+        def visit(step: Step) -> None:
+            sweep.save(step)
+            for accumulator in accumulators:
+                accumulator.add(step)
+
+        def after_run() -> None:
+            for accumulator in accumulators:
+                accumulator.end_run()
+
+        longest = FLOAT32_RUN if any(a.in_runs for a in accumulators) else None
+        with frame.spans(scope, self.inner, *span) as (inner, low, high):
+            sweep.sweep(inner, self.inner[-1], {}, scans).run(low, high, visit, longest, after_run)
+        if reductions:
+            totals = self._join(frame, folds, [accumulator.total() for accumulator in accumulators])
+            scope |= {p: fold.result(total) for p, fold, total in zip(reductions, folds, totals)}
+
+    def write(self, frame: Frame) -> None:
+        f, analysis, outer = frame.f, self.analysis, self.inner[0]
+        frame.hoist(
+            frame.scope,
+            [
+                *analysis.find("check", "store"),
+                *(frame.body[p].args[0] for p in analysis.find("reduce")),
+            ],
+        )
+        scratch_rows = {
+            value: frame.own_scratch(self._scratch_row(f, frame.extents, count))
+            for count, value in enumerate(self.in_scratch)
+        }
+        rows = frame.share(product(f, frame.extents[:outer]), f.binary("xor", SPLIT, 1))
+        span = frame.share(product(f, frame.extents[outer:]), SPLIT, frame.width)
+        with frame.count(frame.extents[:outer], *rows) as positions:
+            scope = frame.bind(frame.scope, range(outer), positions)
+            for number, sweep in enumerate(analysis.passes):
+                self._pass(
+                    frame,
+                    scope,
+                    PassSweep(frame, number, self.kept, scratch_rows),
+                    sweep.reductions,
+                    span,
+                )
+            if analysis.epilogue:
+                with f.when(SPLIT, rarely=True):
+                    frame.barrier()  # the others may still read what an in-place store overwrites
+                with f.when(f.binary("or", f.binary("xor", SPLIT, 1), f.compare("eq", THREAD, 0))):
+                    frame.perform(scope, analysis.epilogue)

@@ -1,0 +1,17 @@
+"""What the entry point needs from a schedule."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from codegen.cpu.frame import Frame
+from codegen.cpu.llvm import Function, Value
+
+
+class Schedule(Protocol):
+    def units(self, f: Function, extents: Sequence[Value]) -> Value | None:
+        """How many independent pieces there are, if the threads could split each one instead."""
+
+    def room(self, f: Function, extents: Sequence[Value]) -> Value | int:
+        """The bytes of scratch memory that each thread needs."""
+
+    def write(self, frame: Frame) -> None: ...

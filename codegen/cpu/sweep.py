@@ -1,0 +1,171 @@
+"""The vector loop.
+
+The axis is cut into runs that end wherever a pad or a cat changes sides or a reshape's quotient
+steps. Inside a run those are scalars, so its loop has no vector mask and no division. Each run is
+whole vectors, then one masked tail.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from codegen.cpu.access import Lanes, Linear
+from codegen.cpu.frame import ZERO, Frame, Scope
+from codegen.cpu.llvm import Value, constant
+
+_NEVER = constant("i64", 1 << 62)
+
+
+class Step(Lanes):
+    """One vector of a sweep, with the values computed for it."""
+
+    values: dict[int, Value | Linear]
+
+    def get(self, position: int) -> Value:
+        return self.vector(self.values[position])
+
+
+Hook = Callable[[Step], Value]
+
+
+class Sweep:
+    def __init__(
+        self,
+        frame: Frame,
+        scope: Scope,
+        axis: int,
+        roots: Iterable[int],
+        leaves: Mapping[int, Hook] | None = None,
+        scans: Mapping[int, Hook] | None = None,
+    ) -> None:
+        """Computes `roots`, running those that are effects. `leaves` supply values without their
+        operands, and `scans` compute theirs from them."""
+        self.frame, self.f, self.body = frame, frame.f, frame.body
+        self.leaves, self.scans = leaves or {}, scans or {}
+        self.scope = {p: value for p, value in scope.items() if p not in self.leaves}
+        roots = list(roots)
+        frame.hoist(self.scope, roots, self.leaves)
+        self.order = frame.analysis.needed(roots, {*self.scope, *self.leaves})
+        self.used = {*roots, *(arg for position in self.order for arg in self.body[position].args)}
+        self.axis = frame.axis_values.get(axis)
+
+    def _step_of(self, factor: int, step: Value | int) -> Value | int:
+        instr = self.body[factor]
+        if instr.op == "const" and isinstance(step, int):
+            return int(instr.attr) * step
+        return self.scope[factor] if step == 1 else self.f.mul(self.scope[factor], step)
+
+    def _linear(self, position: int, args: list[Value | Linear]) -> Value | Linear:
+        instr, f = self.body[position], self.f
+        base = self.frame.compute(position, [a.base if isinstance(a, Linear) else a for a in args])
+        total: Value | int = 0
+        for term, factor in zip(args[1::2], instr.args[2::2]):
+            if isinstance(term, Linear):
+                step = self._step_of(factor, term.step)
+                if isinstance(step, int) and isinstance(total, int):
+                    total += step
+                else:
+                    total = step if total == 0 else f.add(total, step)
+        return base if total == 0 else Linear(base, total)
+
+    def _steady(self, op: str, index: Linear, size: Value, start: Value) -> tuple[Value, Value]:
+        """A `within` or a `quotient` at `start`, and for how many positions it stays that."""
+        f = self.f
+        at = f.add(index.base, f.mul(start, index.step))
+        if index.step == -1:  # mirror it, so that it rises
+            at = f.sub(f.sub(size, 1), at)
+        early = f.compare("slt", at, 0)
+        if op == "within":
+            value = f.compare("ult", at, size)
+            lasts = f.select(value, f.sub(size, at), _NEVER)
+        else:
+            value = f.binary("udiv", f.intrinsic("smax", at, 0), size)
+            lasts = f.sub(f.mul(f.add(value, 1), size), at)
+        return value, f.select(early, f.sub(0, at), lasts)
+
+    def _begin_run(self, start: Value, length: Value) -> tuple[dict[int, Value | Linear], Value]:
+        """All that is constant or linear in the run from `start`, and the run's length."""
+        known: dict[int, Value | Linear] = dict(self.scope)
+        for position in self.order:
+            op, _, operands, _ = self.body[position]
+            if position == self.axis:
+                known[position] = Linear(ZERO, 1)
+            elif op not in ("store", "check", "scan") and all(arg in known for arg in operands):
+                args = [known[arg] for arg in operands]
+                scalars = [arg for arg in args if isinstance(arg, Value)]
+                first, steps = args[0], {"within": (1, -1), "quotient": (1,)}.get(op, ())
+                if len(scalars) == len(args):
+                    known[position] = self.frame.compute(position, scalars)
+                elif op == "affine":
+                    known[position] = self._linear(position, args)
+                elif isinstance(first, Linear) and first.step in steps:
+                    known[position], lasts = self._steady(op, first, scalars[0], start)
+                    length = self.f.intrinsic("smin", length, lasts)
+        return known, length
+
+    def _compute(self, step: Step, position: int) -> None:
+        frame, f, instr = self.frame, self.f, self.body[position]
+        values, args = step.values, instr.args
+
+        def scalar_or_vector(arg: int) -> Value:
+            value = values[arg]
+            return value if isinstance(value, Value) else step.vector(value)
+
+        if instr.op == "load":
+            type, masks = frame.kernel.pointers[instr.attr], map(scalar_or_vector, args[1:])
+            values[position] = step.load(frame.pointers[instr.attr], values[args[0]], type, *masks)
+        elif instr.op == "store":
+            pointer, type = (
+                frame.pointers[instr.attr.pointer],
+                frame.kernel.pointers[instr.attr.pointer],
+            )
+            mask = scalar_or_vector(args[2]) if len(args) > 2 else None
+            step.store(
+                pointer, values[args[0]], type, step.get(args[1]), mask, instr.attr.accumulate
+            )
+        elif instr.op == "check":
+            failed = f.binary("xor", scalar_or_vector(args[0]), 1)
+            if failed.lanes and step.active:
+                failed = f.binary("and", failed, step.active)
+            frame.fail_if(f.any(failed), instr.attr)
+        elif instr.op == "scan":
+            values[position] = self.scans[position](step)
+        else:
+            values[position] = frame.compute(position, [scalar_or_vector(arg) for arg in args])
+
+    def _vector(
+        self,
+        known: dict[int, Value | Linear],
+        position: Value,
+        count: Value | None,
+        visit: Callable[[Step], None],
+    ) -> None:
+        step = Step(self.f, self.frame.width, position, count)
+        step.values = dict(known)
+        step.values |= {p: load(step) for p, load in self.leaves.items() if p in self.used}
+        for instr in self.order:
+            if instr not in known:
+                self._compute(step, instr)
+        visit(step)
+
+    def run(
+        self,
+        start: Value,
+        stop: Value,
+        visit: Callable[[Step], None] = lambda step: None,
+        longest_run: int | None = None,
+        after_run: Callable[[], None] = lambda: None,
+    ) -> None:
+        f, width = self.f, self.frame.width
+        cursor = f.variable(start, "run")
+        with f.advancing(cursor, stop, "run") as first:
+            length = f.sub(stop, first)
+            known, length = self._begin_run(
+                first, f.intrinsic("smin", length, longest_run) if longest_run else length
+            )
+            whole = f.add(first, f.binary("and", length, -width))
+            with f.loop(first, whole, width, "vector") as position:
+                self._vector(known, position, None, visit)
+            rest = f.binary("and", length, width - 1)
+            with f.when(f.compare("ne", rest, 0)):
+                self._vector(known, whole, rest, visit)
+            after_run()
+            cursor.set(f.add(first, length))

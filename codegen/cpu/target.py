@@ -1,0 +1,56 @@
+"""The CPU as a target."""
+
+import struct
+from functools import cache
+from typing import Any
+
+from codegen.cpu import native
+from codegen.cpu.module import ENTRY, write_module
+from codegen.kernel.analysis import Analysis
+from codegen.kernel.ir import Kernel
+from codegen.target import Arguments, CompiledKernel, Description, Fact, Variant
+
+_SHORT_ROW, _MANY_ROWS = 8, 64
+
+
+class CpuTarget:
+    name = "cpu"
+
+    def __init__(self, processor: native.Processor) -> None:
+        self.processor = processor
+        self.features = processor.features | ({"openmp"} if native.thread_functions() else set())
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.processor.fingerprint} threads={'openmp' in self.features}"
+
+    def facts(self, kernel: Kernel, arguments: Arguments) -> tuple[Fact, ...]:
+        if not kernel.inner or Analysis(kernel).reduces_columns:
+            return ()
+        length = " * ".join(arguments.sizes[kernel.outer : kernel.outer + kernel.inner])
+        rows = arguments.sizes[kernel.outer - 1]
+        return (Fact("many short rows", f"{length} < {_SHORT_ROW} and {rows} >= {_MANY_ROWS}"),)
+
+    def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
+        source = write_module(kernel, any(variant), about, self.features)
+        return CompiledKernel(about.name, source, native.translate(source, self.processor), self)
+
+    def assembly(self, compiled: CompiledKernel) -> str:
+        return str(native.translate(compiled.source, self.processor, to_assembly=True))
+
+    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
+        function = native.load(compiled.binary, ENTRY)
+        scalars = "".join("d" if type.is_float else "q" for type in kernel.scalars)
+        function.pack = struct.Struct(f"{len(kernel.pointers) + kernel.sizes}q{scalars}").pack
+        return function
+
+    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
+        return [], {}
+
+    def launch(self, kernel: Kernel, loaded: str, arguments: Arguments) -> str:
+        return f"{loaded}({loaded}.pack({', '.join(name for part in arguments for name in part)}))"
+
+
+@cache
+def host_target() -> CpuTarget:
+    return CpuTarget(native.host_processor())

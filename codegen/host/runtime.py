@@ -1,0 +1,109 @@
+"""What generated host functions call. All their use of torch's private API is here."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from codegen.lower.draft import Failure
+from concretize.errors import FuserError, ShapeError, Source, located
+from concretize.graph.ir import dtype_name
+from concretize.graph.scalars import NAMESPACE
+from concretize.walk.inputs import PLAIN_TENSORS
+from concretize.walk.overlap import overlapping
+
+HUGE_PAGE = 2 << 20
+HUGE_BUFFER = 4 * HUGE_PAGE
+"""From this size on, page faults can cost more than the kernel that fills the buffer."""
+
+_FAST = torch._C._dynamo.guards  # type: ignore[attr-defined]
+
+
+def _view(
+    base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> torch.Tensor:
+    """A view that torch knows to be one, so that it shares the version counter."""
+    source = base.detach() if base.requires_grad else base
+    return source.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    fast: Callable[..., torch.Tensor] | None = getattr(_FAST, f"_empty_strided_{device.type}", None)
+    if fast is not None and not torch.version.hip:
+        return fast
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
+@cache
+def _madvise() -> Callable[..., int] | None:
+    if sys.platform != "linux":
+        return None
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return function
+
+
+def _use_huge_pages(address: int, size: int) -> None:
+    madvise = _madvise()
+    start, stop = -(-address // HUGE_PAGE) * HUGE_PAGE, (address + size) // HUGE_PAGE * HUGE_PAGE
+    if madvise:
+        madvise(start, stop - start, mmap.MADV_HUGEPAGE)  # only advice: a refusal changes nothing
+
+
+def _conform(
+    tensor: torch.Tensor,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    source: Source,
+) -> torch.Tensor:
+    """A call's result, laid out as the kernels that read it expect."""
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        expected = f"{dtype_name(dtype)}{list(shape)}"
+        got = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+        raise ShapeError(located(f"a library call should give {expected}, but gave {got}.", source))
+    same = all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride()))
+    if same and not tensor.data_ptr() % 16 and not tensor.is_neg():
+        return tensor
+    return torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor)
+
+
+def _failure(failures: Sequence[Failure], number: int) -> FuserError | MemoryError:
+    if number < 0:
+        return MemoryError("a kernel could not allocate its scratch memory")
+    error, message, source = failures[number - 1]
+    return error(located(message + ".", source))
+
+
+def _library_mode() -> Callable[[], Any]:
+    """A context in which autograd records nothing and autocast changes no type."""
+    key = torch._C.DispatchKey
+    names = ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastCUDA")
+    keys = [torch._C.DispatchKeySet(getattr(key, name)) for name in names]
+    return partial(torch._C._ExcludeDispatchKeyGuard, keys[0] | keys[1] | keys[2] | keys[3])
+
+
+@cache
+def namespace(device: torch.device) -> dict[str, Any]:
+    return NAMESPACE | {
+        "torch": torch,
+        "device": device,
+        "PLAIN_TENSORS": PLAIN_TENSORS,
+        "overlapping": overlapping,
+        "allocate": _allocator(device),
+        "reinterpret": getattr(_FAST, "_reinterpret_tensor", _view),
+        "view": _view,
+        "use_huge_pages": _use_huge_pages,
+        "conform": _conform,
+        "failure": _failure,
+        "library_mode": _library_mode(),
+        "enter_device": torch.cuda._exchange_device,
+        "leave_device": torch.cuda._maybe_exchange_device,
+        "increment_version": torch.autograd.graph.increment_version,
+    }

@@ -1,0 +1,92 @@
+"""Expands the op table's pointwise rows into primitives."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from codegen.kernel.ir import Type
+from codegen.lower.draft import Draft, Failure, Mask
+from concretize.errors import DivisionError, Source
+from concretize.graph.pointwise import POINTWISE, Expansion
+
+_COMPARISONS = ("eq", "ne", "lt", "le")
+
+# Eager takes the same shortcuts, so these also decide the results at infinities and at -0.
+_POWERS: dict[float, Expansion] = {
+    1: lambda m, x: x,
+    2: lambda m, x: x * x,
+    3: lambda m, x: x * x * x,
+    0.5: lambda m, x: m.sqrt(x),
+    -0.5: lambda m, x: m.rsqrt(x),
+    -1: lambda m, x: 1 / x,
+    -2: lambda m, x: 1 / (x * x),
+}
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Term", *others: Any) -> Any:
+        return self.emitter.apply(name, *((*others, self) if reflected else (self, *others)))
+
+    return method
+
+
+class Term:
+    __slots__ = ("emitter", "value")
+
+    def __init__(self, emitter: "Emitter", value: int) -> None:
+        self.emitter, self.value = emitter, value
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
+    __xor__, __invert__ = _operator("bitwise_xor"), _operator("bitwise_not")
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__, __neg__ = _operator("eq"), _operator("ne"), _operator("neg")
+
+
+class Emitter:
+    """The `m` of an expansion. Python numbers take the type of the op's operands."""
+
+    def __init__(self, draft: Draft, dtype: torch.dtype, mask: Mask, source: Source) -> None:
+        self.draft, self.dtype, self.mask, self.source = draft, dtype, mask, source
+        self.type = Type.of(dtype)
+
+    def __getattr__(self, name: str) -> Callable[..., Term]:
+        return partial(self.apply, name)
+
+    def _term(self, operand: Term | int | float) -> Term:
+        if isinstance(operand, Term):
+            return operand
+        return Term(self, self.draft.const(operand, self.type.computed))
+
+    def primitive(self, name: str, *operands: Term | int | float) -> Term:
+        values = [self._term(operand).value for operand in operands]
+        type = Type.BOOL if name in _COMPARISONS else self.draft.type(values[-1])
+        return Term(self, self.draft.add(name, type, *values))
+
+    def apply(self, name: str, *operands: Term | int | float) -> Term:
+        expansion = POINTWISE[name].expansion
+        if expansion is None:
+            return self.primitive(name, *operands)
+        return self._term(expansion(self, *map(self._term, operands)))
+
+    def rounded(self, x: Term) -> Term:
+        return Term(self, self.draft.narrow(x.value, self.type))
+
+    def check_divisor(self, divisor: Term) -> None:
+        if not self.draft.literal(divisor.value):
+            failure = Failure(
+                DivisionError, "ZeroDivisionError: integer division by 0", self.source
+            )
+            self.draft.check((divisor != 0).value, self.mask, failure)
+
+    def expand(self, name: str, values: Sequence[int]) -> int:
+        terms = [Term(self, value) for value in values]
+        exponent = self.draft.literal(values[1]) if name == "pow" else None
+        if exponent in _POWERS and (self.type.is_float or exponent > 0):
+            return self._term(_POWERS[exponent](self, terms[0])).value
+        return self.apply(name, *terms).value

@@ -1,0 +1,84 @@
+"""Lowers one segment."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from codegen.kernel.liveness import live_positions
+from codegen.lower.draft import Draft
+from codegen.lower.finish import Bound, finish
+from codegen.lower.stages import lower_stages
+from codegen.segment.memory import Memory
+from codegen.segment.space import Space
+from codegen.target import Description
+from concretize.concrete.ir import VIEWS, Node
+from concretize.errors import UNKNOWN_SOURCE, CompileError, Source, located
+from concretize.symbolic.algebra import exact_quotient
+from concretize.symbolic.poly import ONE
+
+_MAX_SPLITS = 6
+_MAX_NAMED_OPS = 4
+_MAX_HEADER_LINES = 12
+
+
+@dataclass(frozen=True)
+class Launch:
+    bound: Bound
+    about: Description
+    stored: tuple[int, ...]
+    """The stages that it writes to memory."""
+    covered: tuple[int, ...]
+    """Every node that it computes."""
+    source: Source
+
+
+def _split_to_avoid_division(draft: Draft, space: Space) -> Space | None:
+    """A loop over `B*S` that is divided by `S` becomes two loops."""
+    body = draft.body
+    for quotient in (body[p] for p in live_positions(body) if body[p].op == "quotient"):
+        for value, factor in body[quotient.args[0]].attr.terms:
+            if body[value].op == "axis":
+                loop = body[value].attr
+                inner = exact_quotient(quotient.attr, factor)
+                outer = inner and exact_quotient(space.loops[loop], inner)
+                if (
+                    inner
+                    and outer
+                    and ONE not in (inner, outer)
+                    and draft.symbols.facts.nonnegative(factor)
+                ):
+                    return space.split(loop, outer, inner)
+    return None
+
+
+def _describe(nodes: list[Node]) -> Description:
+    ops_by_line: dict[Source, dict[str, None]] = {}
+    for node in nodes:
+        ops_by_line.setdefault(node.source, {})[node.op] = None
+    telling = [
+        node.op for node in nodes if node.op not in VIEWS and node.op not in ("copy", "cast")
+    ]
+    name = "_".join(list(dict.fromkeys(telling))[:_MAX_NAMED_OPS]) or "copy"
+    header = [f"{', '.join(ops)}: {source}" for source, ops in ops_by_line.items()]
+    if len(header) > _MAX_HEADER_LINES:
+        header[_MAX_HEADER_LINES:] = [f"and {len(header) - _MAX_HEADER_LINES} more lines"]
+    return Description("fused_" + name, tuple(header))
+
+
+def lower(memory: Memory, space: Space, kept: Container[int]) -> Launch:
+    lowering = lower_stages(memory, space, kept)
+    for _ in range(_MAX_SPLITS):
+        finer = _split_to_avoid_division(lowering.draft, space)
+        attempt = finer and lower_stages(memory, finer, kept)
+        if not finer or not attempt or attempt.conflict:
+            break
+        space, lowering = finer, attempt
+    nodes = memory.graph.nodes
+    covered = tuple(p for p in sorted(lowering.evaluator.covered) if nodes[p].op != "scalar")
+    source = nodes[covered[-1]].source if covered else UNKNOWN_SOURCE
+    if lowering.conflict:
+        raise CompileError(
+            located(f"internal error: a stage is misplaced: {lowering.conflict}.", source)
+        )
+    stored = tuple(stage for stage in space.stages if stage in kept)
+    about = _describe([nodes[position] for position in covered])
+    return Launch(finish(lowering.draft, space), about, stored, covered, source)

@@ -1,0 +1,117 @@
+"""Lowers the stages of one segment into a draft. The same code proves that they may share it."""
+
+from collections.abc import Container
+
+from codegen.kernel.ir import Store, Type
+from codegen.lower.draft import Draft, Mask
+from codegen.lower.evaluate import Evaluator, Point, Steps
+from codegen.lower.index import ORIGIN, Index
+from codegen.segment.memory import Location, Memory
+from codegen.segment.space import Space
+from concretize.normalize.verify import REDUCE
+
+
+class StageLowering:
+    def __init__(self, memory: Memory, space: Space) -> None:
+        self.memory, self.space, self.nodes = memory, space, memory.graph.nodes
+        self.draft = Draft(memory.graph.symbols)
+        self.evaluator = Evaluator(memory, self.draft, self._read)
+        self.conflict: str | None = None
+        self._loops = {n: self.draft.loop(n, extent) for n, extent in space.loops.items()}
+        self._produced: dict[int, tuple[Index, int]] = {}
+        self._loaded: dict[int, set[Index]] = {}
+
+    def _read(self, location: Location, type: Type, address: Index, mask: Mask) -> int:
+        if location.version in self._produced:
+            own_address, value = self._produced[location.version]
+            if address == own_address:
+                return value
+            self.conflict = "it reads other elements than the ones computed at the same point"
+        self._loaded.setdefault(location.storage, set()).add(address)
+        return self.draft.load(location.storage, type, address, mask)
+
+    def _point(self, stage: int) -> Point:
+        flatten, extents = self.draft.algebra.flatten, self.space.loops
+        return tuple(
+            flatten([self._loops[n] for n in loops], [extents[n] for n in loops])
+            for loops in self.space.stages[stage]
+        )
+
+    def _own_address(self, stage: int) -> Index:
+        node, point = self.nodes[stage], self._point(stage)
+        if node.op in REDUCE:
+            axes, keepdim = node.attrs
+            point = tuple(
+                ORIGIN if a in axes else i for a, i in enumerate(point) if keepdim or a not in axes
+            )
+        return self.evaluator.address(self.memory.locations[stage], point)
+
+    def _per_element(self, stage: int) -> bool:
+        is_outer = stage in self.space.outer_stages or self.nodes[stage].op in REDUCE
+        return bool(self.space.inner) and not is_outer
+
+    def assume(self, stage: int) -> None:
+        """Stands in for an earlier stage, whose code does not matter here."""
+        node = self.nodes[stage]
+        if node.op != "update":
+            value = self.draft.add("assumed", Type.of(node.dtype).computed, attr=stage)
+            self._produced[stage] = self._own_address(stage), value
+
+    def produce(self, stage: int, kept: bool) -> None:
+        node, evaluator, point = self.nodes[stage], self.evaluator, self._point(stage)
+        type = Type.of(node.dtype)
+        evaluator.covered.add(stage)
+        if node.op == "update":
+            evaluator.run(self._update(stage, point))
+            return
+        if node.op in REDUCE or node.op == "cumsum":
+            operand = evaluator.run(evaluator.fetch(node.args[0], point))
+            op, kind = ("scan", None) if node.op == "cumsum" else ("reduce", node.op)
+            value = self.draft.add(op, type, operand, attr=kind)
+        else:
+            value = evaluator.run(evaluator.compute(stage, point, None))
+        address = self._own_address(stage)
+        self._produced[stage] = address, value
+        if kept:
+            self.draft.store(stage, type, address, value, None, Store(0, self._per_element(stage)))
+
+    def _update(self, stage: int, point: Point) -> Steps:
+        node, location = self.nodes[stage], self.memory.locations[stage]
+        _, values, *indices = node.args
+        bounds = node.params_by_axis()
+        value = yield from self.evaluator.fetch(values, point)
+        extents = [extent for _, _, extent in bounds]
+        picked, valid = yield from self.evaluator.picked(node, indices, extents, point, None)
+        combine = self.draft.algebra.combine
+        target = tuple(combine([(i, step)], start) for i, (start, step, _) in zip(picked, bounds))
+        address = self.evaluator.address(location, target)
+        if self._loaded.get(location.storage, set()) - (set() if indices else {address}):
+            self.conflict = "it overwrites elements that other points still have to read"
+        in_place = self.nodes[location.storage].op == "input"
+        how = Store(0, self._per_element(stage), node.attrs[2], bool(indices), in_place)
+        self.draft.store(location.storage, Type.of(node.dtype), address, value, valid, how)
+        return value
+
+
+def find_conflict(memory: Memory, space: Space, stage: int) -> str | None:
+    """Why the last stage of `space` cannot run at the same points as the others, if it cannot."""
+    node = memory.graph.nodes[stage]
+    writes_input = (
+        node.op == "update" and memory.graph.nodes[memory.locations[stage].storage].op == "input"
+    )
+    if not writes_input and memory.reads[stage].isdisjoint(space.stages):
+        return None
+    lowering = StageLowering(memory, space)
+    for member in space.stages:
+        if writes_input or member == stage:
+            lowering.produce(member, kept=False)
+        elif member in memory.reads[stage]:
+            lowering.assume(member)
+    return lowering.conflict
+
+
+def lower_stages(memory: Memory, space: Space, kept: Container[int]) -> StageLowering:
+    lowering = StageLowering(memory, space)
+    for stage in space.stages:
+        lowering.produce(stage, stage in kept)
+    return lowering

@@ -1,0 +1,185 @@
+"""Groups stages into kernels.
+
+Steps run in the order of their creation, and a stage joins only a step at or after everything
+that it waits for, so no cycle can form and each stage tries a fixed number of candidates.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from codegen.lower.stages import find_conflict
+from codegen.segment.memory import Memory
+from codegen.segment.space import Domain, Space
+from codegen.segment.storing import LIBRARY
+from concretize.concrete.ir import ConcreteGraph
+from concretize.normalize.verify import REDUCE
+
+MAX_KERNEL_COST = 400
+MAX_KERNEL_STAGES = 16
+_MAX_SIBLING_CANDIDATES = 3
+
+
+@dataclass
+class Segment:
+    """The stages of one kernel."""
+
+    space: Space
+    cost: int
+
+
+class Refusal(NamedTuple):
+    """Why a stage is not in the kernel of a value that it reads or shares an input with."""
+
+    stage: int
+    step: int
+    reason: str
+
+
+@dataclass
+class Segmentation:
+    memory: Memory
+    steps: list[Segment | int] = field(default_factory=list)
+    """Kernels, and the nodes that are library calls or bare allocations."""
+    step_of: dict[int, int] = field(default_factory=dict)
+    readers: dict[int, list[int]] = field(default_factory=dict)
+    """The steps that load each version."""
+    refusals: list[Refusal] = field(default_factory=list)
+
+    def kept(self) -> set[int]:
+        """The stages whose values must reach memory."""
+        graph, locations = self.memory.graph, self.memory.locations
+        kept = {output.root for output in graph.outputs}
+        for stage in self.memory.stages:
+            if graph.nodes[stage].op == "update":
+                kept |= {stage, locations[stage].storage}
+            elif any(step != self.step_of[stage] for step in self.readers.get(stage, ())):
+                kept.add(stage)
+        return kept
+
+
+class _Grouper:
+    def __init__(self, graph: ConcreteGraph) -> None:
+        self.graph, self.nodes = graph, graph.nodes
+        self.memory = Memory(graph)
+        self.result = Segmentation(self.memory)
+        self.last_library_step = -1
+
+    def visit(self, position: int) -> None:
+        self.memory.visit(position)
+        node, result = self.nodes[position], self.result
+        if node.op == "result":
+            result.step_of[position] = result.step_of[node.args[0]]
+        elif (
+            node.op in LIBRARY
+            or node.op == "empty"
+            or (node.is_empty and position in self.memory.stages)
+        ):
+            result.steps.append(position)
+            self._record(position, len(result.steps) - 1)
+            if node.op in LIBRARY:
+                self.last_library_step = len(result.steps) - 1
+        elif position in self.memory.stages:
+            if node.op == "update":
+                self._store_overlapping_operands(position)
+            self._place(position)
+
+    def _record(self, position: int, step: int) -> None:
+        self.result.step_of[position] = step
+        for version in self.memory.reads[position]:
+            self.result.readers.setdefault(version, []).append(step)
+
+    def _overwritten(self, update: int) -> int:
+        return self.memory.locations[self.nodes[update].args[0]].version
+
+    def _store_overlapping_operands(self, update: int) -> None:
+        """A shift or a transpose in place must read everything before it writes anything."""
+        memory, version = self.memory, self._overwritten(update)
+        alone = Space.of(update, Domain.of(self.graph, update))
+        if version not in memory.reads[update] or not find_conflict(memory, alone, update):
+            return
+        operands = self.nodes[update].args[1:]
+        for operand in operands:
+            if operand not in memory.stages and version in memory.reads[operand]:
+                memory.stages[operand] = "it reads what its update overwrites"
+                memory.allocate(operand)
+                self._place(operand)
+        memory.recount(update, set(operands))
+
+    def _earliest_step(self, stage: int) -> int:
+        result = self.result
+
+        def after(version: int) -> int:
+            return result.step_of.get(version, -1) + (self.nodes[version].op == "update")
+
+        earliest = max(map(after, self.memory.reads[stage]), default=-1)
+        if self.nodes[stage].op != "update":
+            return earliest
+        if self.graph.overlapping:  # the snapshots of other inputs must be complete
+            return len(result.steps)
+        version = self._overwritten(stage)
+        return max(earliest, result.step_of.get(version, -1) + 1, *result.readers.get(version, ()))
+
+    def _candidates(self, stage: int) -> list[int]:
+        """The step that makes an operand, then recent ones that read the same memory."""
+        result, reads = self.result, self.memory.reads[stage]
+        earliest = self._earliest_step(stage)
+        producers = [earliest] if earliest in map(result.step_of.get, reads) else []
+        shared = {result.readers[version][-1] for version in reads if version in result.readers}
+        # Running a sibling before a library call would hold its memory for longer than eager does.
+        recent = (s for s in shared if s >= earliest and s > self.last_library_step)
+        siblings = sorted(recent, reverse=True)[:_MAX_SIBLING_CANDIDATES]
+        return list(dict.fromkeys(producers + siblings))
+
+    def _placements(self, space: Space, stage: int) -> Iterator[Space | None]:
+        domain = Domain.of(self.graph, stage)
+        same_shape = (
+            placement
+            for other, placement in space.stages.items()
+            if Domain.of(self.graph, other).shape == domain.shape
+        )
+        for placement in dict.fromkeys(same_shape):
+            yield space.place(stage, placement, domain)
+        yield space.fit(stage, domain, list(space.loops))
+        if space.inner:
+            yield space.fit(stage, domain, [n for n in space.loops if n not in space.inner])
+
+    def _join(self, segment: Segment, stage: int) -> str | None:
+        """Adds the stage to a kernel, or gives the reason why not."""
+        cost = segment.cost + self.memory.costs[stage]
+        if cost > MAX_KERNEL_COST or len(segment.space.stages) >= MAX_KERNEL_STAGES:
+            return "the kernel would be too large"
+        ops = {self.nodes[member].op for member in (*segment.space.stages, stage)}
+        if "cumsum" in ops and ops & REDUCE:
+            return "a running sum does not share a kernel with a reduction"
+        reason = "their shapes or reduced axes differ"
+        for space in self._placements(segment.space, stage):
+            conflict = space and find_conflict(self.memory, space, stage)
+            if space and not conflict:
+                segment.space, segment.cost = space, cost
+                return None
+            reason = conflict or reason
+        return reason
+
+    def _place(self, stage: int) -> None:
+        steps, refusals = self.result.steps, []
+        for number in self._candidates(stage):
+            step = steps[number]
+            if isinstance(step, Segment):
+                reason = self._join(step, stage)
+                if reason is None:
+                    self._record(stage, number)
+                    return
+                refusals.append(Refusal(stage, number, reason))
+        self.result.refusals += refusals
+        steps.append(
+            Segment(Space.of(stage, Domain.of(self.graph, stage)), self.memory.costs[stage])
+        )
+        self._record(stage, len(steps) - 1)
+
+
+def segment(graph: ConcreteGraph) -> Segmentation:
+    grouper = _Grouper(graph)
+    for position in range(len(graph.nodes)):
+        grouper.visit(position)
+    return grouper.result

@@ -1,0 +1,108 @@
+"""Chooses the values that get a stage of their own. Every other value is recomputed where it is
+read. A stage's value reaches memory only if something outside its kernel reads it."""
+
+from math import inf
+
+from concretize.concrete.ir import VIEWS, ConcreteGraph, Node
+from concretize.graph.pointwise import POINTWISE
+from concretize.normalize.ordering import input_updates
+from concretize.normalize.verify import REDUCE
+from concretize.symbolic.poly import ONE
+
+LIBRARY = frozenset(("matmul", "call"))
+IN_MEMORY = frozenset(("input", "matmul", "result", "empty"))
+"""Ops whose value is in memory without any kernel of ours."""
+
+# Costs are in additions for each element.
+LOAD = 4
+MAX_STAGE_COST = 160
+_MAX_RECOMPUTED = 32
+_MAX_BROADCAST = 20
+_COSTS = {"scalar": 0, "full": 0, "copy": 0, "pad": 3, "cat": 4, "gather": 4}
+
+
+def own_cost(node: Node) -> int:
+    return POINTWISE[node.op].cost if node.op in POINTWISE else _COSTS.get(node.op, 1)
+
+
+def computed_operands(node: Node) -> tuple[int, ...]:
+    """An update does not read the tensor that it writes into."""
+    return node.args[1:] if node.op == "update" else node.args
+
+
+def library_operands(graph: ConcreteGraph) -> set[int]:
+    """The tensors that library calls read, and those that these are views of."""
+    needed: set[int] = set()
+    for position in reversed(range(len(graph.nodes))):
+        node = graph.nodes[position]
+        if node.op in LIBRARY or (node.op in VIEWS and position in needed):
+            needed.update(arg for arg in node.args if graph.nodes[arg].op != "scalar")
+    return needed
+
+
+def _readers(graph: ConcreteGraph) -> list[int]:
+    """How many ops read each value, directly or through views."""
+    counts = [0] * len(graph.nodes)
+    for position in reversed(range(len(counts))):
+        node = graph.nodes[position]
+        for arg in set(node.args):
+            counts[arg] += min(counts[position], _MAX_RECOMPUTED) if node.op in VIEWS else 1
+    return counts
+
+
+def _long_axes(node: Node) -> int:
+    return sum(extent != ONE for extent in node.shape)
+
+
+def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
+    """The stages by node, each with the reason why it is not recomputed."""
+    nodes, readers = graph.nodes, _readers(graph)
+    last_use = {arg: position for position, node in enumerate(nodes) for arg in node.args}
+    overwritten_at = {path[-1]: update for update, path in input_updates(graph).items()}
+    stages = {
+        p: "a library call reads it" for p in library_operands(graph) if nodes[p].op not in VIEWS
+    }
+    stages |= {output.root: "it is an output" for output in graph.outputs}
+    costs = [LOAD] * len(nodes)
+    moves_only = [True] * len(nodes)
+    deadlines = [inf] * len(nodes)
+
+    def store(position: int, reason: str) -> None:
+        stages.setdefault(position, reason)
+        costs[position], moves_only[position] = LOAD, True
+        deadlines[position] = overwritten_at.get(position, inf)
+
+    for position, node in enumerate(nodes):
+        if node.op in IN_MEMORY or node.op in LIBRARY:
+            store(position, "")
+            continue
+        operands = sorted(set(computed_operands(node)), key=costs.__getitem__)
+        if node.op in POINTWISE or node.op == "expand":
+            for arg in operands:
+                if costs[arg] > _MAX_BROADCAST and _long_axes(nodes[arg]) < _long_axes(node):
+                    store(arg, "it is costly and is broadcast")
+        for arg in reversed(operands):
+            if (
+                costs[arg] > LOAD
+                and sum(costs[a] for a in operands) + own_cost(node) > MAX_STAGE_COST
+            ):
+                store(arg, "its reader's kernel would be too large")
+        cost = sum(costs[arg] for arg in operands)
+        folds = node.op in VIEWS and cost <= LOAD and moves_only[node.args[0]]
+        costs[position] = cost if folds else cost + own_cost(node)
+        moves = node.op in VIEWS or node.op in ("pad", "copy", "scalar", "full", "iota")
+        moves_only[position] = moves and all(moves_only[arg] for arg in operands)
+        deadlines[position] = min((deadlines[arg] for arg in operands), default=inf)
+        recomputed = costs[position] * (readers[position] - 1)
+        if position in stages or node.op in REDUCE or node.op in ("cumsum", "update"):
+            store(position, "it is a reduction" if node.op != "update" else "it is an update")
+        elif node.op == "copy" and node.attrs[0]:
+            store(position, "it needs memory of its own")
+        elif last_use.get(position, 0) > deadlines[position]:
+            store(position, "it reads an input that is overwritten before its last use")
+        elif recomputed > _MAX_RECOMPUTED and not (moves_only[position] and cost <= 2 * LOAD):
+            store(position, "recomputing it for each reader would cost more")
+    hosted = IN_MEMORY | {"call", "scalar"}
+    return {
+        position: reason for position, reason in stages.items() if nodes[position].op not in hosted
+    }

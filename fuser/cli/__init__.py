@@ -1,0 +1,1 @@
+"""`python -m fuser`. Each command is a module with `configure(parser)` and `run(arguments)`."""

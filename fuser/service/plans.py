@@ -1,0 +1,147 @@
+"""One graph's plans, by key.
+
+Each plan's host function tests its own guard, so it can never run on the wrong inputs, however it
+was found. A call tries the most recent plan; the clause that fails leads to the plan that served
+such a call before; and only when that trail ends are all plans tried.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from codegen.host.guard import WRONG_INPUTS
+from codegen.host.host import HostFunction
+from concretize.concrete.key import Key
+from concretize.errors import CompileError, InputError
+from concretize.graph.ir import Graph
+from concretize.walk.inputs import plain_inputs
+from concretize.walk.walk import concretize
+from fuser.service.service import SERVICE
+
+MAX_PLANS = 256
+_MAX_TRAIL = 8
+_CLOCK = itertools.count()
+
+
+@dataclass(eq=False)
+class Plan:
+    key: Key
+    run: HostFunction
+    alternatives: dict[int, "Plan"] = field(default_factory=dict)
+    """The plan that last served a call which failed each clause of this one's guard."""
+    last_used: int = 0
+    pinned: bool = False
+    """Whether it was warmed up, and so is never evicted."""
+
+
+def _no_plan(inputs: Sequence[Any]) -> int:
+    return WRONG_INPUTS
+
+
+def _resolved(device: torch.device) -> torch.device:
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+class PlanCache:
+    def __init__(
+        self,
+        graph: Graph,
+        name: str,
+        device: torch.device | None = None,
+        owns_inputs: bool = False,
+        autotune: bool = False,
+    ) -> None:
+        """With `owns_inputs`, a call empties its list of inputs and frees each when it can."""
+        self.graph, self.name, self.device = graph, name, device
+        self.owns_inputs, self.autotune = owns_inputs, autotune
+        self.recent: HostFunction = _no_plan
+        """Runs the most recently used plan, or gives an int if that does not serve the call."""
+        self._latest: Plan | None = None
+        self._plans: dict[tuple[torch.device, Key], Plan] = {}
+        with SERVICE.lock:
+            SERVICE.caches.add(self)
+
+    def clear(self) -> None:
+        for plan in self._plans.values():
+            plan.alternatives.clear()
+        self.recent, self._latest, self._plans = _no_plan, None, {}
+
+    def _use(self, plan: Plan) -> None:
+        if self._latest is not None:
+            self._latest.last_used = next(_CLOCK)
+        self.recent, self._latest, plan.last_used = plan.run, plan, next(_CLOCK)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        outputs = self._run_known(inputs)
+        if outputs is None:
+            plain = plain_inputs(self.graph, inputs)
+            if self.owns_inputs and isinstance(inputs, list):
+                inputs.clear()
+            outputs = self._run_known(plain)
+        if outputs is None:
+            plan = self._plan_for(plain)
+            result = plan.run(plain)
+            if isinstance(result, int):
+                raise CompileError(
+                    f"internal error: a plan refused its own call, at test {result}."
+                )
+            self._use(plan)
+            return result
+        return outputs
+
+    def _run_known(self, inputs: Sequence[Any]) -> list[Any] | None:
+        plan, trail = self._latest, []
+        while plan is not None and len(trail) < _MAX_TRAIL:
+            result = plan.run(inputs)
+            if not isinstance(result, int):
+                self._use(plan)
+                return result
+            trail.append((plan, result))
+            plan = plan.alternatives.get(result)
+        for plan in list(self._plans.values()):
+            result = plan.run(inputs)
+            if not isinstance(result, int):
+                ends = [
+                    (tried, clause) for tried, clause in trail if clause not in tried.alternatives
+                ]
+                for tried, clause in ends or trail[:1]:
+                    tried.alternatives[clause] = plan
+                self._use(plan)
+                return result
+        return None
+
+    def warm(self, inputs: Sequence[Any], device: torch.device) -> Plan:
+        """Builds and pins the plan for inputs on `device` that are like these meta tensors."""
+        plan = self._plan_for(inputs, device)
+        plan.pinned = True
+        return plan
+
+    def _plan_for(self, inputs: Sequence[Any], device: torch.device | None = None) -> Plan:
+        call = concretize(self.graph, inputs)
+        device = _resolved(device or call.device or self.device or torch.device("cpu"))
+        if self.device is not None and _resolved(self.device) != device:
+            raise InputError(f"`device` is {self.device}, but the inputs are on {device}.")
+        with SERVICE.lock:
+            plan = self._plans.get((device, call.key))
+            if plan is None:
+                run = SERVICE.build_plan(
+                    call, inputs, device, self.name, self.owns_inputs, self.autotune
+                )
+                self._make_room()
+                plan = self._plans[device, call.key] = Plan(call.key, run)
+        return plan
+
+    def _make_room(self) -> None:
+        evictable = [key for key, plan in self._plans.items() if not plan.pinned]
+        if len(evictable) < MAX_PLANS:
+            return
+        oldest = self._plans.pop(min(evictable, key=lambda key: self._plans[key].last_used))
+        for plan in self._plans.values():
+            plan.alternatives = {
+                c: p for c, p in list(plan.alternatives.items()) if p is not oldest
+            }

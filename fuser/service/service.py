@@ -1,0 +1,112 @@
+"""The one service behind every front end: it builds plans, and owns the kernels and the counts."""
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from codegen.host.host import HostFunction, write_host
+from codegen.host.variants import variant_for
+from codegen.program import Program, build_program
+from codegen.target import CompiledKernel, Target
+from concretize.concrete.concretization import Concretization
+from concretize.walk.inputs import plain_inputs
+from fuser.service.kernels import KernelCache, Request, Variants
+from fuser.service.targets import target_for, target_named
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts since the start of the process, or since `reset`."""
+
+    concretizations: int
+    """Plans built: one for each new key."""
+    kernels_compiled: int
+    disk_hits: int
+    """Kernels that were loaded rather than compiled."""
+    fallback_ops: int
+    """Ops that were left to ATen when a graph was traced. Library calls do not count."""
+
+
+class Cache(Protocol):
+    def clear(self) -> None: ...
+
+
+class Service:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        """Held while anything is built, so that nothing is built twice. A hit never takes it."""
+        self.kernels = KernelCache(self.lock)
+        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        """What `reset` clears."""
+        self.concretizations = 0
+        self.fallback_ops = 0
+
+    def count_fallback(self, name: str) -> None:
+        with self.lock:
+            self.fallback_ops += 1
+
+    def _requests(self, program: Program, inputs: Sequence[Any], target: Target) -> list[Request]:
+        return [
+            Request.of(target, launch, variant_for(program, launch, inputs, target))
+            for launch in program.launches
+        ]
+
+    def build_plan(
+        self,
+        call: Concretization,
+        inputs: Sequence[Any],
+        device: torch.device,
+        name: str,
+        owns_inputs: bool,
+        autotune: bool,
+    ) -> HostFunction:
+        target = target_for(device, autotune)
+        program = build_program(call.graph)
+        host = write_host(call, program, target, device, owns_inputs)
+        requests = self._requests(program, inputs, target)
+        variants = {
+            request.kernel: Variants(self.kernels, request) for request in reversed(requests)
+        }
+        distinct = dict.fromkeys(request[1:3] for request in requests)
+        for (kernel, variant), built in zip(distinct, self.kernels.get(requests)):
+            variants[kernel][variant] = built.loaded
+        function = host.link(variants, name)
+        self.concretizations += 1
+        return function
+
+    def compile_only(
+        self, call: Concretization, inputs: Sequence[Any], target_name: str | None
+    ) -> list[CompiledKernel]:
+        device = call.device if call.device and call.device.type != "meta" else torch.device("cpu")
+        target = target_for(device) if target_name is None else target_named(target_name)
+        requests = self._requests(
+            build_program(call.graph), plain_inputs(call.dynamic, inputs), target
+        )
+        return [built.compiled for built in self.kernels.get(requests)]
+
+
+SERVICE = Service()
+if hasattr(os, "register_at_fork"):  # a child must not inherit a lock that another thread holds
+    os.register_at_fork(
+        before=SERVICE.lock.acquire,
+        after_in_parent=SERVICE.lock.release,
+        after_in_child=SERVICE.lock.release,
+    )
+
+
+def stats() -> Stats:
+    return Stats(SERVICE.concretizations, SERVICE.kernels.compiled, 0, SERVICE.fallback_ops)
+
+
+def reset() -> None:
+    """Forgets the plans and kernels in memory, and the counts."""
+    with SERVICE.lock:
+        for cache in list(SERVICE.caches):
+            cache.clear()
+        SERVICE.kernels.clear()
+        SERVICE.concretizations = SERVICE.fallback_ops = 0

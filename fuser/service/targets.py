@@ -1,0 +1,35 @@
+"""Chooses a back end. Neither is imported until it is needed."""
+
+import torch
+
+from codegen.target import Target
+from concretize.errors import ArgumentError, InputError
+from fuser.settings import settings
+
+
+def target_named(name: str) -> Target:
+    if name == "cpu":
+        from codegen.cpu.target import host_target
+
+        return host_target()
+    from codegen.triton import named_target
+
+    try:
+        return named_target(name)
+    except ValueError as error:
+        choices = '"cpu", "cuda:sm_90", "hip:gfx942" or their like'
+        raise ArgumentError(f"`target` must be {choices}, but is {name!r}.") from error
+
+
+def target_for(device: torch.device, autotune: bool = False) -> Target:
+    if device.type == "cuda":
+        from codegen.triton import device_target
+
+        return device_target(device, autotune=autotune)
+    if device.type != "cpu":
+        raise InputError(f"fusions run on cpu and cuda tensors, but these are on device {device}.")
+    if settings().target == "triton":
+        from codegen.triton import interpreter_target
+
+        return interpreter_target()
+    return target_named("cpu")

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+
+import fuser
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # idle OpenMP threads spin, and would starve the other worker
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path_factory):
+    """No test sees the user's settings, or a disk cache unless it asks for one."""
+    for name in [name for name in os.environ if name.startswith("FUSER_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "fuser-cache"))
+    monkeypatch.setenv("FUSER_CACHE_SIZE_MB", "0")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh():
+    """Empty in-memory caches and counters, for tests that count."""
+    fuser.reset()
+
+
+@pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch, _isolated):
+    """Runs a test on each back end. Gives the device to put the tensors on."""
+    if request.param == "interpreter":
+        monkeypatch.setenv("FUSER_TARGET", "triton")
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
