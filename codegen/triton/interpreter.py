@@ -1,5 +1,6 @@
 """Runs a program's source on host memory, in Triton's interpreter."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from codegen.triton.writer import CHECK_MESSAGE
 _NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "fp64": np.float64}
 
 
-def load(program: Program) -> Launch:
+def runner(program: Program) -> Callable[..., int]:
+    """Takes a grid's width and height, then the arguments. Gives a failed check's number, or 0."""
     kernel = define(program, lambda function: function, TL, MATH)
     parameters = [
         (name, tl.str_to_ty(type, None), _NUMPY_TYPES.get(type, np.uint64))
@@ -39,8 +41,12 @@ def load(program: Program) -> Launch:
             return int(str(failure).removeprefix(CHECK_MESSAGE))
         return 0
 
+    return run
+
+
+def load(program: Program) -> Launch:
     namespace = {
-        "run": run,
+        "run": runner(program),
         "allocate": lambda size: torch.empty(size, dtype=torch.uint8, device="cpu"),
     }
     call = "if failed := run({x}, {y}, {arguments}): return failed"
