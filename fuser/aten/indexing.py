@@ -75,6 +75,37 @@ def _scatter_add(ops: Ops, x: Tensor, dim: int, index: Tensor, source: Tensor) -
     return _with_rank_of(ops, ops.cast(ops.scatter_add(target, dim, index, source), x.dtype), x)
 
 
+@lowers("scatter_reduce.two")
+def _scatter_reduce(
+    ops: Ops,
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    how: str,
+    include_self: bool = True,
+) -> Tensor:
+    if how not in ("sum", "mean") or (how == "mean" and not x.dtype.is_floating_point):
+        raise Unsupported("a scattered store can only add")
+    start = x if include_self else _scatter(ops, x, dim, index, 0)
+    if how == "sum":
+        return _scatter_add(ops, start, dim, index, source)
+    totals = _scatter_add(ops, widened(ops, start), dim, index, source)
+    own, ones = ops.full(x.shape, int(include_self)), ops.full(index.shape, 1)
+    counts = ops.maximum(_scatter_add(ops, own, dim, index, ones), 1)
+    return ops.contiguous(ops.cast(totals / counts, x.dtype))
+
+
+@lowers("masked_scatter")
+def _masked_scatter(ops: Ops, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    shape = ops.where(mask, x, x).shape
+    chosen = ops.reshape(ops.expand(mask, shape), [-1])
+    # Elements that are not chosen read a spare one, so even an empty source can be indexed.
+    supply = ops.pad(ops.reshape(source, [-1]), [1, 0])
+    taken = ops.index_select(supply, 0, ops.where(chosen, ops.cumsum(chosen, 0), 0))
+    return ops.contiguous(ops.where(mask, ops.reshape(taken, shape), x))
+
+
 def _put_along(
     ops: Ops, x: Tensor, dim: int, index: Tensor, values: Tensor, wraps: bool, accumulate: bool
 ) -> Tensor:

@@ -1,10 +1,22 @@
 """Matrix products, which the plan hands to the library."""
 
+import re
 from typing import Any
 
 from fuser.aten.table import Unsupported, lowers
 from fuser.definition.ops import Ops
 from fuser.definition.values import Number, Tensor
+
+_LIBRARY = re.compile(
+    r"aten\.(_?(add|badd|scaled_|int_|grouped_)?b?m[mv](_v2|_activation)?|v?dot"
+    r"|\w*(convolution|conv_|scaled_dot_product|_attention_(forward|backward))\w*)\."
+)
+
+
+def is_library_call(target: Any) -> bool:
+    """Matmul, convolution or attention, forward or backward."""
+    return bool(_LIBRARY.match(str(target)))
+
 
 lowers("mm", "bmm", "mv", "dot")(Ops.matmul)
 

@@ -94,7 +94,7 @@ def _unbind(ops: Ops, x: Tensor, dim: int, *, decide: Decide) -> list[Tensor]:
 
 @lowers("repeat")
 def _repeat(ops: Ops, x: Tensor, repeats: Shape) -> Tensor:
-    sizes = [*[1] * (len(repeats) - x.ndim), *x.shape]
+    sizes: list[Integer] = [*[1] * (len(repeats) - x.ndim), *x.shape]
     tiles = [count for pair in zip(repeats, sizes) for count in pair]
     own_axes = range(len(tiles) + 1 - 2 * x.ndim, len(tiles), 2)
     tiled = copied(ops, ops.broadcast_in_dim(x, tiles, own_axes))
@@ -104,7 +104,7 @@ def _repeat(ops: Ops, x: Tensor, repeats: Shape) -> Tensor:
 @lowers("roll")
 def _roll(ops: Ops, x: Tensor, shifts: Shape, dims: Sequence[int]) -> Tensor:
     if not dims:
-        return ops.reshape(_roll(ops, ops.reshape(x, [-1]), shifts, [0]), x.shape)
+        return ops.reshape(_roll(ops, ops.reshape(x, [math.prod(x.shape)]), shifts, [0]), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
         cut = -shift % ops.maximum(x.size(dim), 1)
         x = ops.cat([_slice(ops, x, dim, cut, None), _slice(ops, x, dim, None, cut)], dim)
@@ -122,3 +122,41 @@ def _triangle(comparison: str) -> Callable[..., Tensor]:
 
 lowers("tril")(_triangle("le"))
 lowers("triu")(_triangle("ge"))
+
+
+def _diagonal_places(
+    ops: Ops, x: Tensor, offset: int, dim1: int, dim2: int
+) -> tuple[list[int], list[Tensor | None]]:
+    """An order of the axes that puts these two last, and the diagonal's indices in that order."""
+    rows, columns = ops._axis(dim1, x.ndim), ops._axis(dim2, x.ndim)
+    others = [axis for axis in range(x.ndim) if axis not in (rows, columns)]
+    first_row, first_column = max(-offset, 0), max(offset, 0)
+    room = ops.minimum(x.size(rows) - first_row, x.size(columns) - first_column)
+    positions = [ops.iota(ops.maximum(room, 0), first) for first in (first_row, first_column)]
+    return [*others, rows, columns], [*[None] * len(others), *positions]
+
+
+@lowers("diagonal_copy")
+def _diagonal(ops: Ops, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    order, indices = _diagonal_places(ops, x, offset, dim1, dim2)
+    return ops.contiguous(ops.index(ops.permute(x, order), indices))
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(
+    ops: Ops, x: Tensor, source: Tensor, offset: int, dim1: int, dim2: int
+) -> Tensor:
+    order, indices = _diagonal_places(ops, x, offset, dim1, dim2)
+    updated = ops.index_put(ops.permute(x, order), indices, ops.cast(source, x.dtype))
+    return ops.permute(updated, [order.index(axis) for axis in range(x.ndim)])
+
+
+@lowers("unfold_copy")
+def _unfold(ops: Ops, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    if not x.ndim:
+        return copied(ops, ops.unsqueeze(x, 0)[:size])
+    axis = ops._axis(dim, x.ndim)
+    starts = ops.iota((x.size(axis) - size) // step + 1, 0, step)
+    windows = ops.index(x, [*[None] * axis, ops.unsqueeze(starts, 1) + ops.iota(size)])
+    order = [other for other in range(x.ndim + 1) if other != axis + 1]
+    return ops.contiguous(ops.permute(windows, [*order, axis + 1]))

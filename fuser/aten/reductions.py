@@ -100,6 +100,19 @@ def _vector_norm(
     return ops.cast(norm, dtype)
 
 
+@lowers("logsumexp")
+def _logsumexp(ops: Ops, x: Tensor, dims: Dims, keepdim: bool) -> Any:
+    dtype = x.dtype if x.dtype.is_floating_point else torch.get_default_dtype()
+    wide, axes = widened(ops, ops.cast(x, dtype)), ops._axes(x, dims)
+    # `amax` refuses an empty axis, so that one alone is padded.
+    widths = [(0, ops.maximum(1 - x.size(a), 0) if a in axes else 0) for a in range(x.ndim)]
+    padded = ops.pad(wide, [width for pair in reversed(widths) for width in pair], -math.inf)
+    top = ops.amax(padded, dims, keepdim=True)
+    top = ops.where(ops.isinf(top), 0, top)
+    total = ops.log(ops.sum(ops.exp(wide - top), dims, keepdim=True)) + top
+    return ops.cast(total, dtype) if keepdim else ops.set(ops.squeeze(ops.cast(total, dtype), axes))
+
+
 @lowers("_softmax")
 def _softmax(ops: Ops, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return ops.softmax(x, dim, torch.float32 if half_to_float else None)

@@ -1,0 +1,56 @@
+"""Ops that torch defines by others, with tests on sizes that the graph's own ops do not need.
+
+Only `fuser.jit` meets them: AOTAutograd has taken them apart before the backend is called.
+"""
+
+import math
+from typing import Any
+
+from fuser.aten.table import Decide, lowers
+from fuser.definition.ops import Ops
+from fuser.definition.values import Tensor
+
+lowers("reshape")(Ops.reshape)
+lowers("matmul")(Ops.matmul)
+
+
+@lowers("flatten.using_ints")
+def _flatten(ops: Ops, x: Tensor, first: int, last: int) -> Tensor:
+    first, last = (ops._axis(dim, max(x.ndim, 1)) for dim in (first, last))
+    if first > last:
+        raise ops._refuse("flatten: `start_dim` cannot come after `end_dim`")
+    shape = x.shape
+    merged = math.prod(shape[first + 1 : last + 1], start=shape[first]) if shape else 1
+    return ops.reshape(x, [*shape[:first], merged, *shape[last + 1 :]])
+
+
+@lowers("linear")
+def _linear(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    columns = ops.transpose(weight, 0, -1)
+    if bias is None or not x.ndim or weight.ndim != 2 or bias.ndim > 1:
+        product = ops.matmul(x, columns)
+        return product if bias is None else product + bias
+    *batch, width = x.shape
+    rows = x if x.ndim == 2 else ops.reshape(x, [math.prod(batch), width])
+    product = ops.addmm(bias, rows, columns)
+    return product if x.ndim == 2 else ops.reshape(product, [*batch, weight.size(0)])
+
+
+@lowers("narrow")
+def _narrow(ops: Ops, x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    size = x.size(dim)
+    first = start if isinstance(start, int) and start >= 0 else start + size * (start < 0)
+    fits = (size >= first + length) & (first >= 0) & (length >= 0)
+    ops._add("require", [fits], "narrow: the range must lie inside the axis")
+    return ops._tensor("slice", [x, first, first + length, 1], (ops._axis(dim, x.ndim),))
+
+
+@lowers("chunk", decides=True)
+def _chunk(ops: Ops, x: Tensor, chunks: int, dim: int, *, decide: Decide) -> list[Tensor]:
+    if chunks < 1:
+        raise ops._refuse("chunk: `chunks` must be at least 1")
+    size, axes = x.size(dim), (ops._axis(dim, x.ndim),)
+    width = (size + (chunks - 1)) // chunks
+    count = decide(ops.where(size == 0, chunks, -(-size // ops.maximum(width, 1))))
+    ends = [*(width * part for part in range(1, count)), None]
+    return [ops._tensor("slice", [x, a, b, 1], axes) for a, b in zip([None, *ends], ends)]

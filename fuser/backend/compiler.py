@@ -1,0 +1,65 @@
+"""The entry point: Dynamo's graph goes through AOTAutograd, and each of its graphs to a program."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch.fx import GraphModule
+
+import concretize.graph
+import fuser.aten
+import fuser.definition
+from fuser.backend import private, slices
+from fuser.backend.decompositions import decompositions
+from fuser.backend.mutation import prepare_writes
+from fuser.backend.nodes import source_of
+from fuser.backend.options import Options
+from fuser.backend.program import Program
+from fuser.backend.splitter import build_program
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    chosen = Options.parse(mode, options)
+    name, input_names = private.frame_name(), private.input_names(module)
+
+    def build(aten_module: GraphModule, backward: bool) -> Program:
+        prepare_writes(aten_module.graph, () if backward else private.outputs_aliasing_inputs())
+        names = private.name_placeholders(aten_module, input_names)
+        title = f"{name} (backward)" if backward else name
+        return build_program(aten_module, title, names, chosen.autotune)
+
+    slices.expect_moving_bounds(module.graph)
+    # The cache's own key leaves out names and lines, which a program keeps for its messages.
+    lines = [source_of(node) for node in module.graph.nodes]
+    tag = _digest(repr((_code_version(), chosen, name, input_names, lines)).encode())
+    return private.through_autograd(
+        module,
+        example_inputs,
+        build=build,
+        decompositions=decompositions(),
+        recompute=chosen.recompute,
+        cache_tag=tag if chosen.cache_traces else None,
+    )
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+@cache
+def _code_version() -> str:
+    """Covers all the code that makes a program, and the classes that a saved one is made of."""
+    packages = (fuser.backend, fuser.aten, fuser.definition, concretize.graph)
+    files = [file for p in packages for file in sorted(Path(p.__path__[0]).rglob("*.py"))]
+    return _digest(b"".join(file.read_bytes() for file in files))
+
+
+private.override_shape_rules(slices.RULES, backend=compile_graph)

@@ -1,0 +1,186 @@
+"""One fusion, while FX nodes are being added to it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from concretize.graph.ir import Call
+from concretize.graph.scalars import SCALAR_OPS
+from fuser.aten import Unsupported, lower
+from fuser.backend import private
+from fuser.backend.nodes import NUMBERS, dense_order, example, picks
+from fuser.backend.scalars import is_arithmetic, lower_arithmetic, lower_expression
+from fuser.backend.snippet import Printer, Snippet
+from fuser.definition.ops import Ops
+from fuser.definition.values import Scalar, Tensor, Value
+
+Origins = Mapping[sympy.Expr, Sequence[tuple[Node, int | None]]]
+"""For each symbol, the values outside any fusion that hold it: a tensor's axis, or a number."""
+
+_SCALAR_TYPES = (
+    ((bool, torch.SymBool), torch.bool),
+    ((int, torch.SymInt), torch.int64),
+    ((float, torch.SymFloat), torch.float64),
+)
+
+
+class Fusion:
+    def __init__(self, device: torch.device, names: Mapping[Node, str], origins: Origins) -> None:
+        self.device = device
+        self.ops = Ops()
+        self.defined: dict[Node, Any] = {}
+        """The nodes that it computes."""
+        self.inputs: list[Node] = []
+        self.writes: dict[Node, Node] = {}
+        """The input that each of these values is written to."""
+        self._names = names
+        self._origins = origins
+        self._imported: dict[Node, Any] = {}
+        self._sizes: dict[sympy.Expr, tuple[Tensor, int]] = {}
+        self._examples: dict[int, Any] = {}
+
+    def value(self, node: Node) -> Any:
+        if node in self.defined:
+            return self.defined[node]
+        # Arithmetic from outside is repeated here, so that bounds are seen as they were written.
+        pending = [node]
+        while pending:
+            top = pending.pop()
+            if top in self._imported:
+                continue
+            if not is_arithmetic(top.target) or private.literal(example(top)) is not None:
+                self._imported[top] = self._note(self._import(top), example(top))
+            elif missing := [x for x in top.all_input_nodes if x not in self._imported]:
+                pending += [top, *missing]
+            else:
+                operands = map_arg(top.args, self._imported.__getitem__)
+                result = lower_arithmetic(self.ops, top.target, operands)
+                self._imported[top] = self._note(result, example(top))
+        return self._imported[node]
+
+    def _import(self, node: Node) -> Any:
+        model = example(node)
+        if not isinstance(model, torch.Tensor):
+            if (literal := private.literal(model)) is not None:
+                return literal
+            size = self._size(private.expression(model))
+            return self._scalar_input(node, model) if size is None else size
+        if model.device != self.device:  # a number that eager lets stay on the CPU
+            number = self._scalar_input(node, torch.zeros((), dtype=model.dtype).item())
+            return self.ops.full([], number, model.dtype)
+        sizes = [private.literal(size) for size in model.shape]
+        return self._input(node, model.dtype, tuple(-1 if s is None else int(s) for s in sizes))
+
+    def _scalar_input(self, node: Node, model: Any) -> Any:
+        dtype = next(dtype for types, dtype in _SCALAR_TYPES if isinstance(model, types))
+        return self._input(node, dtype, None)
+
+    def _input(self, node: Node, dtype: torch.dtype, shape: tuple[int, ...] | None) -> Any:
+        self.inputs.append(node)
+        name = self._names.get(node, node.name)
+        return self.ops._wrap(self.ops._builder.input(name, dtype, shape, self.ops._line()))
+
+    def _note(self, value: Any, model: Any) -> Any:
+        if isinstance(value, Value):
+            self._examples[value._position] = model
+        if isinstance(value, Tensor):
+            for axis, size in enumerate(model.shape):
+                if isinstance(size, torch.SymInt):
+                    self._sizes.setdefault(private.expression(size), (value, axis))
+        return value
+
+    def _size(self, expression: sympy.Expr) -> Scalar | None:
+        """A tensor's size is better than an equal int input: it is known to be that size."""
+        if expression not in self._sizes:
+            for node, axis in self._origins.get(expression, ()):
+                if axis is not None and example(node).device == self.device:
+                    return self.ops.size(self.value(node), axis)
+            return None
+        return self.ops.size(*self._sizes[expression])
+
+    def _known(self, expression: sympy.Expr) -> Any:
+        if (size := self._size(expression)) is not None:
+            return size
+        numbers = [node for node, axis in self._origins.get(expression, ()) if axis is None]
+        return self.value(numbers[0]) if numbers else None
+
+    def _decide(self, scalar: Scalar) -> int:
+        """Tracing has guarded on whatever chose the number or the rank of an op's results."""
+        node = scalar._node
+        if scalar._position in self._examples:
+            value = private.hint(self._examples[scalar._position])
+        elif node.op == "size":
+            value = private.hint(self._examples[node.args[0]].shape[node.attrs[0]])
+        elif node.op == "constant":
+            value = node.attrs[0]
+        else:  # this descends only through the few nodes that the lowering itself has added
+            operands = [self._decide(self.ops._wrap(position)) for position in node.args]
+            value = SCALAR_OPS[node.attrs[0]].evaluate(*operands)
+        if value is None:
+            raise Unsupported("the shape of its result depends on data")
+        return int(value)
+
+    def define(self, node: Node, result: Any) -> None:
+        many = isinstance(result, list | tuple)
+        parts = {pick: result[position] for pick, position in picks(node)} if many else {}
+        for target, value in parts.items() if many else [(node, result)]:
+            model = example(target)
+            if isinstance(value, Tensor):  # the types of a norm's statistics depend on the device
+                value = self.ops.cast(value, model.dtype)
+            elif isinstance(value, Scalar) and (literal := private.literal(model)) is not None:
+                value = literal
+            self.defined[target] = self._note(value, model)
+
+    def add_lowered(self, node: Node, op: Any) -> None:
+        args, kwargs = map_arg((node.args, node.kwargs), self.value)
+        if is_arithmetic(op):
+            self.define(node, lower_arithmetic(self.ops, op, args))
+        else:
+            self.define(node, lower(self.ops, op, args, kwargs, self._decide))
+
+    def add_call(self, node: Node, pure: bool) -> None:
+        """Leaves the op to ATen, and keeps the fusion whole."""
+        operands = [self.value(operand) for operand in node.all_input_nodes]
+        model = example(node)
+        many = isinstance(model, list | tuple)
+        results = picks(node) if many else [] if model is None else [(node, 0)]
+        results = [(target, position) for target, position in results if target.users]
+        if any(isinstance(example(target), NUMBERS) for target, _ in results):
+            raise Unsupported("it returns a number")
+        tensors = {target: p for target, p in results if example(target) is not None}
+        shapes = [[self.extent(size) for size in example(target).shape] for target in tensors]
+        call = self.ops._add("call", operands, Call(str(node.target), _forward(node, many), pure))
+        self.defined.update(dict.fromkeys(target for target, _ in results))
+        for (target, position), shape in zip(tensors.items(), shapes):
+            model = example(target)
+            value = self.ops._add(
+                "result", [call, *shape], position, model.dtype, dense_order(model)
+            )
+            self.defined[target] = self._note(value, model)
+
+    def extent(self, size: int | torch.SymInt) -> Any:
+        if isinstance(size, int):
+            return size
+        return lower_expression(self.ops, private.expression(size), self._known)
+
+    def add_write(self, node: Node, target: Node, value: Node) -> None:
+        positions = self.value(target)._position, self.value(value)._position
+        self.ops._builder.write(*positions, self.ops._line())
+        self.writes[value] = target
+
+    def add_requirement(self, node: Node) -> None:
+        condition, message = map_arg(node.args, self.value)
+        self.ops._add("require", [condition], str(message))
+
+
+def _forward(node: Node, many: bool) -> Any:
+    """A function of the node's operands, which returns a sequence."""
+    names = {operand: f"x{number}" for number, operand in enumerate(node.all_input_nodes)}
+    printer = Printer(names.__getitem__)
+    call = printer.call(node.target, node.args, node.kwargs)
+    source = f"def run({', '.join(names.values())}):\n    return {call}{'' if many else ','}\n"
+    return Snippet(source, printer.constants, str(node.target)).define()

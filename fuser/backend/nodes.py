@@ -1,0 +1,97 @@
+"""Questions about the nodes of an FX graph of ATen ops."""
+
+import operator
+import os
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from concretize.errors import UNKNOWN_SOURCE, Source
+from concretize.graph.ir import DTYPES, MAX_RANK
+from fuser.backend import private
+
+NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
+
+_LIBRARY = re.compile(
+    r"aten\.(_?(add|badd|scaled_|int_|grouped_)?b?m[mv](_v2|_activation)?|v?dot"
+    r"|\w*(convolution|conv_|scaled_dot_product|_attention_(forward|backward))\w*)\."
+)
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
+
+
+def example(node: Node) -> Any:
+    """The fake tensor, symbolic number or sequence of them that tracing gave."""
+    return node.meta.get("val")
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    for item in value if isinstance(value, list | tuple) else (value,):
+        if isinstance(item, torch.Tensor):
+            yield item
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a kernel can read it."""
+    return (
+        tensor.dtype in DTYPES
+        and tensor.layout == torch.strided
+        and tensor.device.type in ("cpu", "cuda")
+        and tensor.ndim <= MAX_RANK
+        and not (tensor.is_nested or private.is_lazy(tensor))
+    )
+
+
+def is_library_call(target: Any) -> bool:
+    """Matmul, convolution or attention, forward or backward."""
+    return bool(_LIBRARY.match(str(target)))
+
+
+def picks(node: Node) -> list[tuple[Node, int]]:
+    """The nodes that take one result of `node`, each with its position."""
+    chosen = [(user, user.args[-1]) for user in node.users if user.target is operator.getitem]
+    return [(user, position) for user, position in chosen if isinstance(position, int)]
+
+
+def viewed(node: Node) -> Node | None:
+    """The node whose memory this one shares, if it is a view."""
+    if node.op != "call_function" or not node.args or not isinstance(node.args[0], Node):
+        return None
+    picked = node.target is operator.getitem
+    return node.args[0] if private.is_view((node.args[0] if picked else node).target) else None
+
+
+def escaping(graph: Graph) -> set[Node]:
+    """The nodes whose memory the caller gets to see: the outputs and what they are views of."""
+    found = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        if node in found and (base := viewed(node)) is not None:
+            found.add(base)
+    return found
+
+
+def dense_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Its axes as they lie in memory, outermost first."""
+    strides = [private.hint(stride) for stride in tensor.stride()]
+    units = [private.hint(size) == 1 for size in tensor.shape]
+    known = [stride for stride in strides if stride]
+    if len(known) < tensor.ndim:
+        return tuple(range(tensor.ndim))
+    # An axis of one element ties with the axis just outside it.
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: (-known[axis], units[axis])))
+
+
+@lru_cache(maxsize=4096)
+def _innermost(trace: str) -> Source:
+    frames = [Source(file, int(line)) for file, line in _FRAME.findall(trace)]
+    users = [frame for frame in frames if not frame.file.startswith(_TORCH_FILES)]
+    return (users or frames or [UNKNOWN_SOURCE])[-1]
+
+
+def source_of(node: Node) -> Source:
+    """The user's line."""
+    return _innermost(node.meta.get("stack_trace") or "")

@@ -1,0 +1,45 @@
+"""Every use of torch's private API. Where a version of torch lacks a piece that only saves time,
+the reason is logged and torch's stock behaviour stays."""
+
+from fuser.backend.private.autograd import (
+    name_placeholders,
+    outputs_aliasing_inputs,
+    through_autograd,
+)
+from fuser.backend.private.dynamo import (
+    expect_changes,
+    frame_name,
+    input_names,
+    override_shape_rules,
+)
+from fuser.backend.private.operators import (
+    can_be_call,
+    core_decompositions,
+    fastest,
+    has_effects,
+    is_lazy,
+    is_op,
+    is_view,
+)
+from fuser.backend.private.symbols import expression, hint, is_simple, literal
+
+__all__ = [
+    "can_be_call",
+    "core_decompositions",
+    "expect_changes",
+    "expression",
+    "fastest",
+    "frame_name",
+    "has_effects",
+    "hint",
+    "input_names",
+    "is_lazy",
+    "is_op",
+    "is_simple",
+    "is_view",
+    "literal",
+    "name_placeholders",
+    "outputs_aliasing_inputs",
+    "override_shape_rules",
+    "through_autograd",
+]

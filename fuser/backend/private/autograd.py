@@ -1,0 +1,115 @@
+"""Drives AOTAutograd, and steps around its run-time wrappers where they have nothing to do."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, trace_cache
+
+
+def _input_number(node: Node) -> int | None:
+    origin = node.meta.get("desc")
+    return getattr(origin, "idx", None) if type(origin).__name__ == "PlainAOTInput" else None
+
+
+def name_placeholders(module: GraphModule, names: Sequence[str]) -> dict[Node, str]:
+    """Finds Dynamo's inputs among those of a graph that AOTAutograd made."""
+    numbers = {node: _input_number(node) for node in module.graph.find_nodes(op="placeholder")}
+    return {node: names[n] for node, n in numbers.items() if n is not None and n < len(names)}
+
+
+def _metadata() -> Any:
+    return getattr(TracingContext.try_get(), "fw_metadata", None)
+
+
+def outputs_aliasing_inputs() -> set[int]:
+    """The positions of those outputs of the forward graph that is being compiled."""
+    metadata = _metadata()
+    if metadata is None:
+        return set()
+    first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
+    kinds = (output.output_type.name for output in metadata.output_info)
+    return {n for n, kind in enumerate(kinds, first) if kind in ("is_input", "alias_of_input")}
+
+
+def _writes_if_bare(module: GraphModule, given: Sequence[Any]) -> tuple[int, ...] | None:
+    """The inputs that an inference graph writes, if its wrappers need only count those writes."""
+    metadata = _metadata()
+    if metadata is None or torch._C._is_any_autocast_enabled():
+        return None
+    tensors = [x for x in given if isinstance(x, torch.Tensor)]
+    numbers = [_input_number(node) for node in module.graph.find_nodes(op="placeholder")]
+    tracked = any(x.requires_grad for x in tensors)
+    bare = (
+        numbers == list(range(len(given)))
+        and len(module.graph.output_node().args[0]) == len(metadata.output_info)  # type: ignore[arg-type]
+        and all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)
+        and not (tracked and (torch.is_grad_enabled() or metadata.num_outputs_aliased))
+        and not (metadata.tokens or metadata.num_mutated_inp_runtime_indices)
+        and metadata.grad_enabled_mutation is None
+    )
+    return tuple(metadata.mutated_graph_handled_indices_seen_by_autograd) if bare else None
+
+
+def _bare(compiled: Compiled) -> Callable[..., Any]:
+    run, writes = compiled.run, compiled.writes_if_bare
+
+    def reading(*arguments: Any) -> Any:
+        return run([*arguments])
+
+    def writing(*arguments: Any) -> Any:
+        torch._C._increment_version([arguments[number] for number in writes or ()])
+        return run([*arguments])
+
+    return writing if writes else reading
+
+
+def through_autograd(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    build: Callable[[GraphModule, bool], Linkable],
+    decompositions: dict[Any, Callable[..., Any]],
+    recompute: bool,
+    cache_tag: str | None,
+) -> Callable[..., Any]:
+    """`build` is given each graph of ATen ops, and whether it is a backward pass. `cache_tag` must
+    cover all that it depends on besides the graph. With None, nothing is cached."""
+    if any(isinstance(x, list | tuple | dict) for x in example_inputs):  # compiled autograd's
+        options: Mapping[str, Any] = {"build": build, "decompositions": decompositions}
+        again = partial(through_autograd, **options, recompute=recompute, cache_tag=None)
+        flattened: Callable[..., Any] = flatten_graph_inputs(module, example_inputs, again)
+        return flattened
+    # After a graph break, the wrappers also tell the next graph which sizes are dynamic.
+    reason = getattr(module, "compile_subgraph_reason", None)
+    is_last = not getattr(reason, "graph_break", True)
+
+    def compiler(stage: str) -> Any:
+        def compile_aten(aten_module: GraphModule, inputs: Sequence[Any]) -> Compiled:
+            program = build(aten_module, stage == "backward")
+            writes = _writes_if_bare(aten_module, example_inputs) if stage == "inference" else None
+            return Compiled(program, stage == "backward", writes)
+
+        return cacheable(compile_aten) if cache_tag else compile_aten
+
+    with trace_cache(cache_tag) as linked:
+        wrapped = aot_module_simplified(
+            module,
+            example_inputs,
+            fw_compiler=compiler("forward"),
+            bw_compiler=compiler("backward"),
+            inference_compiler=compiler("inference"),
+            decompositions=decompositions,
+            partition_fn=min_cut_rematerialization_partition if recompute else default_partition,
+            keep_inference_input_mutations=True,
+        )
+    if len(linked) == 1 and linked[0].writes_if_bare is not None and is_last:
+        return _bare(linked[0])
+    return wrapped

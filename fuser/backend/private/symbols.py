@@ -1,0 +1,35 @@
+"""Reads torch's symbolic numbers. Nothing here adds a guard."""
+
+from typing import Any
+
+import sympy
+import torch
+
+_SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
+
+
+def expression(number: Any) -> Any:
+    return number.node.expr if isinstance(number, _SYMBOLIC) else sympy.sympify(number)
+
+
+def literal(number: Any) -> bool | int | float | None:
+    """Its value, if that is the same in every call."""
+    if not isinstance(number, _SYMBOLIC):
+        return number if isinstance(number, bool | int | float) else None
+    value = number.node.expr
+    if isinstance(number, torch.SymBool):
+        return bool(value) if value in (sympy.true, sympy.false) else None
+    return number.node.pytype(value) if value.is_Number else None
+
+
+def hint(number: Any) -> Any:
+    """Its value in the call being traced, or None if that depends on data."""
+    return number.node.hint if isinstance(number, _SYMBOLIC) else number
+
+
+def is_simple(number: Any) -> bool:
+    """Whether it is known before the call, and holds no `min` or `max`."""
+    if not isinstance(number, _SYMBOLIC):
+        return True
+    parts = sympy.preorder_traversal(number.node.expr)
+    return hint(number) is not None and not any(type(p).__name__ in ("Min", "Max") for p in parts)

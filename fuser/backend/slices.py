@@ -1,0 +1,103 @@
+"""Shape rules for slices that guard on nothing, so that Dynamo need not trace each branch.
+
+The stock rules ask whether a bound is negative, or past the end, and each answer is a guard. These
+give the exact length as one expression. The branches are left to the concretizer, which takes them
+on each call and shares kernels between them.
+"""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fuser.backend import private
+
+Index = Any
+"""An int or a SymInt."""
+
+
+def _has_any_sign(bound: Index | None) -> bool:
+    return isinstance(bound, torch.SymInt) and not (
+        statically_known_true(bound >= 0) or statically_known_true(bound < 0)
+    )
+
+
+def _applies(extent: Index, start: Index | None, end: Index | None) -> bool:
+    """Bounds that come from sizes have few branches, and stock lengths keep later guards simple.
+    Exact lengths must not nest: SymPy's time grows many times over with each level."""
+    return (_has_any_sign(start) or _has_any_sign(end)) and all(
+        private.is_simple(item) for item in (extent, start, end)
+    )
+
+
+def _position(bound: Index, extent: Index) -> Index:
+    if statically_known_true(bound >= sys.maxsize):
+        return extent
+    if statically_known_true(bound >= 0):
+        return torch.sym_min(bound, extent)
+    if statically_known_true(bound < 0):
+        return torch.sym_max(bound + extent, 0)
+    negative = torch.sym_min(torch.sym_max(-bound, 0), 1)
+    return torch.sym_min(torch.sym_max(bound + negative * extent, 0), extent)
+
+
+def slice_rule(
+    x: torch.Tensor, dim: int = 0, start: Index = None, end: Index = None, step: Index = 1
+) -> Any:
+    if not -x.ndim <= dim < x.ndim or not _applies(x.shape[dim], start, end) or step <= 0:
+        return NotImplemented
+    sizes, strides = list(x.shape), list(x.stride())
+    first = 0 if start is None else _position(start, sizes[dim])
+    last = sizes[dim] if end is None else _position(end, sizes[dim])
+    offset = x.storage_offset() + first * strides[dim]
+    sizes[dim] = (torch.sym_max(last - first, 0) + step - 1) // step
+    strides[dim] *= step
+    return x.as_strided(sizes, strides, offset)
+
+
+def slice_backward_rule(
+    grad: torch.Tensor, shape: list[Index], dim: int, start: Index, end: Index, step: Index
+) -> Any:
+    return grad.new_empty(shape)
+
+
+def slice_scatter_rule(
+    x: torch.Tensor,
+    source: torch.Tensor,
+    dim: int = 0,
+    start: Index = None,
+    end: Index = None,
+    step: Index = 1,
+) -> Any:
+    """That the source fits the slice is checked on each call."""
+    if not (_has_any_sign(start) or _has_any_sign(end)):
+        return NotImplemented
+    return torch.empty_like(x)
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.slice.Tensor: slice_rule,
+    torch.ops.aten.slice_backward.default: slice_backward_rule,
+    torch.ops.aten.slice_scatter.default: slice_scatter_rule,
+}
+
+
+def expect_moving_bounds(graph: Graph) -> None:
+    """Dynamo makes an int symbolic only once it has seen it change. A sweep over `x[a:b]` would
+    use up its traces on the cases of `b`, and then need them all again for `a`, and for `x`."""
+    bounds: set[int] = set()
+    sliced: set[Node] = set()
+    for node in graph.nodes:
+        if node.target in (operator.getitem, operator.setitem):
+            x, index = node.args[:2]
+            items = index if isinstance(index, tuple) else (index,)
+            ends = [e for s in items if isinstance(s, slice) for e in (s.start, s.stop, s.step)]
+            bounds.update(end for end in ends if type(end) is int)
+            if any(end is not None for end in ends) and x.op == "placeholder":
+                sliced.add(x)
+    if bounds:
+        private.expect_changes(bounds, sliced)
