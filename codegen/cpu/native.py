@@ -25,7 +25,8 @@ class Processor(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.triple} {self.cpu} {','.join(sorted(self.features))} llvmlite {llvmlite.__version__}"
+        features = ",".join(sorted(self.features))
+        return f"{self.triple} {self.cpu} {features} llvmlite {llvmlite.__version__}"
 
 
 @cache
@@ -56,7 +57,7 @@ def _initialize() -> None:
 
 def _machine(processor: Processor) -> Any:
     """One for each thread, since a target machine is not safe to share."""
-    machines = vars(_MACHINES)
+    machines: dict[Any, Any] = vars(_MACHINES)
     if processor not in machines:
         _initialize()
         features = ",".join("+" + feature for feature in sorted(processor.features))

@@ -20,7 +20,7 @@ HUGE_PAGE = 2 << 20
 HUGE_BUFFER = 4 * HUGE_PAGE
 """From this size on, page faults can cost more than the kernel that fills the buffer."""
 
-_FAST = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_FAST = torch._C._dynamo.guards
 
 
 def _view(

@@ -15,7 +15,7 @@ Instructions, with their operands. `index` values are integers wide enough to ad
     within  a, n             0 <= a < n
     load  address[, mask]    an element of pointer `attr`, or 0 where the mask is false; a masked
                              lane touches no memory. Half types are widened to float32.
-    store  address, value[, mask]     `attr` is a `Store`; for a half type, `value` is already rounded
+    store  address, value[, mask]     `attr` is a `Store`; a half's `value` is already rounded
     check  ok                where `ok` is false, the launch fails with the number `attr` (from 1)
     cast  a                  to the instruction's type, as `Tensor.to` does
     narrow  a                a float32 rounded to the half type `attr` and widened again

@@ -92,6 +92,7 @@ class Graph:
                 continue
             name = names.setdefault(position, f"{'s' if node.rank is None else 't'}{position}")
             op, attrs = (node.attrs[0], ()) if node.op == "scalar" else (node.op, node.attrs)
+            attrs = () if op == "input" else attrs
             operands = [names[arg] for arg in node.args]
             operands += [str(attr) for attr in attrs if not isinstance(attr, torch.dtype)]
             axes = "" if node.rank is None else f"[{', '.join('?' * node.rank)}]"

@@ -9,7 +9,7 @@ from concretize.concrete.rewriter import Rewriter
 def input_updates(graph: ConcreteGraph) -> dict[int, list[int]]:
     """For each update of an input: the views that it writes through, then the version (the input,
     or the update before) that it overwrites."""
-    nodes, found = graph.nodes, {}
+    nodes, found = graph.nodes, dict[int, list[int]]()
     for target, position in graph.writes:
         path: list[int] = []
         while position != target:

@@ -16,7 +16,7 @@ class Test(NamedTuple):
         return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
     def format(self, text: Callable[[Poly], str]) -> str:
-        """Python, with each term on the side where it is positive: `a < n`, not `n - a - 1 >= 0`."""
+        """Python, with each term on its positive side: `a < n`, not `n - a - 1 >= 0`."""
         variable, constant = self.poly.split_constant()
         left = Poly(tuple(term for term in variable.terms if term[1] > 0))
         right = left - variable

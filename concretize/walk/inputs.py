@@ -32,7 +32,7 @@ def _plain(given: Any, dtype: torch.dtype | None) -> Any:
         return given.resolve_neg() if given.is_neg() else given
     if isinstance(given, numbers.Integral) and dtype is not torch.bool:
         return int(given)
-    return float(given) if isinstance(given, numbers.Real) and type(given) is not bool else given
+    return float(given) if isinstance(given, numbers.Real) and not isinstance(given, int) else given
 
 
 def plain_inputs(graph: Graph, inputs: Sequence[Any]) -> list[Any]:

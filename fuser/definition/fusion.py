@@ -55,11 +55,11 @@ class FusionDefinition:
         if kind is None:
             self._finished = PlanCache(self.ops._builder.finish(), self.name)
 
-    def _input(self, name: str | None, dtype: torch.dtype, shape: tuple[int, ...] | None) -> Any:
+    def _input(self, name: str | None, dtype: torch.dtype, shape: tuple[int, ...] | None) -> int:
         ops = self.ops
         ops._check_open()
         default = f"{'s' if shape is None else 'x'}{len(ops._builder.inputs)}"
-        return ops._wrap(ops._builder.input(name or default, dtype, shape, ops._line()))
+        return ops._builder.input(name or default, dtype, shape, ops._line())
 
     def define_tensor(
         self,
@@ -76,8 +76,7 @@ class FusionDefinition:
         `contiguity`, `is_cpu` and `stride_order` are nvFuser's hints. They are accepted and never
         trusted: each call's real strides and device are read.
         """
-        tensor: Tensor = self._input(name, dtype, tuple(self.ops._list(shape, "shape")))
-        return tensor
+        return Tensor(self.ops, self._input(name, dtype, tuple(self.ops._list(shape, "shape"))))
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> Tensor:
         """A tensor input with the rank and dtype of `tensor`."""
@@ -94,15 +93,12 @@ class FusionDefinition:
         name: str | None = None,
     ) -> Scalar:
         """A scalar input, or with `value` a constant. Either promotes as a Python number does."""
-        scalar: Scalar
         if value is None or isinstance(value, torch.dtype):
-            scalar = self._input(name, value or dtype or torch.float64, None)
-            return scalar
+            return Scalar(self.ops, self._input(name, value or dtype or torch.float64, None))
         self.ops._check_open()
         if dtype is not None:
             value = {"b": bool, "i": int, "f": float}[kind_of(dtype)](value)
-        scalar = self.ops._wrap(self.ops._position(value))
-        return scalar
+        return Scalar(self.ops, self.ops._position(value))
 
     def define_vector(
         self, values: int | Sequence[Integer], dtype: torch.dtype = torch.int64

@@ -1,5 +1,6 @@
 """`fd.ops`: arithmetic and reductions, under torch's names, on top of the other ops."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -38,12 +39,9 @@ class Ops(IndexingOps):
 
     def pow(self, base: Operand, exponent: Operand) -> Any:
         node = self._node(base)
-        if node.rank is None and node.dtype is torch.int64 and type(exponent) is int:
-            if 0 <= exponent <= 8:  # stays an integer, so it can be a size
-                result: Any = self._wrap(self._position(1))
-                for _ in range(exponent):
-                    result = result * base
-                return result
+        is_integer = node.rank is None and node.dtype is torch.int64
+        if is_integer and type(exponent) is int and 0 <= exponent <= 8:  # so that it can be a size
+            return math.prod([base] * exponent, start=self._wrap(self._position(1)))
         result = self._pointwise("pow", base, exponent)
         fresh_layout = node.rank is None and isinstance(result, Tensor)
         return self.contiguous(result) if fresh_layout else result

@@ -46,10 +46,8 @@ class Recorder:
             return self._builder.constant(int(operand))
         if isinstance(operand, numbers.Real):
             return self._builder.constant(float(operand))
-        kind = type(operand)
-        raise self._refuse(
-            f"expected a value of this fusion or a number, but got {kind.__module__}.{kind.__name__}"
-        )
+        kind = f"{type(operand).__module__}.{type(operand).__name__}"
+        raise self._refuse(f"expected a value of this fusion or a number, but got {kind}")
 
     def _node(self, operand: Any) -> Node:
         return self._builder.nodes[self._position(operand)]

@@ -95,7 +95,7 @@ class PlanCache:
         return outputs
 
     def _run_known(self, inputs: Sequence[Any]) -> list[Any] | None:
-        plan, trail = self._latest, []
+        plan, trail = self._latest, list[tuple[Plan, int]]()
         while plan is not None and len(trail) < _MAX_TRAIL:
             result = plan.run(inputs)
             if not isinstance(result, int):
