@@ -12,6 +12,7 @@ from codegen.kernel.ir import Kernel
 from codegen.lower.lower import Launch
 from codegen.target import CompiledKernel, Description, Target, Variant
 from concretize.errors import CompileError, Source, located
+from fuser.diagnostics import kernel_hooks
 
 MAX_KERNELS = 2048
 
@@ -80,13 +81,15 @@ class KernelCache:
             wanted.setdefault(request[:3], request)
         with self._lock:
             missing = [identity for identity in wanted if identity not in self._built]
-            self._built.update(zip(missing, _compile_all([wanted[i] for i in missing])))
+            to_build = [wanted[identity] for identity in missing]
+            with kernel_hooks.building(to_build, len(wanted)):
+                self._built.update(zip(missing, _compile_all(to_build)))
             self.compiled += len(missing)
             found = [self._built[identity] for identity in wanted]
             for identity in wanted:
                 self._built.move_to_end(identity)
             while len(self._built) > MAX_KERNELS:
-                self._built.popitem(last=False)
+                kernel_hooks.evicted(self._built.popitem(last=False)[1].compiled.name)
         return found
 
     def clear(self) -> None:
@@ -101,5 +104,7 @@ class Variants(dict[Variant, Any]):
         self._cache, self._request = cache, request
 
     def __missing__(self, variant: Variant) -> Any:
-        (built,) = self._cache.get([self._request._replace(variant=tuple(map(int, variant)))])
-        return self.setdefault(variant, built.loaded)
+        request = self._request._replace(variant=tuple(map(int, variant)))
+        with kernel_hooks.new_variant(request, request.variant, self):
+            (built,) = self._cache.get([request])
+            return self.setdefault(variant, built.loaded)

@@ -1,0 +1,1 @@
+"""Why something was compiled, what that cost, and how to avoid it."""
