@@ -33,6 +33,10 @@ class DefinitionError(FuserError, RuntimeError, TypeError):
     """An op was given operands that it cannot take, whatever their sizes."""
 
 
+class TraceError(FuserError, RuntimeError):
+    """`jit` cannot trace a function. It is no TypeError, which a tensor's operators would hide."""
+
+
 class LimitError(FuserError, ValueError):
     """A graph is past a stated limit."""
 

@@ -1,0 +1,1 @@
+"""`fuser.jit`: traces plain PyTorch code into a `FusionDefinition`, with no Dynamo."""

@@ -1,0 +1,199 @@
+"""Ops with no lowering stay inside the fusion, as calls to ATen.
+
+The graph needs the sizes of their results. A few rules give them symbolically. For any other op,
+each call finds them on meta tensors, and passes them to the fusion as extra inputs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from concretize.graph.ir import Call
+from fuser.aten.matrices import is_library_call
+from fuser.definition.ops import Ops
+from fuser.definition.values import Tensor, Value
+from fuser.service.service import SERVICE
+from fuser.tracing import private
+from fuser.tracing.layouts import REMEMBERED_SHAPES
+from fuser.tracing.private import OpOverload, pytree
+from fuser.tracing.sizes import Shape, Sizes
+
+_LIKE_FIRST_OPERAND = (
+    *("sort", "cumprod", "cummax", "cummin", "logcumsumexp", "native_dropout", "bernoulli"),
+    *("rand_like", "randn_like", "randint_like", "masked_scatter", "scatter_reduce"),
+)
+_KEEP_TYPE = ("scaled_dot_product_attention", "convolution")
+_SHAPED_BY_SIZE = ("rand", "randn", "randint")
+
+
+class Results(NamedTuple):
+    returned: Any
+    """As the op returns them, with values of the graph for its tensors and symbolic sizes."""
+    written: list[Tensor]
+    """The new value of each tensor that the op changes."""
+
+
+class _Invocation:
+    """An op with its fixed arguments. It holds nothing of the trace."""
+
+    def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        leaves, self._structure = pytree.tree_flatten((tuple(args), kwargs))
+        self._op, self._schema = op, private.schema_of(op)
+        self._slots = [slot for slot, leaf in enumerate(leaves) if isinstance(leaf, Value)]
+        self._leaves = [None if isinstance(leaf, Value) else leaf for leaf in leaves]
+        self._needs_unit_stride = "attention" in op.name() and not self._schema.composite
+
+    def run(self, operands: Sequence[Any], meta: bool = False) -> tuple[Any, list[torch.Tensor]]:
+        """What the op returns, and what it writes. It is given copies to write to."""
+        leaves = list(self._leaves)
+        for slot, operand in zip(self._slots, operands):
+            # Torch chose this kernel believing, as it does of all traced tensors, that it is dense.
+            strided = self._needs_unit_stride and getattr(operand, "ndim", 0) == 4
+            leaves[slot] = operand.contiguous() if strided and operand.stride(3) > 1 else operand
+        positional, keywords = pytree.tree_unflatten(leaves, self._structure)
+        named = dict(zip(self._schema.names, positional), **keywords)
+        if meta and "device" in self._schema.names:
+            named["device"] = torch.device("meta")
+        if meta and "generator" in named:
+            named["generator"] = None
+        written = []
+        for name in self._schema.written:
+            named[name] = pytree.tree_map_only(torch.Tensor, torch.clone, named.get(name))
+            written += [x for x in pytree.tree_leaves(named[name]) if x is not None]
+        arguments = [named.pop(name) for name in self._schema.names[: len(positional)]]
+        return self._op(*arguments, **named), written
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        return pytree.tree_leaves(self.run(operands))
+
+
+def _on_meta(invocation: _Invocation, dtypes: Sequence[torch.dtype | None]) -> Callable[..., Any]:
+    def run(*operands: Any) -> Any:
+        tensors = [
+            given if dtype is None else torch.empty(given, dtype=dtype, device="meta")
+            for dtype, given in zip(dtypes, operands)
+        ]
+        return invocation.run(tensors, meta=True)
+
+    return run
+
+
+def _measurer(run: Callable[..., Any]) -> Callable[..., Any]:
+    @lru_cache(REMEMBERED_SHAPES, typed=True)
+    def measure(*operands: Any) -> tuple[Any, ...]:
+        """Each result's shape, or itself if it is no tensor. Last come their ranks."""
+        leaves = pytree.tree_leaves(run(*operands))
+        shapes = (x.shape if isinstance(x, torch.Tensor) else x for x in leaves)
+        return (*shapes, tuple(getattr(x, "ndim", None) for x in leaves))
+
+    return measure
+
+
+class Calls:
+    def __init__(self, ops: Ops, sizes: Sizes) -> None:
+        self._ops, self._sizes, self._terms = ops, sizes, sizes.terms
+
+    def constant(self, tensor: torch.Tensor) -> Tensor:
+        """A tensor that the function makes from Python data."""
+        if not tensor.ndim and not tensor.is_complex():
+            return self._ops.full([], tensor.item(), tensor.dtype)
+        kept = tensor.clone()
+        call = self._ops._add("call", [], Call("constant", lambda: [kept.clone()]))
+        return self._result(call, 0, tensor, tensor.shape)
+
+    def _result(
+        self, call: Value, position: int, like: torch.Tensor, sizes: Sequence[Any]
+    ) -> Tensor:
+        order = list(range(like.ndim))
+        if all(size > 1 for size in like.shape):  # otherwise the strides do not tell
+            order.sort(key=lambda axis: -like.stride(axis))
+        return self._ops._tensor("result", [call, *sizes], position, like.dtype, tuple(order))
+
+    def add(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Results:
+        ops, name = self._ops, private.name_of(op)
+        if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags):
+            raise ops._refuse(
+                f"jit cannot trace {op}: what it gives to Python, or the shape of its result, "
+                "depends on a tensor's data. Use `torch.where`, or compute it outside the function"
+            )
+        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
+        invocation = _Invocation(op, args, kwargs)
+        shape = self._by_rule(op, args, kwargs)
+        if shape is not None and name in _KEEP_TYPE:  # torch's meta kernels import Dynamo
+            example: Any = (torch.empty([1] * len(shape), dtype=args[0].dtype), [])
+            shapes = [shape]
+        else:
+            example, shapes = self._from_meta(op, invocation, operands, shape)
+        leaves, structure = pytree.tree_flatten(example)
+        random = torch.Tag.nondeterministic_seeded in op.tags
+        pure = not random and any(leaf is not None for leaf in leaves)
+        call = ops._add("call", operands, Call(str(op), invocation, pure))
+        for position, (leaf, shape) in enumerate(zip(leaves, shapes)):
+            if isinstance(leaf, torch.Tensor):
+                sizes = [self._sizes.operand(size) for size in shape]
+                leaves[position] = self._result(call, position, leaf, sizes)
+            elif leaf is not None:
+                leaves[position] = self._sizes.operand(shape)
+        if not is_library_call(op):
+            SERVICE.count_fallback(str(op))
+        return Results(*pytree.tree_unflatten(leaves, structure))
+
+    def _from_meta(
+        self, op: OpOverload, invocation: _Invocation, operands: list[Value], rule: Shape | None
+    ) -> tuple[Any, list[Any]]:
+        """An example of the results, and the shape of each."""
+        terms = self._terms
+        found = [self._sizes.of(operand) for operand in operands]
+        described = [terms.packed(x) if isinstance(x, tuple) else x for x in found]
+        run = _on_meta(invocation, [x.dtype if isinstance(x, Tensor) else None for x in operands])
+        try:
+            example = run(*(term.value for term in described))
+        except (RuntimeError, NotImplementedError) as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            message = f"jit cannot find the sizes of the results of {op}: {cause}"
+            raise self._ops._refuse(message) from error
+        leaves = pytree.tree_leaves(example)
+        expected = None if rule is None else tuple(size.value for size in rule)
+        if all(isinstance(x, torch.Tensor) and x.shape == expected for x in leaves):
+            return example, [rule] * len(leaves)
+        measured = terms.python(_measurer(run), described, f"{private.name_of(op)}(...)")
+        *results, ranks = (terms.item(measured, i, False) for i in range(len(measured.value)))
+        return example, [
+            result if rank is None else [terms.item(result, axis) for axis in range(rank)]
+            for result, rank in zip(results, terms.decide(ranks))
+        ]
+
+    def _by_rule(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Shape | None:
+        """The shape of every result, where one simple rule gives it."""
+        schema, name, sizes = private.schema_of(op), private.name_of(op), self._sizes
+        shapes: list[Shape] = [
+            sizes.of(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)
+        ]
+        if name in _LIKE_FIRST_OPERAND or schema.written == schema.returned == ("self",):
+            return shapes[0]
+        if name in _SHAPED_BY_SIZE:
+            return tuple(map(self._term, args[schema.names.index("size")]))
+        if torch.Tag.pointwise in op.tags:
+            return sizes.broadcast(shapes)
+        if name == "scaled_dot_product_attention" and min(map(len, shapes[:3])) >= 2:
+            query, key, value = shapes[:3]
+            return (*sizes.broadcast([query[:-2], key[:-2], value[:-2]]), query[-2], value[-1])
+        if name == "convolution" and len(shapes[0]) == len(shapes[1]) > 2:
+            return self._convolved(shapes[0], shapes[1], *args[3:])
+        return None
+
+    def _term(self, number: Any) -> Any:
+        return self._sizes.of(number) if isinstance(number, Value) else self._terms.constant(number)
+
+    def _convolved(self, x: Shape, weight: Shape, *options: Any) -> Shape:
+        strides, paddings, dilations, transposed, extras, groups = options
+        shape = [x[0], weight[1] * self._term(groups) if transposed else weight[0]]
+        for axis, (size, kernel) in enumerate(zip(x[2:], weight[2:])):
+            lists = (strides, paddings, dilations, extras or [0])
+            stride, padding, dilation, extra = (self._term(i[axis % len(i)]) for i in lists)
+            reach = (kernel - 1) * dilation + 1 - padding * 2
+            grown = (size - 1) * stride + reach + extra
+            shape.append(grown if transposed else (size - reach) // stride + 1)
+        return tuple(shape)

@@ -1,0 +1,180 @@
+"""`jit`: the wrapper that a user calls, and its traces."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
+
+import torch
+
+from concretize.errors import UNKNOWN_SOURCE, DefinitionError, Source, TraceError, located
+from concretize.walk.inputs import PLAIN_TENSORS
+from fuser.definition.fusion import FusionDefinition
+from fuser.service.service import SERVICE
+from fuser.tracing import private
+from fuser.tracing.entry import MISS, define
+from fuser.tracing.state import State
+from fuser.tracing.trace import Subject, Trace, make_trace
+
+MAX_TRACES = 64
+"""For each function. The one that was used longest ago is dropped first."""
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+Parameter = inspect.Parameter
+
+_ANY_ARGUMENTS = inspect.Signature(
+    [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
+)
+_PASSED_AS = {
+    Parameter.VAR_POSITIONAL: "*{0}",
+    Parameter.KEYWORD_ONLY: "{0}={0}",
+    Parameter.VAR_KEYWORD: "**{0}",
+}
+# Under another tracer or transform, jit's own included, the function is inlined into it.
+_WRAPPER = """\
+def wrapper{signature}:
+    if (
+        _jit_in_dynamo()
+        or _jit_dispatch_modes()
+        or _jit_transforms_active()
+        or _jit_forward_ad._current_level >= 0
+    ):
+        return _jit_function({passed})
+    _jit_result = _jit_traces.enter({names})
+    return _jit_traces.miss(({names})) if _jit_result is _jit_miss else _jit_result
+
+def call({names}):
+    return _jit_function({passed})
+
+def bind{signature}:
+    return ({names})
+"""
+
+
+class Jitted(Protocol[P, R]):
+    __wrapped__: Callable[..., Any]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any: ...
+
+    def definition(self, *args: P.args, **kwargs: P.kwargs) -> FusionDefinition:
+        """The fusion that this call would run, without gradients. Meta tensors will do."""
+
+
+def _no_trace(*arguments: Any) -> Any:
+    return MISS
+
+
+class Traces:
+    """The traces of one function, the most recently used first."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.enter: Callable[..., Any] = _no_trace
+        self._traces: tuple[Trace, ...] = ()
+        self._lock = threading.RLock()
+        with SERVICE.lock:
+            SERVICE.caches.add(self)
+
+    def clear(self) -> None:
+        self._traces, self.enter = (), _no_trace
+
+    def _promote(self, trace: Trace) -> None:
+        with self._lock:
+            others = (other for other in self._traces if other is not trace)
+            self._traces, self.enter = (trace, *others)[:MAX_TRACES], trace.enter
+
+    def miss(self, arguments: Sequence[Any]) -> Any:
+        """Serves a call that the most recent trace turned down."""
+        for trace in self._traces:
+            result = trace.enter(*arguments)
+            if result is not MISS:
+                self._promote(trace)
+                return result
+        subject = self.subject
+        state = State(subject.function, subject.parameters, arguments)
+        for link in state.links:
+            if link.kind == "tensor" and link.is_argument and not _is_plain(link.value):
+                if not link.value.is_meta:
+                    SERVICE.count_fallback(f"{subject.name}, on a {link.fact} for `{link.name}`")
+                return subject.call(*arguments)
+        trace = self.find(arguments, state)
+        result = trace.enter(*arguments)
+        if result is MISS:
+            message = f"something changed `{subject.name}`'s inputs while it was being traced"
+            demand = f"The trace needs that {trace.mismatch(arguments)}."
+            raise TraceError(located(f"{message}. {demand}", subject.source))
+        return result
+
+    def find(self, arguments: Sequence[Any], state: State | None = None) -> Trace:
+        """The trace for this call. Of threads that miss together, one makes it."""
+        subject = self.subject
+        with self._lock:
+            trace = next((t for t in self._traces if t.mismatch(arguments) is None), None)
+            if trace is None:
+                state = state or State(subject.function, subject.parameters, arguments)
+                trace = self._retrace(arguments, state, self._traces)
+            if trace.reusable:
+                self._promote(trace)
+            return trace
+
+    def _retrace(self, arguments: Sequence[Any], state: State, earlier: Sequence[Trace]) -> Trace:
+        """Every trace is made here. `signature_of(state)` is this call's signature, by name; each
+        of `earlier` has its own, and its `mismatch` says why it does not serve."""
+        return make_trace(self.subject, arguments, state)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in PLAIN_TENSORS:
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+
+
+def _source_of(function: Any) -> Source:
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
+    return Source(code.co_filename, code.co_firstlineno) if code else UNKNOWN_SOURCE
+
+
+def jit(function: Callable[P, R]) -> Jitted[P, R]:
+    """Compiles a function of tensors. It is traced once for each rank and dtype; sizes, ints and
+    floats stay symbolic, so a new shape or slice bound does not trace it again."""
+    if not callable(function):
+        raise DefinitionError(f"jit takes a function, not {type(function).__name__}.")
+    is_python = inspect.isfunction(function) or inspect.ismethod(function)
+    signature = inspect.signature(function, follow_wrapped=False) if is_python else _ANY_ARGUMENTS
+    parameters = list(signature.parameters.values())
+    bare = [p.replace(default=Parameter.empty, annotation=Parameter.empty) for p in parameters]
+    text = _WRAPPER.format(
+        signature=inspect.Signature(bare),
+        names="".join(f"{p.name}, " for p in parameters),
+        passed=", ".join(_PASSED_AS.get(p.kind, "{0}").format(p.name) for p in parameters),
+    )
+    namespace: dict[str, Any] = {
+        "_jit_function": function,
+        "_jit_in_dynamo": torch.compiler.is_dynamo_compiling,
+        "_jit_dispatch_modes": private.dispatch_modes,
+        "_jit_transforms_active": private.transforms_active,
+        "_jit_forward_ad": private.forward_ad,
+        "_jit_miss": MISS,
+    }
+    wrapper: Any = define("wrapper", [text], namespace)
+    bind = namespace["bind"]
+    optional = [p for p in parameters if p.default is not Parameter.empty]
+    for generated in (wrapper, bind):
+        generated.__defaults__ = tuple(p.default for p in optional if p.kind != p.KEYWORD_ONLY)
+        generated.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == p.KEYWORD_ONLY}
+    name = getattr(function, "__name__", type(function).__name__)
+    names = tuple(signature.parameters)
+    traces = Traces(Subject(function, name, _source_of(function), names, namespace["call"]))
+    namespace["_jit_traces"] = traces
+
+    def definition(*args: Any, **kwargs: Any) -> FusionDefinition:
+        with torch.no_grad():
+            return traces.find(bind(*args, **kwargs)).definition
+
+    functools.update_wrapper(wrapper, function, updated=("__dict__",) if is_python else ())
+    wrapper.definition, wrapper._traces = definition, traces
+    return cast("Jitted[P, R]", wrapper)

@@ -1,0 +1,103 @@
+"""Questions about memory layout. Concretization already knows eager's rules, so it is asked."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from concretize.concrete.ir import ConcreteGraph
+from concretize.graph.ir import Graph
+from concretize.walk.walk import concretize
+from fuser.definition.ops import Ops
+from fuser.definition.values import Tensor
+from fuser.tracing.sizes import Sizes
+from fuser.tracing.terms import Term
+
+REMEMBERED_SHAPES = 1024
+_ROW_MAJOR = ("full", "iota", "matmul", "softmax", "log_softmax")
+
+
+def _shares_memory(graph: ConcreteGraph) -> bool:
+    first, second = graph.outputs
+    return first.root == second.root
+
+
+def _strides(graph: ConcreteGraph) -> tuple[int, ...]:
+    (output,) = graph.outputs
+    if output.view is None:  # it has no elements
+        return (1,) * len(graph.nodes[output.node].shape)
+    return tuple(graph.symbols.value(stride) for stride in output.view[1].strides)
+
+
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], form: Any) -> bool:
+    return torch.empty_strided(shape, strides, device="meta").is_contiguous(memory_format=form)
+
+
+class Layouts:
+    def __init__(self, ops: Ops, sizes: Sizes) -> None:
+        self._ops, self._sizes, self._terms = ops, sizes, sizes.terms
+        self.inputs: dict[int, tuple[Term, Term, Term]] = {}
+        """The shape, strides and contiguity of each tensor input, by node."""
+
+    def _known_contiguous(self, tensor: Tensor) -> Term | None:
+        """A cheap term that, if true, says that `tensor` is contiguous."""
+        nodes, position = self._ops._builder.nodes, tensor._position
+        while nodes[position].op in ("reshape", "squeeze", "unsqueeze", "slice_scatter"):
+            position = nodes[position].args[0]
+        node = nodes[position]
+        if node.op in _ROW_MAJOR or (
+            node.op == "set" and node.attrs[0] == (*range(node.rank or 0),)
+        ):
+            return self._terms.constant(True)
+        return self.inputs[position][2] if position in self.inputs else None
+
+    def is_view(self, base: Tensor, result: Tensor) -> bool:
+        """Whether `result`, a reshape of `base` or `base` in some format, shares its memory."""
+        known = self._known_contiguous(base)
+        node = result._node
+        row_major = node.op != "set" or node.attrs[0] == tuple(range(result.ndim))
+        if row_major and known and self._terms.decide(known):
+            return True
+        return bool(self._terms.decide(self._ask(_shares_memory, [base, result], "is a view")))
+
+    def strides(self, tensor: Tensor) -> Term:
+        if tensor._position in self.inputs:
+            return self.inputs[tensor._position][1]
+        return self._ask(_strides, [self._ops._tensor("slice", [tensor], ())], "strides")
+
+    def is_contiguous(self, tensor: Tensor, form: torch.memory_format) -> bool:
+        terms, known = self._terms, self._known_contiguous(tensor)
+        if form == torch.contiguous_format and known and terms.decide(known):
+            return True
+        operands = [terms.packed(self._sizes.of(tensor)), self.strides(tensor), form]
+        return bool(terms.decide(terms.python(_is_contiguous, operands, "is contiguous")))
+
+    def _ask(self, read: Callable[[ConcreteGraph], Any], tensors: list[Tensor], text: str) -> Term:
+        builder = self._ops._builder
+        outputs = tuple(tensor._position for tensor in tensors)
+        graph = Graph(tuple(builder.nodes), tuple(builder.inputs), outputs, ())
+        operands: list[Term] = []
+        for spec in graph.inputs:
+            is_scalar = spec.shape is None
+            operands += (
+                [self._sizes.computed[spec.node]] if is_scalar else self.inputs[spec.node][:2]
+            )
+        return self._terms.python(_prober(graph, read), operands, text)
+
+
+def _prober(graph: Graph, read: Callable[[ConcreteGraph], Any]) -> Callable[..., Any]:
+    @lru_cache(REMEMBERED_SHAPES)
+    def probe(*operands: Any) -> Any:
+        given = iter(operands)
+        inputs = [
+            next(given)
+            if spec.shape is None
+            else torch.empty_strided(
+                next(given), next(given), dtype=graph.nodes[spec.node].dtype, device="meta"
+            )
+            for spec in graph.inputs
+        ]
+        return read(concretize(graph, inputs).graph)
+
+    return probe

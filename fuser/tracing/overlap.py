@@ -1,0 +1,43 @@
+"""Inputs that share memory. A graph's inputs are values, so it cannot show a write to one of them
+through another, as eager does."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+
+
+def _span(tensor: torch.Tensor) -> int:
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (reach + 1) * tensor.element_size()
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """False only where that is certain."""
+    if a.data_ptr() > b.data_ptr():
+        a, b = b, a
+    distance = b.data_ptr() - a.data_ptr()
+    if not (a.numel() and b.numel()) or distance >= _span(a):
+        return False
+    # Parts of one buffer, such as `kv[:, 0]` and `kv[:, 1]`, take turns within some period.
+    axes = [
+        [(size, stride * x.element_size()) for size, stride in zip(x.shape, x.stride())]
+        for x in (a, b)
+    ]
+    for period in {stride for size, stride in axes[0] + axes[1] if size > 1 and stride}:
+        first, second = (
+            sum((size - 1) * (stride % period) for size, stride in own) + x.element_size()
+            for own, x in zip(axes, (a, b))
+        )
+        if first <= distance % period <= period - second:
+            return False
+    return True
+
+
+def any_overlap(tensors: Sequence[torch.Tensor], pairs: Sequence[tuple[int, int]]) -> bool:
+    storages = sorted(
+        (s.data_ptr(), s.nbytes()) for s in map(torch.Tensor.untyped_storage, tensors)
+    )
+    if all(start + size <= after for (start, size), (after, _) in pairwise(storages)):
+        return False
+    return any(_overlap(tensors[a], tensors[b]) for a, b in pairs)

@@ -1,0 +1,192 @@
+"""The tensors that a traced function sees, and the Python calls that never reach ATen."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from concretize.errors import OutOfRangeError, TraceError, located
+from concretize.graph.ir import dtype_name
+from fuser.definition.source import users_line
+from fuser.tracing import private, subscripts
+from fuser.tracing.numbers import SYMBOLIC, decided, number
+from fuser.tracing.places import Place
+from fuser.tracing.sizes import Shape
+
+if TYPE_CHECKING:
+    from fuser.tracing.tracer import Tracer
+
+_NEED_DATA = (
+    *("item", "tolist", "numpy", "data_ptr", "untyped_storage", "storage_offset", "backward"),
+    *("__bool__", "__int__", "__float__", "__index__", "__complex__", "__array__", "__contains__"),
+)
+_READ_DATA = ("tensor_split", "ctc_loss", "_pad_packed_sequence", "_pack_padded_sequence")
+"""Composite ops whose C++ reads an operand's memory directly, where it would find none."""
+
+
+def refusal(message: str) -> TraceError:
+    return TraceError(located(message + ".", users_line()))
+
+
+def mapped(function: Callable[[Any], Any], items: Any) -> Any:
+    """Applies `function` through the containers that torch's functions take."""
+    if type(items) in (list, tuple, torch.Size):
+        results = [mapped(function, item) for item in items]
+        return results if isinstance(items, list) else tuple(results)
+    if type(items) is dict:
+        return {key: mapped(function, item) for key, item in items.items()}
+    return function(items)
+
+
+class Traced(private.Wrapper):
+    """Answers questions about sizes and layout symbolically, or with a guard."""
+
+    tracer: "Tracer"
+    place: Place
+    sizes: Shape
+    subscript: tuple[Any, Any]
+    """The tensor and the index that gave this view."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        leaves = private.pytree.tree_leaves((args, kwargs))
+        tracer = next(leaf for leaf in leaves if isinstance(leaf, Traced)).tracer
+        with private.without_torch_function():
+            return tracer.dispatch(func, args, kwargs or {})
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(map(number, self.sizes))
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self.sizes)
+
+    def dim(self) -> int:
+        return len(self.sizes)
+
+    def _pick(self, numbers: Sequence[Any], dim: Any) -> Any:
+        if dim is not None and not -len(numbers) <= decided(dim) < len(numbers):
+            message = f"axis {dim} is out of range for a tensor of rank {len(numbers)}."
+            raise OutOfRangeError(located(message, users_line()))
+        return numbers if dim is None else numbers[dim]
+
+    def size(self, dim: Any = None) -> Any:
+        return self._pick(self.shape, dim)
+
+    def numel(self) -> Any:
+        return number(self.tracer.terms.product(self.sizes))
+
+    nelement = numel
+
+    def stride(self, dim: Any = None) -> Any:
+        tracer = self.tracer
+        strides = tracer.layouts.strides(tracer.value(self))
+        return self._pick([number(tracer.terms.item(strides, a)) for a in range(self.ndim)], dim)
+
+    def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> bool:
+        return self.tracer.layouts.is_contiguous(self.tracer.value(self), memory_format)
+
+    def contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
+        if self.requires_grad and torch.is_grad_enabled():
+            return Identity.apply(self, lambda: self.tracer.contiguous(self, memory_format))
+        return self.tracer.contiguous(self, memory_format)
+
+    def __len__(self) -> int:
+        if not self.sizes:
+            raise refusal("a tensor of rank 0 has no length")
+        return int(self.size(0))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Traced({dtype_name(self.dtype)}, rank {self.ndim})"
+
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
+    __getitem__ = subscripts.get_item
+    __setitem__ = subscripts.set_item
+
+
+def _needs_data(name: str) -> Callable[..., NoReturn]:
+    def method(self: Traced, *args: Any, **kwargs: Any) -> NoReturn:
+        raise refusal(
+            f"jit cannot trace `{name}`: a tensor has no data while its function is traced. "
+            "Use `torch.where` for a branch, or do this outside the function"
+        )
+
+    return method
+
+
+for _name in _NEED_DATA:
+    setattr(Traced, _name, _needs_data(_name))
+
+
+class Identity(torch.autograd.Function):
+    """Gives `make()`, which holds the values of `x`, the gradient of a copy of `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Traced, make: Callable[[], Traced]) -> Traced:
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Traced) -> tuple[Traced, None]:  # type: ignore[override]
+        return grad, None
+
+
+def _has_symbols(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(map(_has_symbols, data))
+    return isinstance(data, (*SYMBOLIC, Traced))
+
+
+def _from_symbols(
+    data: Any, dtype: torch.dtype | None = None, device: Any = None, requires_grad: bool = False
+) -> torch.Tensor:
+    """`torch.tensor`, which would otherwise guard on every number in `data`."""
+    if requires_grad:
+        return _from_symbols(data, dtype, device).requires_grad_()
+    if isinstance(data, list | tuple):
+        return torch.stack([_from_symbols(item, dtype, device) for item in data])
+    if isinstance(data, torch.Tensor):
+        return data.detach().to(device or data.device, dtype or data.dtype, copy=True)
+    return torch.full((), data, dtype=dtype, device=device)
+
+
+class FunctionMode(TorchFunctionMode):
+    """Swaps the real tensors that a function closes over for inputs of the trace, before even
+    their sizes are read."""
+
+    def __init__(self, tracer: "Tracer") -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given, name = args, getattr(func, "__name__", "")
+        args, kwargs = self._tracer.lifted(args), self._tracer.lifted(kwargs or {})
+        first = args[0] if args else None
+        if name in ("__get__", "__set__") and isinstance(first, Traced):
+            attribute = getattr(func.__self__, "__name__", "")
+            outside = first.place.family.input is not None
+            if outside and (attribute == "grad" or name == "__set__"):
+                raise refusal(f"jit cannot trace this use of `.{attribute}` of an input")
+            if name == "__get__" and attribute in vars(Traced):
+                return getattr(first, attribute)
+        elif isinstance(first, Traced) and name in vars(Traced):
+            return getattr(first, name)(*args[1:], **kwargs)
+        if name in _READ_DATA and any(isinstance(x, Traced) for x in (*args[1:], *kwargs.values())):
+            raise refusal(f"jit cannot trace `{name}` with sizes that are held in a tensor")
+        copies = func is torch.tensor or (func is torch.as_tensor and not isinstance(first, Traced))
+        if copies and _has_symbols(first):
+            return _from_symbols(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if not private.wants_plain_numbers(error):
+                raise
+            result = func(*mapped(decided, args), **mapped(decided, kwargs))
+        # So that `self.total += x` leaves the real tensor in `self`.
+        return given[0] if args and result is first else result

@@ -1,0 +1,327 @@
+"""Records each ATen op that a function runs into a `FusionDefinition`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from concretize.errors import DefinitionError, TraceError
+from concretize.walk.inputs import PLAIN_TENSORS
+from fuser.aten import LOWERINGS, Unsupported, lower
+from fuser.aten.creation import copied
+from fuser.aten.matrices import is_library_call
+from fuser.definition.fusion import FusionDefinition
+from fuser.definition.values import Scalar, Tensor
+from fuser.tracing import private
+from fuser.tracing.calls import Calls
+from fuser.tracing.layouts import Layouts
+from fuser.tracing.numbers import SYMBOLIC, decided, number
+from fuser.tracing.places import Family, Memory, Place, View, view_steps
+from fuser.tracing.private import OpOverload
+from fuser.tracing.queries import QUERIES, NeedsSizes, are_own_strides
+from fuser.tracing.sizes import Sizes
+from fuser.tracing.state import Link, State
+from fuser.tracing.tensor import FunctionMode, Identity, Traced, mapped, refusal
+from fuser.tracing.terms import Terms
+
+aten = torch.ops.aten
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
+
+_RANDOM = torch.Tag.nondeterministic_seeded
+_BY_STRIDES = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_")
+
+
+class Tracer:
+    def __init__(self, name: str, state: State, device: torch.device, autograd: bool) -> None:
+        self.definition = FusionDefinition(name=name)
+        self.ops = self.definition.ops
+        self.terms = Terms()
+        self.sizes = Sizes(self.definition, self.terms)
+        self.layouts = Layouts(self.ops, self.sizes)
+        self.memory = Memory(self.ops)
+        self.calls = Calls(self.ops, self.sizes)
+        self.device, self.autograd = device, autograd
+        self.inputs: dict[Link, Traced] = {}
+        self.leaves: dict[Link, Traced] = {}
+        """For each input that requires grad, the leaf that its gradient is taken at."""
+        self.histories: dict[Link, Any] = {}
+        """Each input's first `grad_fn`. A write that has a gradient replaces it."""
+        self.views_are_sure = not autograd
+        """Autograd turns `reshape` into `view`, whatever the real layout."""
+        self.may_call_whole = False
+        """Whether the composite op that is being taken apart could run through ATen instead."""
+        self._state: State | None = state
+        self._mode = private.DispatchMode(self.dispatch)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with private.tracing_state(self.autograd), self._mode, FunctionMode(self):
+            yield
+
+    def close(self) -> None:
+        """Lets go of the user's objects."""
+        self._state = None
+        self.inputs, self.leaves, self.histories = {}, {}, {}
+
+    def add_input(self, link: Link) -> Any:
+        return self._add_tensor(link) if link.kind == "tensor" else self._add_number(link)
+
+    def _add_number(self, link: Link) -> Any:
+        kind = float if isinstance(link.value, float) else int
+        code = link.variable if type(link.value) is kind else f"{kind.__name__}({link.variable})"
+        term = self.terms.leaf(code, kind(link.value), link.name)
+        self.sizes.define_scalar(term)
+        return number(term)
+
+    def _add_tensor(self, link: Link) -> Traced:
+        real, terms = link.value, self.terms
+        with private.without_torch_function():
+            if type(real) not in PLAIN_TENSORS or real.layout is not torch.strided:
+                raise refusal(f"jit takes only plain, strided tensors: not `{link.name}`")
+            value = self.definition.define_tensor(
+                [-1] * real.ndim, dtype=real.dtype, name=link.name
+            )
+            facts = {
+                "shape": real.shape,
+                "stride()": real.stride(),
+                "is_contiguous()": real.is_contiguous(),
+            }
+            shape, strides, contiguous = (
+                terms.leaf(f"{link.variable}.{code}", fact, f"{link.name}.{code}")
+                for code, fact in facts.items()
+            )
+            self.layouts.inputs[value._position] = (shape, strides, contiguous)
+            self.sizes.declare(value, tuple(terms.item(shape, axis) for axis in range(real.ndim)))
+            place = Place(value, Family(value._position))
+            place.family.origin = place
+            device = self.device if real.is_meta else real.device
+            traced = self.wrap(place, device).requires_grad_(real.requires_grad)
+            if self.autograd and real.requires_grad:
+                self.leaves[link] = traced
+                with torch.enable_grad():  # no leaf, so that it may be written in place
+                    traced = Identity.apply(traced, lambda: self.wrap(place, device))
+            self.histories[link] = traced.grad_fn
+        self.inputs[link] = traced
+        return traced
+
+    def lifted(self, items: Any) -> Any:
+        """`items`, with an input of the trace for each real tensor."""
+        return mapped(self._lifted, items)
+
+    def _lifted(self, item: Any) -> Any:
+        if not isinstance(item, torch.Tensor):
+            return number(item.node) if type(item) in SYMBOLIC else item
+        if self._state is None or getattr(item, "tracer", self) is not self:
+            raise refusal("this tensor was left behind by a trace, and has no data")
+        if isinstance(item, Traced):
+            return item
+        link = self._state.tensors.get(id(item))
+        if link is None:
+            raise refusal(
+                "jit cannot tell where this tensor comes from, so it could not fetch it again in "
+                "the next call. Pass it as an argument"
+            )
+        return self.inputs[link] if link in self.inputs else self._add_tensor(link)
+
+    def wrap(self, place: Place, device: torch.device) -> Traced:
+        sizes = self.sizes.of(place.value)
+        traced = Traced.make([number(size) for size in sizes], place.value.dtype, device)
+        traced.tracer, traced.place, traced.sizes = self, place, sizes
+        return traced
+
+    def value(self, item: Any) -> Any:
+        """What stands for `item` in the graph, at this point of the function."""
+        if isinstance(item, Traced):
+            return self.memory.read(item.place)
+        return self.sizes.operand(item.node) if isinstance(item, SYMBOLIC) else item
+
+    def contiguous(self, x: Traced, form: torch.memory_format) -> Traced:
+        (order, _) = copied(self.ops, self.value(x), form)._node.attrs
+
+        def view(value: Tensor) -> Tensor:
+            return self.ops._tensor("set", [value], order, False)
+
+        return self._viewed(x, view, view(self.value(x)), seems_view=False)
+
+    def dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        try:
+            return self._dispatch(op, args, kwargs)
+        except DefinitionError as error:
+            raise TraceError(*error.args) from error.__cause__
+
+    def _dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        if op in QUERIES:
+            return QUERIES[op](self._lifted(args[0]), *args[1:], **kwargs)
+        if op is aten.lift_fresh.default and not isinstance(args[0], Traced):
+            return self._fresh(self.calls.constant(args[0]), args[0].device)
+        args, kwargs = self.lifted(args), self.lifted(kwargs)
+        if private.name_of(op) in _BY_STRIDES:
+            if self.may_call_whole:
+                raise NeedsSizes
+            raise refusal(f"jit cannot trace {op}, which addresses memory directly")
+        if op is aten.native_batch_norm.default and args[5] and args[3] is not None:
+            op = aten._native_batch_norm_legit.default  # whose schema admits that it writes
+        if op is aten.new_empty_strided.default and are_own_strides(args[1], args[2], self.terms):
+            op, args = aten.new_empty.default, args[:2]
+        schema = private.schema_of(op)
+        if op not in LOWERINGS and op is not aten.scaled_dot_product_attention.default:
+            result = self._decompose(op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if schema.written:
+            return self._mutate(op, args, kwargs)
+        operands, options = mapped(self.value, args), mapped(self.value, kwargs)
+        if schema.views or _is_select(op, args):
+            return self._view(op, args[0], operands, options)
+        return self._fresh(self._compute(op, operands, options), self._device(args, kwargs))
+
+    def _decompose(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """Traces the ops that torch defines `op` by, or else gives `NotImplemented`."""
+        schema, before = private.schema_of(op), self.may_call_whole
+        formula = None if schema.composite or schema.views else _formula(op)
+        if not (formula or schema.composite):
+            return NotImplemented
+        self.may_call_whole = before or not schema.views
+        try:
+            with self._mode:
+                if formula is None:
+                    return private.run_composite(op, args, kwargs)
+                # Formulas test the exact types of their scalars.
+                named = dict(zip(schema.names, args), **kwargs)
+                named |= {name: decided(named[name]) for name in schema.scalars if name in named}
+                positional = [named.pop(name) for name in schema.names[: len(args)]]
+                return mapped(partial(self._own, args), formula(*positional, **named))
+        except (NeedsSizes, RuntimeError) as error:
+            needs_sizes = isinstance(error, NeedsSizes) or private.wants_plain_numbers(error)
+            if schema.views or not needs_sizes:
+                raise
+            return NotImplemented
+        finally:
+            self.may_call_whole = before
+
+    def _own(self, args: Arguments, result: Any) -> Any:
+        """A formula may give a view of an operand, where its op gives a copy."""
+        operands = [x for x in private.pytree.tree_leaves(args) if isinstance(x, Traced)]
+        shared = isinstance(result, Traced) and any(
+            x.place.family is result.place.family for x in operands
+        )
+        return self._fresh(self.ops.set(self.value(result)), result.device) if shared else result
+
+    def _compute(self, op: OpOverload, operands: Arguments, options: Keywords) -> Any:
+        if op is aten.linalg_vector_norm.default and isinstance(order := (*operands, 2)[1], Scalar):
+            operands = (operands[0], self._decide(order), *operands[2:])
+        try:
+            return lower(self.ops, op, operands, options, self._decide)
+        except Unsupported as reason:
+            if not private.schema_of(op).views:
+                return self.calls.add(op, operands, options).returned
+            copying = private.counterpart(op, f"{private.name_of(op)}_copy")
+            if copying is None:
+                raise refusal(f"jit cannot trace the view {op}: {reason}") from None
+        return self._compute(copying, operands, options)
+
+    def _decide(self, scalar: Scalar) -> Any:
+        return self.terms.decide(self.sizes.of(scalar))
+
+    def _device(self, args: Arguments, kwargs: Keywords) -> torch.device:
+        tensors = [x for x in private.pytree.tree_leaves(args) if isinstance(x, Traced)]
+        devices = sorted((x.device for x in tensors), key=lambda device: device.type == "cpu")
+        device: torch.device = kwargs.get("device") or (*devices, torch.device("cpu"))[0]
+        return self.device if device.type == self.device.type else device
+
+    def _fresh(self, results: Any, device: torch.device) -> Any:
+        def wrapped(result: Any) -> Any:
+            if isinstance(result, Tensor):
+                return self.wrap(Place(result, Family()), device)
+            return number(self.sizes.of(result)) if isinstance(result, Scalar) else result
+
+        return mapped(wrapped, results)
+
+    def _view(self, op: OpOverload, x: Traced, operands: Arguments, options: Keywords) -> Any:
+        def whole(value: Tensor) -> Any:
+            return self._compute(op, (value, *operands[1:]), options)
+
+        def part(position: int) -> View:
+            return lambda value: whole(value)[position]
+
+        result = whole(operands[0])
+        if not isinstance(result, Tensor):
+            return [self._viewed(x, part(i), item) for i, item in enumerate(result)]
+        reshapes = any(node.op == "reshape" for node in view_steps(operands[0], result) or ())
+        sure = not reshapes or (op is aten.view.default and self.views_are_sure)
+        return self._viewed(x, whole, result, seems_view=None if sure else True)
+
+    def _viewed(
+        self, x: Traced, view: View, result: Tensor, seems_view: bool | None = None
+    ) -> Traced:
+        """`seems_view` is given if it may be a copy, and is what autograd takes it for."""
+        base, tracked = x.place.value, self.autograd and x.requires_grad
+
+        def is_view() -> bool:
+            answer = self.layouts.is_view(base, result)
+            if tracked and answer != seems_view:
+                raise refusal(
+                    "jit cannot take the gradient of a write that may or may not pass through "
+                    "`reshape` or `contiguous`. Use `clone` or `view` to say which"
+                )
+            return answer
+
+        place = self.memory.view(x.place, view, result, None if seems_view is None else is_view)
+        return self.wrap(place, x.device)
+
+    def _mutate(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        schema, name = private.schema_of(op), private.name_of(op)
+        named = dict(zip(schema.names, args), **kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            return self._relabel(op, args, kwargs)
+        written = private.pytree.tree_leaves([named.get(name) for name in schema.written])
+        targets = [target for target in written if target is not None]
+        is_out = all(name in kwargs for name in schema.written)
+        pure = private.counterpart(op, name if is_out else name.removesuffix("_"))
+        if pure and schema.written == schema.returned and pure.tags.count(_RANDOM) <= is_out:
+            options = {key: item for key, item in kwargs.items() if key not in schema.written}
+            results = private.pytree.tree_leaves(self.dispatch(pure, args, options))
+            values, returned = [self.value(result) for result in results], targets
+        else:
+            call = self.calls.add(op, mapped(self.value, args), mapped(self.value, kwargs))
+            fresh = self._fresh(call.returned, self._device(args, kwargs))
+            fresh = fresh if len(schema.returned) > 1 else [fresh]
+            values = call.written
+            returned = [named[key] if key else x for key, x in zip(schema.returned, fresh)]
+        for target, value in zip(targets, values, strict=True):
+            if not torch.can_cast(value.dtype, target.dtype):
+                raise refusal(f"{name}: {value.dtype} cannot be cast to {target.dtype}")
+            self.memory.write(target.place, value)
+        return tuple(returned) if len(returned) > 1 else (*returned, None)[0]
+
+    def _relabel(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """An op such as `unsqueeze_`, which makes a tensor a view of what it was."""
+        x = args[0]
+        view = private.counterpart(op, private.name_of(op).removesuffix("_"))
+        is_input = any(x is traced for traced in self.inputs.values())
+        if view is None or is_input or not private.schema_of(view).views:
+            whose = "an input" if is_input else "a tensor"
+            raise refusal(f"jit cannot trace {op}, which changes the shape of {whose}")
+        result = self.dispatch(view, args, kwargs)
+        x.place, x.sizes, x.subscript = result.place, result.sizes, None
+        return x
+
+
+def _formula(op: OpOverload) -> Callable[..., Any] | None:
+    """The decomposition that the `torch.compile` backend uses. Torch's own import Dynamo."""
+    if not private.has_decomposition(op) or private.schema_of(op).written or is_library_call(op):
+        return None
+    from fuser.backend.decompositions import decompositions
+
+    return decompositions().get(op)
+
+
+def _is_select(op: OpOverload, args: Arguments) -> bool:
+    """Eager takes one index tensor of rank 0 for an int, and so gives a view."""
+    if op is not aten.index.Tensor:
+        return False
+    indices = [index for index in args[1] if index is not None]
+    return len(indices) == 1 and not indices[0].ndim and indices[0].dtype is not torch.bool

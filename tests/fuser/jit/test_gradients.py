@@ -1,0 +1,146 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.testing import assert_close
+
+import fuser
+
+
+def gradients(function, *arguments, parameters=()):
+    """The results, the inputs afterwards, and the gradients of a fixed weighting of both."""
+    floats = [isinstance(x, torch.Tensor) and x.is_floating_point() for x in arguments]
+    leaves = [x.detach().requires_grad_() for x, wanted in zip(arguments, floats) if wanted]
+    copies = (leaf.clone() for leaf in leaves)
+    given = [next(copies) if wanted else x for x, wanted in zip(arguments, floats)]
+    torch.manual_seed(0)
+    results = torch.utils._pytree.tree_leaves(function(*given))
+    outputs = [x for x in (*results, *given) if getattr(x, "requires_grad", False)]
+    weights = [randn(x.shape, dtype=x.dtype) for x in outputs]
+    return results, given, torch.autograd.grad(outputs, [*leaves, *parameters], weights)
+
+
+def double(*shape):
+    return randn(shape, dtype=torch.float64)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def writes_an_intermediate(x, w, a):
+    y = x * w
+    y[:, a:] = x[:, a:].sin()
+    y[0] *= 2
+    return y
+
+
+def writes_an_input(x, w, a):
+    x[:, a:] += w[a:].exp()
+    return x.sum(0)
+
+
+FUNCTIONS = {
+    "window": lambda x, w, a: (x[:, a:-1] * w[a:-1]).softmax(-1),
+    "layer_norm": lambda x, w, a: F.layer_norm(F.gelu(x), w.shape, w) * a,
+    "cross_entropy": lambda x, w, a: F.cross_entropy(x * w, x.argmax(1)),
+    "matmul": lambda x, w, a: ((x * w) @ x.t()).tanh().t().contiguous(),
+    "cat and pad": lambda x, w, a: torch.cat([F.pad(x, (a, 1)), x * w], 1).reshape(-1),
+    "index": lambda x, w, a: x[:, x.argmax(1)] * w[0],
+    "ties": lambda x, w, a: (x.round().clamp(min=0), x.round().amax(1), F.normalize(x * 0 * w)),
+    "detached": lambda x, w, a: (x.detach() * w + Reversed.apply(x), x > 0, x.size(0)),
+    "a view": lambda x, w, a: (x[:, a:], w),
+    "an intermediate": writes_an_intermediate,
+    "an input": writes_an_input,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradients_are_fused_and_serve_every_shape(name, traces):
+    function, jitted = FUNCTIONS[name], fuser.jit(FUNCTIONS[name])
+    for rows, width, a in [(3, 6, 1), (5, 9, 2), (4, 7, 3)]:
+        arguments = double(rows, width), double(width), a
+        assert_close(gradients(jitted, *arguments), gradients(function, *arguments))
+    assert (traces(), fuser.stats().fallback_ops) == (1, 0)
+
+
+def test_new_shapes_compile_nothing():
+    jitted = fuser.jit(FUNCTIONS["window"])
+    gradients(jitted, double(3, 8), double(8), 1)
+    compiled = fuser.stats().kernels_compiled
+    gradients(jitted, double(4, 9), double(9), 2)
+    assert fuser.stats().kernels_compiled == compiled
+
+
+def test_a_size_of_one_may_broadcast():
+    jitted = fuser.jit(torch.mul)
+    for left, right in [((3, 4), (3, 4)), ((3, 1), (3, 4)), ((1, 1), (1, 1)), ((0, 4), (1, 4))]:
+        arguments = double(*left), double(*right)
+        assert_close(gradients(jitted, *arguments), gradients(torch.mul, *arguments))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.scaled_dot_product_attention(x, x * 2, x.mT.contiguous().mT, is_causal=True),
+        lambda x: F.conv2d(x, x[:, :, :2, :2]).relu(),
+        lambda x: F.dropout(x, 0.5).sort().values,
+    ],
+)
+def test_gradients_flow_through_calls_to_aten(function):
+    jitted = fuser.jit(function)
+    for x in (double(2, 3, 4, 5), double(3, 2, 5, 4)):
+        assert_close(gradients(jitted, x), gradients(function, x))
+
+
+def test_parameters_that_are_closed_over_get_gradients(traces):
+    model = nn.Sequential(nn.Linear(4, 6), nn.SiLU(), nn.Linear(6, 2)).double()
+    twin, jitted = copy.deepcopy(model), fuser.jit(lambda x: model(x).square().mean())
+    for rows in (3, 5):
+        x = double(2, rows, 4)
+        jitted(x).backward()
+        twin(x).square().mean().backward()
+        assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+    assert traces() == 1
+    with torch.no_grad():
+        assert not jitted(x).requires_grad
+    model.requires_grad_(False)
+    assert not jitted(x).requires_grad
+
+
+def test_a_custom_function_may_take_a_parameter_that_is_closed_over():
+    weight = randn(3, requires_grad=True)
+    fuser.jit(lambda x: (Reversed.apply(weight) * 3 + weight) * x)(torch.ones(3)).sum().backward()
+    assert_close(weight.grad, torch.full((3,), -2.0))
+
+
+def test_a_result_may_be_written_in_place():
+    x = randn(2, 3, requires_grad=True)
+    fuser.jit(lambda x: (x * 2).t())(x).mul_(3).sum().backward()
+    assert_close(x.grad, torch.full((2, 3), 6.0))
+
+
+def test_a_parameter_may_be_updated_without_grad():
+    @fuser.jit
+    def step(weight, change):
+        with torch.no_grad():
+            weight -= change
+
+    weight = torch.ones(3, requires_grad=True)
+    step(weight, torch.ones(3))
+    assert_close(weight, torch.zeros(3))
+
+
+def test_a_second_derivative_is_an_error():
+    x = randn(3, requires_grad=True)
+    (grad,) = torch.autograd.grad(fuser.jit(torch.sin)(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        grad.sum().backward()
