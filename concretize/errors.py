@@ -21,6 +21,25 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         return f"{self.place}  {self.text}".rstrip()
 
+    @property
+    def comment(self) -> str:
+        """What generated code may say of it."""
+        return str(self)
+
+
+class SavedSource(Source):
+    """A line that a saved fusion names. Its file is never opened, nor named in generated code."""
+
+    __slots__ = ()
+
+    @property
+    def text(self) -> str:
+        return ""
+
+    @property
+    def comment(self) -> str:
+        return f"line {self.line} of a saved fusion's program"
+
 
 UNKNOWN_SOURCE = Source("<unknown>", 0)
 
@@ -63,6 +82,10 @@ class DivisionError(FuserError, ZeroDivisionError, RuntimeError):
 
 class CompileError(FuserError, RuntimeError):
     """A graph or a kernel could not be compiled."""
+
+
+class FormatError(FuserError, ValueError):
+    """A stored file is damaged, too large or of another version, or a value cannot be stored."""
 
 
 def located(message: str, source: Source, *details: str) -> str:

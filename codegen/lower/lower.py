@@ -58,7 +58,7 @@ def _describe(nodes: list[Node]) -> Description:
         node.op for node in nodes if node.op not in VIEWS and node.op not in ("copy", "cast")
     ]
     name = "_".join(list(dict.fromkeys(telling))[:_MAX_NAMED_OPS]) or "copy"
-    header = [f"{', '.join(ops)}: {source}" for source, ops in ops_by_line.items()]
+    header = [f"{', '.join(ops)}: {source.comment}" for source, ops in ops_by_line.items()]
     if len(header) > _MAX_HEADER_LINES:
         header[_MAX_HEADER_LINES:] = [f"and {len(header) - _MAX_HEADER_LINES} more lines"]
     return Description("fused_" + name, tuple(header))

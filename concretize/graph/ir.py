@@ -79,6 +79,9 @@ class Graph:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:  # without the hash, which differs between processes
+        return Graph, (self.nodes, self.inputs, self.outputs, self.writes)
+
     @cached_property
     def _hash(self) -> int:
         return hash((len(self.nodes), self.inputs, self.outputs, tuple(n.op for n in self.nodes)))

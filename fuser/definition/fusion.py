@@ -1,5 +1,6 @@
 """`FusionDefinition`: define a graph once, then run it on inputs of any size."""
 
+import os
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Self
@@ -160,5 +161,36 @@ class FusionDefinition:
         """
         return SERVICE.compile_only(self.concretize(inputs), inputs, target)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the definition, with every size still dynamic, as versioned JSON."""
+        from fuser.storage import fusions
+
+        fusions.save(self._graph, self.name, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads what `save` wrote. The file is validated, and none of its text is evaluated."""
+        from fuser.storage import fusions
+
+        return cls._of(*fusions.load(path))
+
+    @classmethod
+    def _of(cls, graph: Graph, name: str) -> Self:
+        definition = cls.__new__(cls)
+        definition.__setstate__((graph, name))
+        return definition
+
+    def __getstate__(self) -> tuple[Graph, str]:
+        return self._graph, self.name
+
+    def __setstate__(self, state: tuple[Graph, str]) -> None:
+        graph, name = state
+        FusionDefinition.__init__(self, name=name)
+        self.ops._open = False
+        self._finished = PlanCache(graph, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._of(self._graph, self.name)  # a graph is immutable
+
     def __str__(self) -> str:
-        return str(self.ops._builder.finish())
+        return str(self._finished.graph if self._finished else self.ops._builder.finish())

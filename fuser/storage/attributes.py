@@ -1,0 +1,65 @@
+"""Ops' attributes as JSON. Their types are read from the op table, so a new op needs no line."""
+
+import inspect
+import math
+from functools import cache
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import (
+    AfterValidator,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+    TypeAdapter,
+)
+
+from concretize.graph.ir import MAX_RANK, dtype_name
+from concretize.graph.ops import OPS
+
+MAX_TEXT = 4096
+Text = Annotated[StrictStr, Field(max_length=MAX_TEXT)]
+
+_DTYPES = {dtype_name(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
+
+
+def _dtype(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise ValueError(f"{name[:40]!r} is not a dtype")
+    return _DTYPES[name]
+
+
+_Axes = Annotated[tuple[StrictInt, ...], Field(max_length=MAX_RANK)]
+_NotFinite = Annotated[Literal["nan", "-nan", "inf", "-inf"], AfterValidator(float)]
+_STORED_AS: dict[Any, Any] = {
+    bool: StrictBool,
+    int: StrictInt,
+    int | None: StrictInt | None,
+    str: Text,
+    torch.dtype: Annotated[StrictStr, AfterValidator(_dtype)],
+    tuple[int, ...]: _Axes,
+    tuple[int, ...] | None: _Axes | None,
+    bool | int | float | None: StrictBool | StrictInt | StrictFloat | _NotFinite | None,
+}
+
+
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(_STORED_AS[annotation])
+
+
+@cache
+def attribute_types(op: str) -> dict[str, TypeAdapter[Any]]:
+    """For each attribute of `op`, by name and in order, what validates and decodes it."""
+    _, _, *attributes = inspect.signature(OPS[op].infer, eval_str=True).parameters.values()
+    return {attribute.name: _adapter(attribute.annotation) for attribute in attributes}
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return "-" * (math.copysign(1, value) < 0) + str(abs(value))
+    return value[:MAX_TEXT] if isinstance(value, str) else value
