@@ -172,6 +172,9 @@ class StepWriter:
         for position in survivors:
             if position in self.locations:
                 last_use.pop(self._tensor(self.locations[position].storage), None)
+        for definition in self.symbols.definitions:
+            if definition.op == "scalar":  # any later line may read a number
+                last_use.pop(input_name(definition.attr), None)
         frees: dict[int, list[str]] = {}
         for name, number in last_use.items():
             frees.setdefault(number, []).append(name)
