@@ -46,16 +46,32 @@ class Lanes:
         return self.f.binary("and", mask, self.active)
 
     def _has_masked_moves(self, element: str) -> bool:
-        return BITS[element] >= 32 or "avx512bw" in self.f.features
+        return ("avx" if BITS[element] >= 32 else "avx512bw") in self.f.features
 
-    def _copy_tail(self, source: Value, target: Value, element: str) -> None:
-        """Without masked moves, a short loop is far less code than a branch for each lane."""
-        f = self.f
-        assert self.count is not None
-        with f.loop(0, self.count, hint="tail") as lane:
-            f.store(
-                f.offset(target, element, lane), f.load(f.offset(source, element, lane), element)
-            )
+    def _load_tail(self, start: Value, element: str) -> Value:
+        """A piece of 8, 4, 2 and 1 lanes for each bit of the count, with no branch."""
+        f, count = self.f, self.count
+        assert count is not None
+        vector, size = Value(element, 1, "zeroinitializer"), 1
+        while size < self.width:
+            present = f.compare("ne", f.binary("and", count, size), 0)
+            address = f.offset(start, element, f.binary("and", count, -2 * size))
+            piece = f.load(f.select(present, address, ZEROS), element, size)
+            low = f.select(present, piece, vector)
+            vector, size = f.shuffle(low, range(2 * size), vector), 2 * size
+        return vector
+
+    def _store_tail(self, start: Value, vector: Value) -> None:
+        """In pieces too. Some processors take tens of cycles over a masked store."""
+        f, count, size = self.f, self.count, self.width // 2
+        assert count is not None
+        nowhere = f.stack(vector.type, "nowhere")
+        while size:
+            present = f.compare("ne", f.binary("and", count, size), 0)
+            address = f.offset(start, vector.element, f.binary("and", count, -2 * size))
+            low, high = (f.shuffle(vector, range(at, at + size)) for at in (0, size))
+            f.store(f.select(present, address, nowhere), low)
+            vector, size = f.select(present, high, low), size // 2
 
     def load(
         self, pointer: Value, index: Value | Linear, type: Type, mask: Value | None = None
@@ -75,6 +91,8 @@ class Lanes:
                 return self._load_whole(start, step, element)
             if step == 1 and self._has_masked_moves(element):
                 return self._masked_load(start, element, self.active)
+            if step == 1:
+                return self._load_tail(start, element)
             spare = f.stack(f"<{width} x {element}>", "tail")
             f.store(spare, Value(element, width, "zeroinitializer"))
             with f.loop(0, self.count, hint="tail") as lane:
@@ -141,11 +159,11 @@ class Lanes:
             start, packed = f.offset(pointer, element, self.first(index)), pack(f, value, type)
             if self.active is None:
                 f.store(start, packed)
-            elif self._has_masked_moves(element):
+            elif "avx512bw" in f.features:
                 name = f"llvm.masked.store.{packed.suffix}.p0"
                 f.call(name, "void", 0, packed, start, constant("i32", 1), self.active)
             else:
-                self._copy_tail(self._spill(packed), start, element)
+                self._store_tail(start, packed)
 
     def _spill(self, vector: Value) -> Value:
         spare = self.f.stack(vector.type, "lanes")
