@@ -18,11 +18,14 @@ from codegen.kernel.ir import Kernel
 from codegen.triton.alignment import Alignment, alignment_levels, pointer_of, vector_length
 
 MIN_THREADS, MAX_THREADS = 128, 512
+MAX_PER_THREAD = 16
+"""Elements. Each takes a register however narrow it is, and time to compile."""
 ROW_WORDS = 64
 LARGE_BODY = 96
 """A kernel of more instructions has enough work for each thread in one vector."""
 SHORT = 16
 """An axis up to this long gets neither a tile dimension nor vectors."""
+SHORT_TILE = 4 * MIN_THREADS
 ROW_WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 ALIGNED_ROW_WIDTHS = (128, 16384)
 """Unaligned rows skip these, which keeps a softmax under 24 variants."""
@@ -106,7 +109,8 @@ class Family:
         """The axes along which memory is contiguous."""
         self.alignments: list[Alignment] = alignment_levels(analysis, self.lanes)
         self._vector = vector_length(analysis, self.lanes)
-        self._per_thread = self._vector * (1 if len(kernel.body) > LARGE_BODY else 2)
+        vectors = 1 if len(kernel.body) > LARGE_BODY else 2
+        self._per_thread = min(MAX_PER_THREAD, vectors * self._vector)
         if kernel.inner:
             self.fact = "row length bucket" if rows else "column length bucket"
             self.buckets = self._rows() if rows else self._columns()
@@ -120,15 +124,14 @@ class Family:
     def _threads(self, tile: int) -> int:
         return max(MIN_THREADS, min(MAX_THREADS, tile // self._per_thread))
 
-    def _flat(self) -> Schedule:
-        tile = MIN_THREADS * self._per_thread
+    def _flat(self, tile: int = SHORT_TILE) -> Schedule:
         return Schedule("pointwise", (Group(self._outer, tile),), MIN_THREADS)
 
     def _pointwise(self) -> list[Bucket]:
         *leading, last = self._outer
-        if not leading:
-            return [Bucket(FLAT, "", self._flat())]
         tile = MIN_THREADS * self._per_thread
+        if not leading:
+            return [Bucket(FLAT, "", self._flat(tile))]
 
         def tiled(width: int, condition: str) -> Bucket:
             groups = Group(tuple(leading), tile // width), Group((last,), width)
@@ -160,11 +163,15 @@ class Family:
     def _rows(self) -> list[Bucket]:
         tile = MIN_THREADS * self._per_thread
         longest = max(1024, MAX_THREADS * ROW_WORDS // self._words())
+
+        def rows(width: int) -> int:
+            return max(1, (SHORT_TILE if width <= SHORT else tile) // width)
+
         buckets = [
             Bucket(
                 width,
                 f"{{inner}} <= {width}" + " and {aligned}" * (width in ALIGNED_ROW_WIDTHS),
-                self._reduction("rows", Sweep.PERSISTENT, max(1, tile // width), width),
+                self._reduction("rows", Sweep.PERSISTENT, rows(width), width),
             )
             for width in ROW_WIDTHS
             if width <= longest

@@ -39,6 +39,9 @@ class _TritonTarget:
     def facts(self, kernel: Kernel, arguments: Arguments) -> tuple[Fact, ...]:
         return facts(_family(kernel, self.device), arguments)
 
+    def general(self, kernel: Kernel) -> Variant:
+        return tuple(Choice(_family(kernel, self.device).buckets[-1].label, alignment=0, wide=1))
+
     def launch(self, kernel: Kernel, loaded: str, arguments: Arguments) -> str:
         listed = ", ".join(["stream", *arguments.pointers, *arguments.sizes, *arguments.scalars])
         return f"{loaded}({listed})"
