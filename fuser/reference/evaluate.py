@@ -1,0 +1,76 @@
+"""Runs a dynamic graph one op at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from concretize.graph.ir import FLOATS, Graph, Node
+from concretize.graph.ops import OPS
+from fuser.reference.rules import apply
+
+Hook = Callable[[Node, Sequence[Any], Any], Any]
+"""Takes a node, its operands and its value, and gives the value to go on with."""
+
+
+def device_of(inputs: Sequence[Any]) -> torch.device:
+    return next((x.device for x in inputs if isinstance(x, torch.Tensor)), torch.device("cpu"))
+
+
+def _retyped(value: Any, dtype: torch.dtype) -> Any:
+    is_float = isinstance(value, torch.Tensor) and value.dtype in FLOATS
+    return value.to(dtype) if is_float else value
+
+
+def _in_float64(node: Node) -> Node:
+    def wide(attr: Any) -> Any:
+        return torch.float64 if attr in FLOATS else attr
+
+    return node._replace(dtype=wide(node.dtype), attrs=tuple(map(wide, node.attrs)))
+
+
+def node_values(
+    graph: Graph, inputs: Sequence[Any], wide: bool = False, hook: Hook | None = None
+) -> Iterator[Any]:
+    """Each node's value, in order. With `wide`, all but library calls compute in float64."""
+    given = {spec.node: x for spec, x in zip(graph.inputs, inputs)}
+    last_use = {arg: position for position, node in enumerate(graph.nodes) for arg in node.args}
+    device, values = device_of(inputs), dict[int, Any]()
+    for position, node in enumerate(graph.nodes):
+        operands = [values[arg] for arg in node.args]
+        if wide and node.op == "call":
+            operands = [_retyped(x, graph.nodes[a].dtype) for x, a in zip(operands, node.args)]
+        if node.op == "input":
+            value = given[position]
+            value = float(value) if node.rank is None and node.dtype is torch.float64 else value
+        else:
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                family = OPS[node.op].family
+                value = apply(family, _in_float64(node) if wide else node, operands, device)
+        value = _retyped(value, torch.float64) if wide else value
+        values[position] = value = hook(node, operands, value) if hook else value
+        for arg in {position, *node.args}:
+            if last_use.get(arg, position) == position:
+                del values[arg]
+        yield value
+
+
+def results(
+    graph: Graph, inputs: Sequence[Any], wide: bool = False, hook: Hook | None = None
+) -> tuple[list[Any], list[torch.Tensor]]:
+    """The outputs, and the value of each write. No input is changed."""
+    wanted = {*graph.outputs, *(write.node for write in graph.writes)}
+    values = {p: x for p, x in enumerate(node_values(graph, inputs, wide, hook)) if p in wanted}
+    return [values[p] for p in graph.outputs], [values[w.node].clone() for w in graph.writes]
+
+
+def evaluate(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    """What `execute` must do. Every op reads the old contents of the inputs, and the writes come
+    last, so an output that views a written input shows the new ones."""
+    outputs, written = results(graph, inputs)
+    for write, value in zip(graph.writes, written):
+        target = inputs[write.input]
+        if target.shape != value.shape:
+            raise RuntimeError(f"cannot write {list(value.shape)} into {list(target.shape)}")
+        target.detach().copy_(value)
+    return outputs

@@ -1,0 +1,74 @@
+"""Which tensors share memory, and copies that share it in the same way."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+_ALIGNMENT = 64
+
+
+class Block(NamedTuple):
+    """Bytes that hold some of the inputs. Storages that overlap are one block."""
+
+    size: int
+    offsets: dict[int, int]
+    """Where each of its inputs starts, by number, in that input's elements."""
+
+
+def blocks(inputs: Sequence[Any]) -> list[Block]:
+    tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+    # Meta tensors all start at 0, so tell their storages apart by identity.
+    starts = {
+        n: x.untyped_storage()._cdata << 64 if x.is_meta else x.untyped_storage().data_ptr()
+        for n, x in tensors.items()
+    }
+    found: list[Block] = []
+    base = end = 0
+    for number in sorted(tensors, key=starts.__getitem__):
+        x, start = tensors[number], starts[number]
+        if start >= end:
+            base = start - start % _ALIGNMENT
+            found.append(Block(0, {}))
+        end = max(end, start + x.untyped_storage().nbytes())
+        found[-1].offsets[number] = (start - base) // x.itemsize + int(x.storage_offset())
+        found[-1] = found[-1]._replace(size=end - base + -(end - base) % _ALIGNMENT)
+    return sorted(found, key=lambda block: min(block.offsets))
+
+
+def unrepeated(x: torch.Tensor) -> torch.Tensor:
+    """A view with one element of each broadcast axis, so that it can be written."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
+def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
+    """Copies with the same strides, offsets, alignment and shared memory. Gaps hold zeros."""
+    copies = list(inputs)
+    for size, offsets in blocks(inputs):
+        memory = torch.zeros(size, dtype=torch.uint8, device=inputs[min(offsets)].device)
+        for number, offset in offsets.items():
+            x = inputs[number].detach()
+            copies[number] = memory.view(x.dtype).as_strided(x.shape, x.stride(), offset)
+            unrepeated(copies[number]).copy_(unrepeated(x))
+    return copies
+
+
+def sharing(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[str]:
+    """In words, whose memory each output lies in. Equal lists mean equal aliasing."""
+    owners: dict[int, tuple[str, int]] = {}
+    places = []
+    for kind, values in (("input", inputs), ("output", outputs)):
+        for number, x in enumerate(values):
+            place, name = "has memory of its own", f"{kind} {number}"
+            if isinstance(x, torch.Tensor) and x.numel():
+                storage = x.untyped_storage().data_ptr()
+                owner, start = owners.setdefault(storage, (name, x.data_ptr()))
+                if owner != name:
+                    place = f"starts {x.data_ptr() - start} bytes into {owner}"
+            places.append(place)
+    return places[len(inputs) :]
+
+
+def long_strides(x: torch.Tensor) -> list[int | None]:
+    """The strides that place an element. The others are None."""
+    return [step if size > 1 and x.numel() else None for size, step in zip(x.shape, x.stride())]

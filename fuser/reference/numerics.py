@@ -1,0 +1,65 @@
+"""The rule for accuracy: no further from float64 than twice eager's error, plus a few ulps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from concretize.graph.ir import Node
+from concretize.graph.pointwise import POINTWISE
+
+ULPS = 4
+_APPROXIMATED = {name for name, row in POINTWISE.items() if row.cost > 2} - {
+    *("trunc_div", "floor_divide", "fmod", "remainder")
+}
+
+
+def nudge(node: Node, operands: Sequence[Any], value: Any) -> Any:
+    """Moves the result of each inexact op by an ulp, which for a sum is an ulp of its terms.
+
+    Where terms cancel, an ulp of the output says little, and eager may be exact by luck.
+    """
+    if node.rank is None or not node.dtype.is_floating_point or not value.numel():
+        return value
+    if node.op in ("sum", "mean"):
+        axes, keepdim = node.attrs
+        scale = torch.linalg.vector_norm(operands[0], dim=axes or None, keepdim=keepdim)
+        scale = scale * (value.numel() / max(operands[0].numel(), 1) if node.op == "mean" else 1)
+    elif node.op == "cumsum" and node.attrs[0]:
+        scale = operands[0].square().cumsum(node.attrs[0][0]).sqrt()
+    elif node.op in _APPROXIMATED or node.op in ("prod", "var", "softmax", "log_softmax"):
+        scale = value.abs()
+    else:
+        return value
+    coins = torch.rand(value.shape, generator=torch.Generator().manual_seed(node.args[0])) < 0.5
+    step = scale.nan_to_num(0, 0, 0) * torch.finfo(node.dtype).eps
+    return value + torch.where(coins.to(value.device), step, -step)
+
+
+def same(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b) | ((a != a) & (b != b))
+
+
+def _largest(x: Tensor) -> Tensor:
+    return x.abs().nan_to_num(0, 0, 0).max()
+
+
+def inaccuracy(actual: Tensor, eager: Tensor, exact: Tensor, nudged: Tensor) -> str | None:
+    """Describes the elements that break the rule, if any do."""
+    wrong = ~(same(actual, eager) | same(actual, exact) | same(actual, nudged))
+    allowance = ""
+    if actual.dtype.is_floating_point and wrong.any():
+        info = torch.finfo(actual.dtype)
+        ulp = info.eps * exact.abs().clamp(min=info.tiny).nan_to_num(0, 0, 0)
+        spread = 2 * _largest(eager.double() - exact) + ULPS * _largest(nudged - exact)
+        wrong &= ~((actual.double() - exact).abs() <= spread + ULPS * ulp)
+        allowance = f" The error may be {spread:.3g} plus {ULPS} ulps."
+    if not wrong.any():
+        return None
+    at = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"differs in {int(wrong.sum())} of {wrong.numel()} elements. The first, at {list(at)}, "
+        f"is {actual[at].item()}, but eager gives {eager[at].item()}, "
+        f"and {exact[at].item()} when it computes in float64.{allowance}"
+    )

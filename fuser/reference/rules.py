@@ -1,0 +1,184 @@
+"""Each family of the op table in eager PyTorch. Nothing here is shared with concretization."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from concretize.graph.ir import Node
+from concretize.graph.pointwise import POINTWISE
+from concretize.graph.scalars import SCALAR_OPS
+
+_RENAMED: dict[str, Callable[..., Tensor]] = {
+    "trunc_div": partial(torch.div, rounding_mode="trunc"),
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+_PYTHON_TYPES = {torch.bool: bool, torch.int64: int, torch.float64: float}
+
+
+def _pointwise(node: Node, device: torch.device, *operands: Any) -> Tensor:
+    (dtype,) = node.attrs
+
+    def converted(position: int, x: Any) -> Any:
+        if node.op == "where" and position == 0:
+            return torch.as_tensor(x, device=device)
+        if not isinstance(x, Tensor):
+            x = torch.tensor(x, dtype=torch.float64 if type(x) is float else None, device=device)
+        return x.to(dtype)
+
+    function = _RENAMED.get(node.op) or getattr(torch, node.op)
+    args = [converted(position, x) for position, x in enumerate(operands)]
+    if POINTWISE[node.op].exact_scalars or node.op == "pow":
+        # Eager has kernels of its own for a scalar on the right, and they round differently.
+        last = operands[1]
+        if dtype.is_floating_point and not isinstance(last, Tensor):
+            args[1] = float(last)
+        elif not isinstance(last, Tensor):
+            args[1] = last if node.op == "pow" else args[1]
+        elif not last.ndim and torch.result_type(args[0], last) is dtype:
+            args[1] = last
+    return function(*args)
+
+
+def _forward(x: Tensor, axes: Sequence[int], bounds: Sequence[Any]) -> tuple[Tensor, list[int]]:
+    """A view of the elements that a slice takes, and the axes on which it takes them backwards."""
+    view, backwards = x[...], []
+    for count, axis in enumerate(axes):
+        taken = range(x.shape[axis])[slice(*bounds[3 * count : 3 * count + 3])]
+        if taken.step < 0:
+            taken = taken[::-1]
+            backwards.append(axis)
+        part = slice(taken[0], taken[-1] + 1, taken.step) if taken else slice(0, 0)
+        view = view[(*[slice(None)] * axis, part)]
+    return view, backwards
+
+
+def _slice(x: Tensor, axes: Sequence[int], bounds: Sequence[Any]) -> Tensor:
+    view, backwards = _forward(x, axes, bounds)
+    return view.flip(backwards) if backwards else view
+
+
+def _slice_scatter(x: Tensor, values: Tensor, axes: Sequence[int], bounds: Sequence[Any]) -> Tensor:
+    result = x.clone()
+    view, backwards = _forward(result, axes, bounds)
+    view[...] = values
+    if backwards:
+        view.copy_(view.flip(backwards))
+    return result
+
+
+def _in_order(x: Tensor, order: Sequence[int], copies: bool) -> Tensor:
+    moved = x.permute(order)
+    dense = moved.clone(memory_format=torch.contiguous_format) if copies else moved.contiguous()
+    return dense.permute([order.index(axis) for axis in range(x.ndim)])
+
+
+def _reduction(node: Node, x: Tensor, *correction: float) -> Tensor:
+    axes, keepdim = node.attrs
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    rows = x.permute([*kept, *axes]).flatten(len(kept)) if axes else x.unsqueeze(-1)
+    options = {"correction": correction[0]} if correction else {}
+    result: Tensor = getattr(torch, node.op)(rows, -1, **options).contiguous()
+    if keepdim:
+        return result.view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    return result
+
+
+def _along(node: Node, x: Tensor) -> Tensor:
+    (axes,) = node.attrs
+    order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
+    moved = x.permute(order)
+    rows = moved.flatten(x.ndim - len(axes)) if axes else x.unsqueeze(-1)
+    result: Tensor = getattr(torch, node.op)(rows, -1).reshape(moved.shape)
+    return result.permute([order.index(axis) for axis in range(x.ndim)]).contiguous()
+
+
+def _subscript(axes: Sequence[int], indices: Sequence[Tensor], wraps: bool) -> list[Tensor | None]:
+    if not wraps and any(bool((index < 0).any()) for index in indices):
+        raise IndexError("an index is negative")
+    by_axis = dict(zip(axes, indices))
+    return [by_axis.get(axis) for axis in range(axes[-1] + 1)]
+
+
+def _iota(length: int, start: float, step: float, dtype: torch.dtype) -> Tensor:
+    if dtype.is_floating_point:
+        return (start + step * torch.arange(length, dtype=torch.float64)).to(dtype)
+    return (int(start) + int(step) * torch.arange(length)).to(dtype)
+
+
+def apply(family: str, node: Node, operands: Sequence[Any], device: torch.device) -> Any:
+    """The value of any node but an input."""
+    attrs, aten = node.attrs, torch.ops.aten
+    match family, operands:
+        case "constant", ():
+            return attrs[0]
+        case "size", (x,):
+            return x.shape[attrs[0]]
+        case "scalar", _:
+            return _PYTHON_TYPES[node.dtype](SCALAR_OPS[attrs[0]].evaluate(*operands))
+        case "require", (condition,):
+            if not condition:
+                raise RuntimeError(attrs[0])
+            return True
+        case "pointwise", _:
+            return _pointwise(node, device, *operands)
+        case "cast", (x,):
+            return x.to(node.dtype, copy=True)
+        case "set", (x,):
+            order, always = attrs
+            return x.clone() if order is None else _in_order(x, order, always)
+        case "full", (value, *sizes):
+            return torch.full(sizes, value, dtype=node.dtype, device=device)
+        case "iota", (length, start, step):
+            return _iota(length, start, step, node.dtype).to(device)
+        case "slice", (x, *bounds):
+            return _slice(x, attrs[0], bounds)
+        case "select", (x, position):
+            return x.select(attrs[0], position)
+        case "reshape", (x, *sizes):
+            return x.reshape(sizes)
+        case "expand", (x, *sizes):
+            return x.expand(sizes)
+        case "permute", (x,):
+            return x.permute(attrs[0])
+        case "squeeze", (x,):
+            if any(x.shape[axis] != 1 for axis in attrs[0]):
+                raise RuntimeError(f"axes {list(attrs[0])} of {list(x.shape)} must have size 1")
+            return x.squeeze(attrs[0])
+        case "unsqueeze", (x,):
+            for axis in sorted(attrs[0]):
+                x = x.unsqueeze(axis)
+            return x
+        case "pad", (x, value, *widths):
+            return aten.constant_pad_nd(x, widths, value)
+        case "cat", _:
+            return torch.cat(list(operands), attrs[0])
+        case "reduction", _:
+            return _reduction(node, *operands)
+        case "along", (x,):
+            return _along(node, x)
+        case "matmul", (a, b):
+            return torch.matmul(a, b)
+        case "matmul", (a, b, bias):
+            return torch.addmm(bias, a, b)
+        case "index", (x, *indices):
+            picked = aten.index(x, _subscript(attrs[0], indices, attrs[1]))
+            return picked if attrs[1] else picked.contiguous()
+        case "index_put", (x, values, *indices):
+            return aten.index_put(x, _subscript(attrs[0], indices, attrs[1]), values, attrs[2])
+        case "gather", (x, index):
+            return x.gather(attrs[0], index)
+        case "scatter", (x, values, index):
+            return (x.scatter_add if attrs[1] else x.scatter)(attrs[0], index, values)
+        case "slice_scatter", (x, values, *bounds):
+            return _slice_scatter(x, values, attrs[0], bounds)
+        case "call", _:
+            return attrs[0].function(*operands)
+        case "result", (results, *_):
+            return _in_order(results[attrs[0]], attrs[2], False)
+    raise NotImplementedError(f"the reference has no rule for `{node.op}`")

@@ -1,0 +1,214 @@
+"""Writes a fusion and its inputs as a script that uses only the public API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from concretize.graph.ir import Graph, Node
+from concretize.graph.ops import OPS
+from concretize.graph.pointwise import POINTWISE
+from concretize.graph.promotion import operand_type
+from concretize.walk.inputs import check_inputs, plain_inputs
+from fuser.reference.evaluate import node_values
+from fuser.reference.memory import blocks, unrepeated
+
+MAX_LISTED = 1024
+"""A larger tensor is filled at random, and an integer one within the range of its values."""
+_SPELLINGS = {
+    "trunc_div": 'div({}, rounding_mode="trunc")',
+    "gelu_tanh": 'gelu({}, approximate="tanh")',
+    "float": "cast({}, torch.float64)",
+}
+
+
+def _list(items: Sequence[Any]) -> str:
+    return f"[{', '.join(map(str, items))}]"
+
+
+def _by_axis(axes: Sequence[int], items: Sequence[str], absent: str) -> str:
+    present = dict(zip(axes, items))
+    return ", ".join(present.get(axis, absent) for axis in range(max(axes, default=-1) + 1))
+
+
+def _sliced(x: str, axes: Sequence[int], bounds: Sequence[str]) -> str:
+    parts = [":".join(bounds[3 * count : 3 * count + 3]) for count in range(len(axes))]
+    return f"{x}[{_by_axis(axes, parts, ':').replace('None', '') or '...'}]"
+
+
+def _slice_scatter(x: str, values: str, axes: Sequence[int], bounds: Sequence[str]) -> str:
+    """The public op takes one axis, so several nest."""
+    for count in reversed(range(len(axes))):
+        base = _sliced(x, axes[:count], bounds) if count else x
+        window = ", ".join(bounds[3 * count : 3 * count + 3])
+        values = f"ops.slice_scatter({base}, {values}, {axes[count]}, {window})"
+    return values if axes else f"ops.set(ops.expand({values}, {x}.shape))"
+
+
+def _set(x: str, order: Sequence[int] | None, always: bool) -> str:
+    if order is None:
+        return f"ops.set({x})"
+    back = [order.index(axis) for axis in range(len(order))]
+    if back == sorted(back):
+        dense = f"ops.contiguous({x})"
+    else:
+        dense = f"ops.permute(ops.contiguous(ops.permute({x}, {list(order)})), {back})"
+    return f"ops.set({dense})" if always else dense
+
+
+def _pointwise(node: Node, operands: Sequence[Node], args: Sequence[str]) -> str:
+    (dtype,) = node.attrs
+    if all(x.rank is None for x in operands) or operand_type(POINTWISE[node.op], operands) != dtype:
+        first = int(node.op == "where")
+        args = [*args[:first]] + [
+            f"ops.full([], {arg}, {dtype})" if x.rank is None else f"ops.cast({arg}, {dtype})"
+            for x, arg in zip(operands[first:], args[first:])
+        ]
+    return "ops." + _SPELLINGS.get(node.op, node.op + "({})").format(", ".join(args))
+
+
+def _expression(node: Node, operands: Sequence[Node], args: Sequence[str]) -> str:
+    attrs, listed = node.attrs, ", ".join(args)
+    match OPS[node.op].family, args:
+        case "scalar", _:
+            return "ops." + _SPELLINGS.get(attrs[0], attrs[0] + "({})").format(listed)
+        case "require", (condition,):
+            return f"{condition}  # must hold: {attrs[0]!r}"
+        case "pointwise", _:
+            return _pointwise(node, operands, args)
+        case "size" | "cast" | "permute", (x,):
+            return f"ops.{node.op}({x}, {attrs[0]})"
+        case "set", (x,):
+            return _set(x, *attrs)
+        case "full", (value, *sizes):
+            return f"ops.full({_list(sizes)}, {value}, {node.dtype})"
+        case "iota", _:
+            return f"ops.iota({listed}, {node.dtype})"
+        case "slice", (x, *bounds):
+            return _sliced(x, attrs[0], bounds)
+        case "select" | "gather", (x, index):
+            return f"ops.{node.op}({x}, {attrs[0]}, {index})"
+        case "reshape" | "expand", (x, *sizes):
+            return f"ops.{node.op}({x}, {_list(sizes)})"
+        case "squeeze", (x,):
+            return f"ops.squeeze({x}, {list(attrs[0])})"
+        case "unsqueeze", (x,):
+            return f"{x}[{_by_axis(attrs[0], ['None'] * len(attrs[0]), ':') or '...'}]"
+        case "pad", (x, value, *widths):
+            return f"ops.pad({x}, {_list(widths)}, {value})"
+        case "cat", _:
+            return f"ops.cat([{listed}], {attrs[0]})"
+        case "reduction" | "along", (x, *correction):
+            axes, *keepdim = attrs
+            if not axes and node.rank:  # to the public op, no axes means all of them
+                x, axes, keepdim = f"{x}[..., None]", (-1,), [False] * len(keepdim)
+                ending = "" if keepdim else "[..., 0]"
+            else:
+                ending = ""
+            rest = ", ".join(map(str, [list(axes), *correction, *keepdim]))
+            return f"ops.{node.op}({x}, {rest}){ending}"
+        case "matmul", (a, b, *bias):
+            return f"ops.addmm({bias[0]}, {a}, {b})" if bias else f"ops.matmul({a}, {b})"
+        case "index", (x, index) if not attrs[1] and operands[1].rank == 1:
+            return f"ops.index_select({x}, {attrs[0][0]}, {index})"
+        case "index", (x, index) if attrs == ((0,), False) and operands[0].rank == 2:
+            return f"ops.embedding({index}, {x})"
+        case "index", (x, *indices):
+            return f"ops.index({x}, [{_by_axis(attrs[0], indices, 'None')}])"
+        case "index_put", (x, values, *indices):
+            subscript = _by_axis(attrs[0], indices, "None")
+            return f"ops.index_put({x}, [{subscript}], {values}, accumulate={attrs[2]})"
+        case "scatter", (x, values, index):
+            return f"ops.scatter{'_add' * attrs[1]}({x}, {attrs[0]}, {index}, {values})"
+        case "slice_scatter", (x, values, *bounds):
+            return _slice_scatter(x, values, attrs[0], bounds)
+    raise NotImplementedError(f"`{node.op}` has no public spelling")
+
+
+def _definition(graph: Graph) -> tuple[list[str], dict[int, str]]:
+    """The body of the `with` block, and the name of each of its inputs by node."""
+    shapes = {spec.node: spec.shape for spec in graph.inputs}
+    names: list[str] = []
+    lines, inputs = [], {}
+    for position, node in enumerate(graph.nodes):
+        name = f"{'s' if node.rank is None else 't'}{position}"
+        if node.op == "constant":
+            name = repr(node.attrs[0])
+        elif node.op == "call":
+            lines.append(f"# The results of {node.attrs[0].name!r} are inputs here.")
+        elif node.op == "input" and node.rank is None:
+            lines.append(f"{name} = fd.define_scalar(dtype={node.dtype})")
+        elif node.op in ("input", "result"):
+            shape = list(shapes.get(position) or [-1] * (node.rank or 0))
+            lines.append(f"{name} = fd.define_tensor({shape}, dtype={node.dtype})")
+        else:
+            operands, args = [graph.nodes[a] for a in node.args], [names[a] for a in node.args]
+            lines.append(f"{name} = {_expression(node, operands, args)}")
+        names.append(name)
+        if node.op in ("input", "result"):
+            inputs[position] = name
+    for position in graph.outputs:
+        is_constant = graph.nodes[position].op == "constant"
+        value = f"fd.define_scalar({names[position]})" if is_constant else names[position]
+        lines.append(f"fd.add_output({value})")
+    for number, position, _ in graph.writes:
+        target = names[graph.inputs[number].node]
+        lines.append(f"fd.add_output({names[position]}, alias_input={target})")
+    return lines, inputs
+
+
+def _contents(x: torch.Tensor) -> str:
+    shape = list(x.shape)
+    if x.numel() <= MAX_LISTED and not x.is_meta:
+        values = x.flatten().tolist()
+        return f"torch.tensor({values}, dtype={x.dtype}).view({shape})"
+    if x.dtype.is_floating_point or x.dtype.is_complex:
+        return f"torch.randn({shape})"
+    low, high = (0, 0) if x.is_meta else (int(x.min()), int(x.max()))
+    return f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, {shape})"
+
+
+def _inputs(names: Sequence[str], inputs: Sequence[Any]) -> list[str]:
+    lines = [f"{n} = {x!r}" for n, x in zip(names, inputs) if not torch.is_tensor(x)]
+    for size, offsets in blocks(inputs):
+        device = inputs[min(offsets)].device
+        where = "" if device.type in ("cpu", "meta") else f', device="{device}"'
+        lines.append(f"memory = torch.zeros({size}, dtype=torch.uint8{where})")
+        for number, offset in sorted(offsets.items()):
+            name, x = names[number], inputs[number].detach()
+            geometry = f"{list(x.shape)}, {list(x.stride())}, {offset}"
+            lines.append(f"{name} = memory.view({x.dtype}).as_strided({geometry})")
+            part = ", ".join(":" if stride else ":1" for stride in x.stride())
+            lines.append(
+                f"{name}[{part if 0 in x.stride() else '...'}] = {_contents(unrepeated(x))}"
+            )
+    return lines
+
+
+def repro_script(graph: Graph, inputs: Sequence[Any]) -> str:
+    plain = plain_inputs(graph, inputs)
+    check_inputs(graph, plain)
+    body, names = _definition(graph)
+    values = {spec.node: x for spec, x in zip(graph.inputs, plain)}
+    if len(names) > len(values):
+        computed = zip(range(max(names) + 1), node_values(graph, plain))
+        values = {position: x for position, x in computed if position in names}
+    lines = [
+        f"# Written with torch {torch.__version__}.",
+        "from math import inf, nan",
+        "",
+        "import torch",
+        "",
+        "import fuser",
+        "",
+        "with fuser.FusionDefinition() as fd:",
+        *(f"    {line}" for line in ["ops = fd.ops", *body]),
+        "",
+        "torch.manual_seed(0)",
+        *_inputs(list(names.values()), [values[position] for position in names]),
+        f"inputs = {_list(list(names.values()))}",
+        "",
+        "fd.validate(inputs)",
+        "outputs = fd.execute(inputs)",
+    ]
+    return "\n".join([*lines, ""])

@@ -1,0 +1,148 @@
+"""Runs one program several times, through fuser and through eager, and compares everything."""
+
+import collections
+import random
+
+import torch
+
+import fuser
+from fuser.reference.memory import long_strides, sharing
+from fuser.reference.numerics import same
+from tests.fuzz.calls import Call
+from tests.fuzz.oracle import TooLarge, run_eager
+from tests.fuzz.program import Level
+
+
+class Disagreement(AssertionError):
+    """Its text ends with a script that reproduces the call."""
+
+
+def _compare(what, actual, eager, value, slack):
+    assert type(actual) is type(eager), f"{what} is {actual!r}, not {eager!r}"
+    if not torch.is_tensor(eager):
+        assert actual == eager, f"{what} is {actual}, not {eager}"
+        return
+    forms = [(x.dtype, x.shape) for x in (actual, eager)]
+    assert forms[0] == forms[1], f"{what} is {forms[0]}, not {forms[1]}"
+    right = same(actual, eager)
+    if slack is not None:
+        right |= ((actual.double() - eager.double()).abs() <= slack) | slack.isinf()
+    elif eager.is_floating_point() and value.level is Level.EXACT:
+        right &= (actual.signbit() == eager.signbit()) | eager.isnan()
+    if not right.all():
+        at = tuple((~right).nonzero()[0].tolist())
+        allowed = "" if slack is None else f" within {slack.expand(eager.shape)[at]:.3g}"
+        raise AssertionError(
+            f"{what} is wrong in {int((~right).sum())} of {right.numel()} elements: "
+            f"{list(at)} is {actual[at].item()}, not {eager[at].item()}{allowed}"
+        )
+
+
+def _twins(inputs):
+    """Copies of whole storages, so that a write into a gap shows too."""
+    storages = {}
+
+    def twin(x):
+        storage = x.untyped_storage()
+        if storage._cdata not in storages:
+            storages[storage._cdata] = storage.clone()
+        geometry = x.storage_offset(), x.shape, x.stride()
+        return torch.empty(0, dtype=x.dtype).set_(storages[storage._cdata], *geometry)
+
+    return [twin(x) if torch.is_tensor(x) else x for x in inputs]
+
+
+def _bytes(x):
+    return torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage())
+
+
+def check_success(program, execute, expected):
+    inputs, final = _twins(expected.inputs), _twins(expected.inputs)
+    versions = [getattr(x, "_version", None) for x in inputs]
+    outputs = execute(inputs)
+    eager = [expected.values[value.name] for value in program.outputs]
+    places, eager_places = sharing(inputs, outputs), sharing(expected.inputs, eager)
+    settled = expected.unsettled.isdisjoint(value.name for value in program.outputs)
+    for value, a, b, place, eager_place in zip(
+        program.outputs, outputs, eager, places, eager_places, strict=True
+    ):
+        what = f"output {value.name}"
+        if settled or "input" in place + eager_place:
+            assert place == eager_place, f"{what} {place}, but in eager it {eager_place}"
+        # A view of an input shows the writes, which are checked below.
+        _compare(what, a, a if "input" in place else b, value, expected.slacks.get(value.name))
+        if torch.is_tensor(a) and value.name not in expected.unsettled:
+            assert (a.shape, long_strides(a)) == (b.shape, long_strides(b)), (
+                f"{what} of shape {list(a.shape)} has strides {a.stride()}, not {b.stride()}"
+            )
+    for target, value in program.writes.items():
+        number, slack = program.inputs.index(target), expected.slacks.get(value.name)
+        _compare(f"input {target.name}", inputs[number], expected.values[value.name], value, slack)
+        assert inputs[number]._version > versions[number], f"{target.name} kept its version"
+    for number in map(program.inputs.index, program.writes):
+        bits = getattr(torch, f"int{8 * inputs[number].itemsize}")
+        final[number].view(bits).copy_(inputs[number].view(bits))
+    for value, a, b in zip(program.inputs, inputs, final):
+        if torch.is_tensor(a):
+            assert torch.equal(_bytes(a), _bytes(b)), f"memory around {value.name} was changed"
+
+
+def check_failure(fd, inputs, error):
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    try:
+        fd.execute(_twins(inputs))
+    except fuser.FuserError as raised:
+        if isinstance(raised, kind) and "internal error" not in str(raised):
+            return
+        raise AssertionError(f"raised {raised!r}, but eager raises {error!r}") from raised
+    raise AssertionError(f"raised nothing, but eager raises {error!r}")
+
+
+def calls(program, seed, large):
+    """Eager's runs. The second has the first one's styles, and the third changes one or two."""
+    source = random.Random(seed)
+    names = [value.name for value in program.inputs]
+    styles = {name: source.getrandbits(32) for name in names}
+    scales = [source.choice(("small", "small", "vectors")), "vectors", "small"]
+    if source.random() < large:
+        scales[1] = "threads"
+    if source.random() < 0.5:
+        scales.append("degenerate")
+    for number, scale in enumerate(scales):
+        if number == 2:
+            styles |= {source.choice(names): source.getrandbits(32) for _ in range(2)}
+        try:
+            yield run_eager(program, Call(scale, styles, source.getrandbits(32), program.writes))
+        except TooLarge:
+            continue
+
+
+def check(program, seed, large=0.05):
+    """Gives counts of what the calls did. A share `large` of programs gets one large call."""
+    counts, keys, earlier = collections.Counter(), set(), None
+    fd = program.define()
+    for number, expected in enumerate(calls(program, seed, large)):
+        used, inputs = fd, expected.inputs
+        try:
+            if expected.failure:
+                step, error = expected.failure
+                if earlier and not step.reads_data_to_fail:  # a cached plan must refuse the call
+                    inputs = inputs + earlier[len(inputs) :]
+                else:
+                    used = program.ending_at(step).define()
+                check_failure(used, inputs, error)
+                counts["errors"] += 1
+                continue
+            key, before = fd.concretize(inputs).key, fuser.stats().concretizations
+            check_success(program, fd.execute, expected)
+            built = fuser.stats().concretizations - before
+            assert built == (key not in keys), f"{built} plans were built for the key\n{key}"
+            counts["new plans" if built else "reused plans"] += 1
+            keys.add(key)
+            earlier = inputs
+        except Exception as error:
+            raise Disagreement(
+                f"call {number}: {type(error).__name__}: {error}\n\n"
+                f"{program}\n\n{used.repro_script(inputs)}"
+            ) from error
+    return counts
