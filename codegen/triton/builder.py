@@ -39,6 +39,11 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         if not condition.data.all():
             raise FailedAssertError(message)
 
+    def binary_op(self, left: Any, right: Any, op: Any) -> Any:
+        """Triton gives a comparison its operands' type, and a splat would convert it to that."""
+        result = super().binary_op(left, right, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
     def cast_impl(self, source: Any, type: Any) -> Any:
         """Rounds to bfloat16 to nearest even, where Triton truncates."""
         if type.scalar.is_bf16():

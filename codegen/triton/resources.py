@@ -35,16 +35,18 @@ def _number(pattern: str, text: str) -> int:
     return int(found[1])
 
 
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def _of_cubin(binary: bytes) -> Resources:
     from triton import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary)
         file.flush()
-        usage = subprocess.check_output(
-            [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True
-        )
-        sass = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+        usage = _output(knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name)
+        sass = _output(knobs.nvidia.nvdisasm.path, "-c", file.name)
 
     def widest(opcode: str) -> int:
         accesses = [found.split(".") for found in re.findall(rf"\b{opcode}(\.[\w.]+)", sass)]

@@ -84,7 +84,7 @@ class Schedule:
     @property
     def max_splits(self) -> int:
         """The partial results of one program's outputs must fit in a tile."""
-        return min(1024, 32 * self.threads // self.groups[0].block)
+        return min(1024, MAX_PER_THREAD * self.threads // self.groups[0].block)
 
 
 class Bucket(NamedTuple):
