@@ -88,6 +88,10 @@ class FormatError(FuserError, ValueError):
     """A stored file is damaged, too large or of another version, or a value cannot be stored."""
 
 
+class MismatchError(FuserError, AssertionError):
+    """`validate` found that a fusion differs from eager."""
+
+
 def located(message: str, source: Source, *details: str) -> str:
     """An error's text: what went wrong, the user's line, then one line for each detail."""
     return "\n  ".join([message, str(source), *details])
