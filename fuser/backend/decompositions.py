@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fuser.aten import LOWERINGS
+from fuser.aten.matrices import is_library_call
 from fuser.backend import private
-from fuser.backend.nodes import is_library_call
 
 _BEYOND_CORE = (
     *("_native_batch_norm_legit", "_native_batch_norm_legit_functional", "native_batch_norm"),

@@ -16,10 +16,6 @@ from fuser.backend import private
 
 NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
-_LIBRARY = re.compile(
-    r"aten\.(_?(add|badd|scaled_|int_|grouped_)?b?m[mv](_v2|_activation)?|v?dot"
-    r"|\w*(convolution|conv_|scaled_dot_product|_attention_(forward|backward))\w*)\."
-)
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 
@@ -44,11 +40,6 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.ndim <= MAX_RANK
         and not (tensor.is_nested or private.is_lazy(tensor))
     )
-
-
-def is_library_call(target: Any) -> bool:
-    """Matmul, convolution or attention, forward or backward."""
-    return bool(_LIBRARY.match(str(target)))
 
 
 def picks(node: Node) -> list[tuple[Node, int]]:

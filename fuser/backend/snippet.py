@@ -1,6 +1,7 @@
 """Generated Python functions, kept with what is needed to make them again."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from torch.fx import Node
 
 from fuser.backend import private
+
+_CALLEE = "call_"
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,10 @@ class Snippet:
     label: str
 
     def define(self, **more: Any) -> Callable[..., Any]:
-        namespace = {name: private.fastest(value) for name, value in self.constants.items()} | more
+        namespace = {
+            name: private.fastest(value) if name.startswith(_CALLEE) else value
+            for name, value in self.constants.items()
+        } | more
         exec(compile(self.source, f"<fuser: {self.label}>", "exec"), namespace)
         namespace["run"].snippet = self
         function: Callable[..., Any] = namespace["run"]
@@ -33,7 +39,7 @@ class Printer:
         self.constants: dict[str, Any] = {}
 
     def constant(self, value: Any, stem: str = "constant") -> str:
-        name = f"{stem if stem.isidentifier() else 'constant'}_{len(self.constants)}_"
+        name = f"{stem}_{len(self.constants)}"
         self.constants[name] = value
         return name
 
@@ -54,7 +60,9 @@ class Printer:
         return repr(value) if plain else self.constant(value)
 
     def call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        function = self.constant(target, getattr(target, "__name__", "").partition(".")[0])
+        function = self.constant(
+            target, _CALLEE + re.sub(r"\W", "_", getattr(target, "__name__", ""))
+        )
         texts = [self.argument(value) for value in args]
         if kwargs:  # some of ATen's names, such as `from`, are Python's keywords
             texts.append(f"**{self.argument(dict(kwargs))}")

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from concretize.errors import DefinitionError
 from fuser.aten import Unsupported
+from fuser.aten.matrices import is_library_call
 from fuser.backend import private
 from fuser.backend.fusion import Fusion
 from fuser.backend.mutation import written
@@ -23,7 +24,6 @@ from fuser.backend.nodes import (
     NUMBERS,
     escaping,
     example,
-    is_library_call,
     is_plain,
     picks,
     source_of,
@@ -68,6 +68,8 @@ class _Splitter:
         self._name = name
         self._input_names = input_names
         self._escaping = escaping(module.graph)
+        self._unsized: set[Node] = set()
+        """Tensors whose real size may differ from the traced one."""
         self._done: set[Node] = set()
         self._open: dict[torch.device, Fusion] = {}
         self._origins: dict[sympy.Expr, list[tuple[Node, int | None]]] = defaultdict(list)
@@ -79,6 +81,9 @@ class _Splitter:
     def visit(self, node: Node) -> None:
         if node in self._done or node.op == "output":
             return
+        scatters = str(node.target).endswith("_scatter.default")
+        if private.is_whole_storage(node) or (scatters and node.args[0] in self._unsized):
+            self._unsized.add(node)
         if node.op == "placeholder":
             self._note_origins(node)
         elif node.op == "get_attr":
@@ -151,6 +156,8 @@ class _Splitter:
     def _fusion_for(self, node: Node) -> Fusion:
         if not private.is_op(node.target):
             raise Unsupported("it is not an ATen op")
+        if not self._unsized.isdisjoint(node.all_input_nodes):
+            raise Unsupported("it works on the memory of inputs that overlap")
         model = example(node)
         if isinstance(model, list | tuple) and len(picks(node)) < len(node.users):
             raise Unsupported("its results are used as a list")
@@ -205,7 +212,7 @@ class _Splitter:
         if isinstance(model, torch.SymInt):
             self._origins[private.expression(model)].append((node, None))
         elif isinstance(model, torch.Tensor) and is_plain(model) and node.op == "placeholder":
-            for axis, size in enumerate(model.shape):
+            for axis, size in enumerate(() if node in self._unsized else model.shape):
                 if isinstance(size, torch.SymInt):
                     self._origins[private.expression(size)].append((node, axis))
 

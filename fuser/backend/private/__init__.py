@@ -2,6 +2,7 @@
 the reason is logged and torch's stock behaviour stays."""
 
 from fuser.backend.private.autograd import (
+    is_whole_storage,
     name_placeholders,
     outputs_aliasing_inputs,
     through_autograd,
@@ -37,6 +38,7 @@ __all__ = [
     "is_op",
     "is_simple",
     "is_view",
+    "is_whole_storage",
     "literal",
     "name_placeholders",
     "outputs_aliasing_inputs",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch import config as autograd_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -17,6 +18,11 @@ from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, tra
 def _input_number(node: Node) -> int | None:
     origin = node.meta.get("desc")
     return getattr(origin, "idx", None) if type(origin).__name__ == "PlainAOTInput" else None
+
+
+def is_whole_storage(node: Node) -> bool:
+    """Whether this input stands in for several that overlap. No guard covers its size."""
+    return type(node.meta.get("desc")).__name__ in ("SyntheticBaseAOTInput", "ViewBaseAOTInput")
 
 
 def name_placeholders(module: GraphModule, names: Sequence[str]) -> dict[Node, str]:
@@ -39,15 +45,16 @@ def outputs_aliasing_inputs() -> set[int]:
     return {n for n, kind in enumerate(kinds, first) if kind in ("is_input", "alias_of_input")}
 
 
-def _writes_if_bare(module: GraphModule, given: Sequence[Any]) -> tuple[int, ...] | None:
-    """The inputs that an inference graph writes, if its wrappers need only count those writes."""
+def _needs_no_wrappers(module: GraphModule, given: Sequence[Any]) -> bool:
+    """Whether this inference graph takes and returns just what Dynamo's does, and runs as well in
+    the grad mode that Dynamo has guarded on."""
     metadata = _metadata()
     if metadata is None or torch._C._is_any_autocast_enabled():
-        return None
+        return False
     tensors = [x for x in given if isinstance(x, torch.Tensor)]
     numbers = [_input_number(node) for node in module.graph.find_nodes(op="placeholder")]
     tracked = any(x.requires_grad for x in tensors)
-    bare = (
+    return (
         numbers == list(range(len(given)))
         and len(module.graph.output_node().args[0]) == len(metadata.output_info)  # type: ignore[arg-type]
         and all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)
@@ -55,20 +62,6 @@ def _writes_if_bare(module: GraphModule, given: Sequence[Any]) -> tuple[int, ...
         and not (metadata.tokens or metadata.num_mutated_inp_runtime_indices)
         and metadata.grad_enabled_mutation is None
     )
-    return tuple(metadata.mutated_graph_handled_indices_seen_by_autograd) if bare else None
-
-
-def _bare(compiled: Compiled) -> Callable[..., Any]:
-    run, writes = compiled.run, compiled.writes_if_bare
-
-    def reading(*arguments: Any) -> Any:
-        return run([*arguments])
-
-    def writing(*arguments: Any) -> Any:
-        torch._C._increment_version([arguments[number] for number in writes or ()])
-        return run([*arguments])
-
-    return writing if writes else reading
 
 
 def through_autograd(
@@ -94,12 +87,14 @@ def through_autograd(
     def compiler(stage: str) -> Any:
         def compile_aten(aten_module: GraphModule, inputs: Sequence[Any]) -> Compiled:
             program = build(aten_module, stage == "backward")
-            writes = _writes_if_bare(aten_module, example_inputs) if stage == "inference" else None
-            return Compiled(program, stage == "backward", writes)
+            bare = stage == "inference" and _needs_no_wrappers(aten_module, example_inputs)
+            return Compiled(program, stage == "backward", bare)
 
         return cacheable(compile_aten) if cache_tag else compile_aten
 
-    with trace_cache(cache_tag) as linked:
+    # No saved tensor is overwritten, so a backward pass may run twice.
+    settings: Any = autograd_config
+    with settings.patch(donated_buffer=False), trace_cache(cache_tag) as linked:
         wrapped = aot_module_simplified(
             module,
             example_inputs,
@@ -110,6 +105,7 @@ def through_autograd(
             partition_fn=min_cut_rematerialization_partition if recompute else default_partition,
             keep_inference_input_mutations=True,
         )
-    if len(linked) == 1 and linked[0].writes_if_bare is not None and is_last:
-        return _bare(linked[0])
+    if len(linked) == 1 and linked[0].bare and is_last:
+        run = linked[0].run
+        return lambda *arguments: run([*arguments])
     return wrapped

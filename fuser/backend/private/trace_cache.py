@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import reduce
 from types import FunctionType
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
 from torch._inductor.output_code import OutputCode
 from torch._ops import OpOverload
+from torch.fx.experimental import symbolic_shapes
 
 log = logging.getLogger("fuser.backend")
 
@@ -44,16 +46,14 @@ class _Pickler(pickle.Pickler):
 class Compiled(OutputCode):
     """A program, in the form that AOTAutograd runs and saves."""
 
-    _boxed_call = True
-
-    def __init__(
-        self, program: Linkable, backward: bool, writes_if_bare: tuple[int, ...] | None
-    ) -> None:
+    def __init__(self, program: Linkable, backward: bool, bare: bool) -> None:
         super().__init__()
+        self._boxed_call = True  # on the instance, since wrappers copy its attributes
         self._time_taken_ns = 0
         self.program: Linkable | bytes = program
         self.backward = backward
-        self.writes_if_bare = writes_if_bare
+        self.bare = bare
+        """Whether it may be called without AOTAutograd's wrappers."""
         self.run: Any = None
         self.post_compile()
 
@@ -90,6 +90,21 @@ def cacheable(compiler: Callable[..., Compiled]) -> Any:
 
 
 @contextmanager
+def _guards_without_branches() -> Iterator[None]:
+    """A hit evaluates the entry's guards on symbolic ints. With Python's own `min` and `max`, that
+    would add a guard for each branch of each slice."""
+    names: dict[str, Any] = symbolic_shapes.SYMPY_INTERP
+    before = dict(names)
+    names["min"] = lambda *numbers: reduce(torch.sym_min, numbers)
+    names["max"] = lambda *numbers: reduce(torch.sym_max, numbers)
+    try:
+        yield
+    finally:
+        del names["min"], names["max"]
+        names.update(before)
+
+
+@contextmanager
 def trace_cache(tag: str | None) -> Iterator[list[Compiled]]:
     """Gives the list of the programs that are built or loaded meanwhile."""
     linked: list[Compiled] = []
@@ -104,4 +119,5 @@ def trace_cache(tag: str | None) -> Iterator[list[Compiled]]:
             both = f"{compiler_settings.cache_key_tag} fuser {tag}"
             stack.enter_context(compiler_settings.patch(cache_key_tag=both))
             stack.enter_context(settings.patch(_SETTINGS))
+            stack.enter_context(_guards_without_branches())
         yield linked

@@ -1,0 +1,77 @@
+"""Small configurations of real models. `scripts/check_models.py` runs the pretrained ones."""
+
+import pytest
+import torch
+import transformers as hf
+from torch.testing import assert_close
+
+import fuser
+from fuser.demo.transformer import run_transformer
+from tests.fuser.backend.oracle import fallbacks, graphs_traced
+
+WORDS = 97
+TOKENS = {"vocab_size": WORDS, "bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
+
+
+def gpt2():
+    return hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=32, n_head=2, **TOKENS))
+
+
+def llama():
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 48}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**heads, **sizes, **TOKENS, initializer_range=0.2))
+
+
+def t5():
+    sizes = {"num_layers": 1, "d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 2}
+    return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, **TOKENS, decoder_start_token_id=0))
+
+
+def distilbert():
+    sizes = {"n_layers": 1, "dim": 32, "hidden_dim": 48, "n_heads": 2}
+    return hf.DistilBertForMaskedLM(hf.DistilBertConfig(**sizes, **TOKENS))
+
+
+@pytest.mark.parametrize("make", [gpt2, llama, t5, distilbert])
+def test_outputs_and_gradients_match_eager_over_changing_sizes(make):
+    model = make().eval()
+    compiled = torch.compile(model, backend="fuser", dynamic=True)
+
+    def step(forward, tokens):
+        mask = torch.ones_like(tokens)
+        mask[0, -2:] = 0
+        output = forward(input_ids=tokens, attention_mask=mask, labels=tokens)
+        return output.logits, torch.autograd.grad(output.loss, list(model.parameters()))
+
+    traced = []
+    for shape in [(3, 7), (5, 11), (2, 19)]:
+        tokens = torch.randint(2, WORDS, shape)
+        expected = step(model, tokens)
+        assert_close(step(compiled, tokens), expected)
+        traced.append(graphs_traced())
+    assert traced[0] == traced[-1]
+    assert not fallbacks()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_greedy_generation_gives_eagers_tokens_and_stops_compiling(cache):
+    model, prompt = llama().eval(), torch.randint(2, WORDS, (1, 5))
+    settings = {"max_new_tokens": 64, "do_sample": False, "cache_implementation": cache}
+    expected = model.generate(prompt, **settings, disable_compile=True)
+    model.forward = torch.compile(model.forward, backend="fuser")
+    compiled_so_far = []
+
+    def note(tokens, scores):
+        compiled_so_far.append(fuser.stats().kernels_compiled + fuser.stats().disk_hits)
+        return scores
+
+    tokens = model.generate(prompt, **settings, disable_compile=True, logits_processor=[note])
+    assert tokens.tolist() == expected.tolist()
+    assert 0 < compiled_so_far[3] == compiled_so_far[-1]
+    assert not fallbacks()
+
+
+def test_the_demo_checks_its_transformer():
+    assert run_transformer().row_count >= 3
+    assert not fallbacks()

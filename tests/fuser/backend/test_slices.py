@@ -1,0 +1,67 @@
+"""Moving a slice's bounds does not make Dynamo trace again for each branch."""
+
+import itertools
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.fuser.backend.oracle import assert_matches, fallbacks, graphs_traced
+
+BOUNDS = list(
+    itertools.product((2, 0, 1, 7, 8, 20, -1, -3, -8, -20), (5, 0, 1, 3, 8, 9, 20, -1, -2, -7, -20))
+)
+
+
+def window(x, a, b):
+    return x[:, a:b].softmax(-1)
+
+
+@pytest.mark.parametrize(("dynamic", "tracked"), [(None, False), (None, True), (True, False)])
+def test_a_sweep_of_bounds_takes_few_graphs(dynamic, tracked):
+    compiled = torch.compile(window, backend="fuser", dynamic=dynamic)
+    for number, (a, b) in enumerate(BOUNDS):
+        x = torch.randn(3 + number // 50, 8, requires_grad=tracked)
+        assert_matches(compiled, window, x, a, b)
+    assert graphs_traced() <= 5
+    assert not fallbacks()
+
+
+def test_a_slice_of_length_one_broadcasts():
+    def shifted(x, y, a, b):
+        return x[a:b] + y
+
+    compiled = torch.compile(shifted, backend="fuser", dynamic=True)
+    x, y = torch.randn(9, requires_grad=True), torch.randn(3, requires_grad=True)
+    for a, b in [(2, 5), (4, 5), (-4, -1), (-1, 50)]:
+        assert_matches(compiled, shifted, x, y, a, b)
+
+
+def test_a_call_is_given_the_length_of_a_slice():
+    def ordered(x, a, b):
+        return x[:, a:b].sort(-1).values + 1
+
+    compiled = torch.compile(ordered, backend="fuser", dynamic=True)
+    for a, b in [(2, 5), (-5, -1), (3, 4), (5, 2), (-20, 20), (1, 50)]:
+        assert_matches(compiled, ordered, torch.randn(3, 8), a, b)
+
+
+def test_slices_of_slices_match_eager():
+    def nested(x, a, b):
+        return x[a:b][1:][: b - a - 2] * 2
+
+    compiled = torch.compile(nested, backend="fuser", dynamic=True)
+    for a, b in [(2, 9), (3, 11), (-9, -2)]:
+        assert_matches(compiled, nested, torch.randn(12), a, b)
+
+
+def test_other_backends_still_guard_on_each_branch():
+    def count(backend):
+        torch.compiler.reset()
+        counters.clear()
+        compiled = torch.compile(window, backend=backend, dynamic=True)
+        for a, b in [(2, 5), (-6, 5), (2, -3), (-6, -3)]:
+            compiled(torch.randn(3, 8), a, b)
+        return graphs_traced()
+
+    assert [count("fuser"), count("eager")] == [1, 4]

@@ -1,0 +1,62 @@
+"""Programs wait in AOTAutogradCache. Resetting Dynamo stands for a new process."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import fuser
+from fuser.backend import compiler
+from tests.fuser.backend.oracle import assert_matches, check, fallbacks, graphs_traced
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+
+def restart():
+    torch.compiler.reset()
+    fuser.reset()
+
+
+def hits():
+    return counters["aot_autograd"]["autograd_cache_hit"]
+
+
+def ranked(x, a, b):
+    return (x[:, a:b] * torch.tensor([2.0])).sort(-1).values.softmax(-1)
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_second_start_traces_neither_pass(tracked, monkeypatch):
+    x = torch.randn(4, 9, requires_grad=tracked)
+    check(ranked, x, 2, -3, dynamic=True)
+    counted = fallbacks()
+    restart()
+    monkeypatch.setattr(compiler, "build_program", None)
+    compiled = check(ranked, x, -8, 6, dynamic=True)
+    assert (hits(), fallbacks()) == (1, counted)
+    assert_matches(compiled, ranked, x, 1, -2)
+    assert graphs_traced() == 2  # a hit guards on no branch of the slice either
+
+
+def test_another_version_of_fuser_misses(monkeypatch):
+    check(ranked, torch.randn(4, 9), 2, 6)
+    restart()
+    monkeypatch.setattr(compiler, "_code_version", lambda: "another")
+    check(ranked, torch.randn(4, 9), 2, 6)
+    assert hits() == 0
+
+
+def test_the_cache_can_be_turned_off(tmp_path):
+    check(ranked, torch.randn(4, 9), 2, 6, options={"cache_traces": False})
+    assert not (tmp_path / "aotautograd").exists()
+
+
+def test_an_entry_cut_short_is_traced_again(tmp_path):
+    check(ranked, torch.randn(4, 9), 2, 6)
+    (entry,) = (path for path in (tmp_path / "aotautograd").rglob("*") if path.is_file())
+    entry.write_bytes(entry.read_bytes()[: entry.stat().st_size // 2])
+    restart()
+    check(ranked, torch.randn(4, 9), 2, 6)
+    assert hits() == 0
