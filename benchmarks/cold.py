@@ -1,0 +1,104 @@
+"""Measurements that need a new process and empty caches. Run as a module, this is that process."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+
+FIRST_RESULT_WORKLOADS = ("window_softmax", "rope", "shifted_cross_entropy")
+_STREAM_LENGTH = 1000
+
+
+def in_new_process(folder, *arguments):
+    caches = {
+        "TORCHINDUCTOR_CACHE_DIR": "inductor",
+        "FUSER_CACHE_DIR": "fuser",
+        "TRITON_CACHE_DIR": "triton",
+    }
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("FUSER_")}
+    environment |= {name: os.path.join(folder, sub) for name, sub in caches.items()}
+    command = [sys.executable, "-m", "benchmarks.cold", *arguments]
+    root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    done = subprocess.run(
+        command, env=environment | {"TMPDIR": folder}, cwd=root, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def from_cold(*arguments, runs=1):
+    """The results of processes that run one after another, the first with empty caches."""
+    with tempfile.TemporaryDirectory() as folder:
+        return [in_new_process(folder, *arguments) for _ in range(runs)]
+
+
+def _finished(result):
+    leaves = result if isinstance(result, tuple) else (result,)
+    return leaves[0].cpu()
+
+
+def _first_result(contender, device, name):
+    """Counts from just after `import torch`, so each contender pays for its own imports."""
+    import torch
+
+    from benchmarks.workloads import SCALES, WORKLOADS
+
+    function, make = WORKLOADS[name]
+    args = [a.to(device) if torch.is_tensor(a) else a for a in make(SCALES["medium"], 0)]
+    start = time.perf_counter()
+    from benchmarks.contenders import prepare
+
+    result = _finished(prepare(contender, function)(*args))
+    seconds = time.perf_counter() - start
+    torch.testing.assert_close(result, _finished(function(*args)))
+    return seconds
+
+
+def _first_logits(contender, device):
+    import torch
+
+    from benchmarks.models import compiled, distilgpt2, prefill, tokens
+
+    model, ids = distilgpt2(device), tokens(2, 32, device)
+    expected = _finished(prefill(model, ids))
+    start = time.perf_counter()
+    result = _finished(prefill(compiled(model, contender), ids))
+    seconds = time.perf_counter() - start
+    torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-3)
+    return seconds
+
+
+def _stream(contender, device):
+    """A sliding window whose shape and bounds change on every call, compiles included."""
+    import torch
+
+    from benchmarks.contenders import prepare
+    from benchmarks.measure import synchronize
+    from benchmarks.workloads import window_softmax
+
+    run, draw, times = prepare(contender, window_softmax), random.Random(0), []
+    for _ in range(_STREAM_LENGTH):
+        columns = draw.randint(64, 1024)
+        x = torch.randn(draw.randint(1, 64), columns, device=device)
+        start = draw.choice([0, draw.randint(1, 20), -draw.randint(40, 60)])
+        stop = draw.choice([columns, columns - draw.randint(1, 20), -draw.randint(1, 20)])
+        began = time.perf_counter()
+        result = run(x, start, stop)
+        synchronize()
+        times.append(time.perf_counter() - began)
+        torch.testing.assert_close(result, window_softmax(x, start, stop))
+    times.sort()
+    return {
+        "total": sum(times),
+        "p50": times[len(times) // 2],
+        "p99": times[len(times) * 99 // 100],
+    }
+
+
+if __name__ == "__main__":
+    measure = {"first_result": _first_result, "first_logits": _first_logits, "stream": _stream}
+    print(json.dumps(measure[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,102 @@
+"""Whole models: prefill, one decode step, and one training step."""
+
+import copy
+from functools import partial
+
+import torch
+
+from benchmarks.measure import take_turns
+
+BACKENDS = {"eager": None, "inductor": "inductor", "fuser": "fuser", "aot_eager": "aot_eager"}
+_COMPARED = ("eager", "inductor", "fuser")
+
+
+def distilgpt2(device):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).eval()
+
+
+def _small_llama(device):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=1000,
+        hidden_size=256,
+        intermediate_size=688,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+    )
+    return LlamaForCausalLM(config).to(device).eval()
+
+
+def compiled(model, contender):
+    backend = BACKENDS[contender]
+    return torch.compile(model, backend=backend, dynamic=True) if backend else model
+
+
+def tokens(batch, length, device):
+    return torch.randint(1000, (batch, length), generator=torch.Generator().manual_seed(0)).to(
+        device
+    )
+
+
+def prefill(model, ids):
+    with torch.no_grad():
+        return model(input_ids=ids, use_cache=False).logits
+
+
+def _train(model, ids):
+    """Forward and backward, without dropout, so that the gradients can be compared."""
+    loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    return torch.autograd.grad(loss, list(model.parameters()))[1]
+
+
+def _decode_step(model, device):
+    """One token after a prompt of 64. Each call starts again from the same cache."""
+    with torch.no_grad():
+        prompt = model(input_ids=tokens(1, 64, device), use_cache=True).past_key_values
+
+    def step(runner, ids):
+        cache = copy.copy(prompt)
+        cache.layers = [copy.copy(layer) for layer in prompt.layers]
+        with torch.no_grad():
+            return runner(input_ids=ids, past_key_values=cache, use_cache=True).logits
+
+    return step
+
+
+def _compare(model, step, ids, seconds):
+    torch.compiler.reset()
+    calls = {name: partial(step, compiled(model, name), ids) for name in _COMPARED}
+    expected = calls["eager"]()
+    for call in calls.values():
+        torch.testing.assert_close(
+            call(), expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max())
+        )
+    # Each backend's graph stays in Dynamo's cache for this code; the latest used is tried first.
+    return take_turns(calls, seconds)
+
+
+def llama_decode(device):
+    model = _small_llama(device)
+    return _compare(model, _decode_step(model, device), tokens(1, 1, device), 3)
+
+
+def llama_prefill(device):
+    return _compare(_small_llama(device), prefill, tokens(2, 96, device), 3)
+
+
+def distilgpt2_prefill(device):
+    return _compare(distilgpt2(device), prefill, tokens(2, 96, device), 10)
+
+
+def distilgpt2_training_step(device):
+    return _compare(distilgpt2(device), _train, tokens(2, 48, device), 15)
+
+
+MODELS = {
+    measure.__name__: measure
+    for measure in (llama_decode, llama_prefill, distilgpt2_prefill, distilgpt2_training_step)
+}

@@ -1,0 +1,121 @@
+"""The results as Markdown tables and as a plot."""
+
+from statistics import geometric_mean
+
+_TITLES = {
+    "eager": "eager",
+    "inductor": "Inductor, dynamic",
+    "inductor_static": "Inductor, static",
+    "fuser": "fuser backend",
+    "fuser_jit": "`fuser.jit`",
+    "aot_eager": "`aot_eager`",
+}
+
+
+def _time(seconds):
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}" if seconds * scale < 999.5 else f"1000 {unit}"
+
+
+def _table(title, header, rows):
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return f"### {title}\n\n" + "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def _ratios(rows, slower, faster):
+    return [row["seconds"][slower] / row["seconds"][faster] for row in rows]
+
+
+def _workloads(title, rows):
+    names = list(rows[0]["seconds"])
+    pairs = [("inductor", "fuser"), ("eager", "fuser_jit")]
+    header = [
+        "workload",
+        *map(_TITLES.get, names),
+        "backend over Inductor",
+        "jit over eager",
+        "jit's share of copy",
+    ]
+    lines = [
+        [
+            row["workload"],
+            *(_time(row["seconds"][name]) for name in names),
+            *(f"{_ratios([row], *pair)[0]:.2f}x" for pair in pairs),
+            f"{row['copy_seconds'] / row['seconds']['fuser_jit']:.0%}",
+        ]
+        for row in rows
+    ]
+    for label, summary in (("**geometric mean**", geometric_mean), ("**least**", min)):
+        cells = [f"**{summary(_ratios(rows, *pair)):.2f}x**" for pair in pairs]
+        lines.append([label, *[""] * len(names), *cells, ""])
+    return _table(title, header, lines)
+
+
+def _by_contender(title, first_column, rows):
+    names = [name for name in _TITLES if any(name in times for times in rows.values())]
+    lines = [[label, *(_time(t[n]) if n in t else "" for n in names)] for label, t in rows.items()]
+    return _table(title, [first_column, *map(_TITLES.get, names)], lines)
+
+
+def _calls(calls):
+    shapes, key = calls["new_shapes"], calls["new_key"]
+    rows = {"2x60 sliced softmax": calls["tiny_softmax"]}
+    rows |= {
+        f"a {kind} shape": {n: t[kind] for n, t in shapes.items()} for kind in ("new", "repeated")
+    }
+    note = (
+        f"A new key whose kernel exists, in a fusion of {key['ops']} ops: {_time(key['seconds'])}."
+    )
+    return _by_contender("Single calls", "call", rows) + "\n\n" + note
+
+
+def markdown(results):
+    parts = [", ".join(f"{name}: {value}" for name, value in results["machine"].items()) + "."]
+    parts += [
+        _workloads(f"Workloads, {scale}", rows)
+        for scale, rows in results.get("workloads", {}).items()
+    ]
+    if "calls" in results:
+        parts.append(_calls(results["calls"]))
+    if "models" in results:
+        parts.append(_by_contender("Models", "step", results["models"]))
+    if "first" in results:
+        parts.append(_by_contender("Time to the first result", "program", results["first"]))
+    if "stream" in results:
+        stream = results["stream"]
+        rows = {what: {n: t[what] for n, t in stream.items()} for what in ("total", "p50", "p99")}
+        parts.append(_by_contender("1,000 changing shapes, from cold", "time", rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def plot(results, path):
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot, ticker
+
+    scales = results["workloads"]
+    figure, axes = pyplot.subplots(
+        1, len(scales), figsize=(3 * len(scales) + 3, 6), sharey=True, squeeze=False
+    )
+    styles = {"inductor": "C1x", "inductor_static": "C3+", "fuser": "C0o", "fuser_jit": "C2D"}
+    for axis, (scale, rows) in zip(axes[0], scales.items()):
+        labels = [row["workload"] for row in rows]
+        for name, style in styles.items():
+            axis.plot(
+                _ratios(rows, "eager", name),
+                labels,
+                style,
+                markersize=5,
+                label=_TITLES[name].strip("`"),
+            )
+        axis.axvline(1, color="grey", linewidth=1)
+        axis.set(xscale="log", title=scale, xlabel="speed over eager")
+        axis.xaxis.set_major_locator(ticker.LogLocator(base=2))
+        axis.xaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+        axis.xaxis.set_minor_locator(ticker.NullLocator())
+        axis.grid(alpha=0.3)
+    axes[0][0].invert_yaxis()
+    figure.legend(*axes[0][0].get_legend_handles_labels(), loc="upper center", ncols=len(styles))
+    figure.tight_layout(rect=(0, 0, 1, 0.95))
+    figure.savefig(path, dpi=90)
