@@ -48,8 +48,12 @@ class FuserError(Exception):
     """The base of every error that fuser raises."""
 
 
-class DefinitionError(FuserError, RuntimeError, TypeError):
+class DefinitionError(FuserError, RuntimeError, TypeError, ValueError):
     """An op was given operands that it cannot take, whatever their sizes."""
+
+
+class IndexTypeError(DefinitionError, IndexError):
+    """A tensor that holds no integers was used as an index."""
 
 
 class TraceError(FuserError, RuntimeError):

@@ -28,7 +28,7 @@ class GraphBuilder:
         try:
             dtype, rank = infer(op, [self.nodes[arg] for arg in args], attrs)
         except Invalid as error:
-            raise DefinitionError(located(f"{op}: {error}.", source)) from None
+            raise error.error(located(f"{op}: {error}.", source)) from None
         if rank is not None and rank > MAX_RANK:
             message = f"{op}: a tensor can have at most {MAX_RANK} axes, but this has {rank}."
             raise LimitError(located(message, source))

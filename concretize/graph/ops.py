@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from concretize.errors import DefinitionError, IndexTypeError
 from concretize.graph.ir import DTYPES, Call, Node, dtype_name, kind_of
 from concretize.graph.pointwise import POINTWISE, Promotion
 from concretize.graph.scalars import SCALAR_OPS
@@ -24,6 +25,12 @@ _KIND_NAMES = {"b": "bool", "i": "integer", "f": "floating-point"}
 
 class Invalid(Exception):
     """The builder adds the op's name and the user's line."""
+
+    error = DefinitionError
+
+
+class _InvalidIndex(Invalid):
+    error = IndexTypeError
 
 
 class Op(NamedTuple):
@@ -330,7 +337,8 @@ def _matmul(name: str, args: Operands) -> Typed:
 
 
 def _positions(index: Node) -> int:
-    _need(index.dtype in (torch.int64, torch.int32), "an index tensor must be int64 or int32")
+    if index.dtype not in (torch.int64, torch.int32):
+        raise _InvalidIndex("an index tensor must be int64 or int32")
     return _rank(index)
 
 

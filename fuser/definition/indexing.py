@@ -1,12 +1,27 @@
 """The ops of `fd.ops` that read or replace part of a tensor. Each gives a new value; an input
 changes only through `add_output(..., alias_input=...)`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 from concretize.errors import OutOfRangeError, located
 from fuser.definition.movement import Bound, MovementOps
 from fuser.definition.values import Integer, Number, Tensor
+
+
+def _also_index_first(
+    method: Callable[[Any, Tensor, int, Tensor], Tensor],
+) -> Callable[..., Tensor]:
+    """Takes nvFuser's `(x, index, dim)` as well as torch's `(x, dim, index)`."""
+
+    @wraps(method)
+    def either(self: Any, x: Tensor, *rest: Any, **named: Any) -> Tensor:
+        if rest and isinstance(rest[0], Tensor):
+            named["index"], rest = rest[0], rest[1:]
+        return method(self, x, *rest, **named)
+
+    return either
 
 
 class IndexingOps(MovementOps):
@@ -24,6 +39,7 @@ class IndexingOps(MovementOps):
         tensors, axes = self._indices(indices)
         return self._tensor("index", [x, *tensors], axes, True)
 
+    @_also_index_first
     def index_select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         if self._rank(index) > 1:
             raise self._refuse("index_select: the index must be a vector")
@@ -35,6 +51,7 @@ class IndexingOps(MovementOps):
             raise self._refuse("embedding: the weight must be a matrix")
         return self._tensor("index", [weight, input], (0,), False)
 
+    @_also_index_first
     def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         return self._tensor("gather", [x, index], self._axis(dim, self._rank(x)))
 

@@ -32,9 +32,14 @@ class MovementOps(Recorder):
         return self._tensor("full", [fill_value, *self._list(shape, "shape")], dtype)
 
     def iota(
-        self, length: Integer, start: Number = 0, step: Number = 1, dtype: torch.dtype | None = None
+        self,
+        length: Integer,
+        start: Number | None = 0,
+        step: Number | None = 1,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
         """`start`, `start + step` and so on, `length` times."""
+        start, step = 0 if start is None else start, 1 if step is None else step
         return self._tensor("iota", [length, start, step], dtype or self._type_for(0, start, step))
 
     def _type_for(self, *numbers: Number) -> torch.dtype:
@@ -80,8 +85,12 @@ class MovementOps(Recorder):
         start_indices: Sequence[Bound],
         end_indices: Sequence[Bound],
         strides: Sequence[Bound] | None = None,
+        manual_normalization: bool = False,
     ) -> Tensor:
-        """Python's slicing of each axis. A negative step copies; anything else is a view."""
+        """Python's slicing of each axis. A negative step copies; anything else is a view.
+
+        `manual_normalization` is nvFuser's promise that the bounds are in range, and is not needed.
+        """
         bounds = self._bounds(x, start_indices, end_indices, strides)
         return self._tensor("slice", [x, *bounds], tuple(range(self._rank(x))))
 
@@ -102,7 +111,9 @@ class MovementOps(Recorder):
         fill = 0 if value is None else value
         return self._tensor("pad", [x, fill, *self._list(pad_widths, "pad_widths")])
 
-    def cat(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    def cat(self, tensors: Sequence[Tensor], dim: int = 0, manual_padding: bool = False) -> Tensor:
+        if manual_padding:
+            raise self._refuse("cat: nvFuser's `manual_padding` is not supported")
         operands = self._list(tensors, "tensors")
         rank = max((self._rank(x) for x in operands), default=1)
         return self._tensor("cat", operands, self._axis(dim, rank))
@@ -135,9 +146,30 @@ class MovementOps(Recorder):
         added = tuple(axis for axis in range(len(sizes)) if axis not in kept)
         return self.expand(self._tensor("unsqueeze", [x], added) if added else x, sizes)
 
-    def squeeze(self, x: Tensor, dims: int | Sequence[int]) -> Tensor:
-        """Drops these axes. Ranks are fixed, so each must have size 1 in every call."""
-        return self._tensor("squeeze", [x], self._axes(x, dims) if dims or dims == 0 else ())
+    def broadcast(self, x: Tensor, is_broadcast_dim: Sequence[bool]) -> Tensor:
+        """Adds an axis of size 1 at each position that is true."""
+        flags = self._list(is_broadcast_dim, "is_broadcast_dim")
+        added = tuple(axis for axis, flag in enumerate(flags) if flag)
+        if len(flags) - len(added) != self._rank(x):
+            raise self._refuse("`is_broadcast_dim` must have one false entry for each axis")
+        return self._tensor("unsqueeze", [x], added) if added else x
+
+    def squeeze(
+        self, x: Tensor, dims: int | Sequence[int], squeeze_expanded: bool = False
+    ) -> Tensor:
+        """Drops these axes. Ranks are fixed, so each must have size 1 in every call, unless
+        `squeeze_expanded` says that its elements are all the same."""
+        axes = self._axes(x, dims) if dims or dims == 0 else ()
+        if squeeze_expanded:
+            x = self._tensor("slice", [x, *[None, 1, None] * len(axes)], axes)
+        return self._tensor("squeeze", [x], axes)
+
+    def stride_order(self, x: Tensor, stride_order: Sequence[int]) -> Tensor:
+        """A copy in which axis `i` has the `stride_order[i]`-th smallest stride."""
+        places = self._list(stride_order, "stride_order")
+        if sorted(places) != list(range(self._rank(x))):
+            raise self._refuse("`stride_order` must list each axis once")
+        return self._tensor("set", [x], tuple(map(places.index, sorted(places)[::-1])), True)
 
     def unsqueeze(self, x: Tensor, dim: int) -> Tensor:
         return self._tensor("unsqueeze", [x], (self._axis(dim, self._rank(x) + 1),))

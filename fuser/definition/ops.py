@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from concretize.graph.ops import REDUCTIONS
 from concretize.graph.pointwise import POINTWISE
 from fuser.definition.indexing import IndexingOps
 from fuser.definition.recorder import Dims
@@ -83,6 +85,11 @@ class Ops(IndexingOps):
     def addmm(self, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return self._tensor("matmul", [a, b, bias])
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        product = self.matmul(x, self.transpose(weight, 0, -1))
+        result: Tensor = product if bias is None else product + bias
+        return result
+
     def _reduce(
         self, op: str, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype | None = None
     ) -> Tensor:
@@ -112,7 +119,17 @@ class Ops(IndexingOps):
     def amin(self, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
         return self._reduce("amin", x, dims, keepdim)
 
-    max, min = amax, amin  # nvFuser's names
+    def max(
+        self, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """nvFuser's name for `amax`."""
+        return self._reduce("amax", x, dims, keepdim, dtype)
+
+    def min(
+        self, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """nvFuser's name for `amin`."""
+        return self._reduce("amin", x, dims, keepdim, dtype)
 
     def argmax(self, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
         return self._reduce("argmax", x, dims, keepdim)
@@ -151,6 +168,23 @@ class Ops(IndexingOps):
     def cumsum(self, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
         result = self._tensor("cumsum", [self.cast(x, dtype) if dtype else x], self._axes(x, dim))
         return self.cast(result, dtype or result.dtype)
+
+
+def _with_other_names(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A reduction's axes are `dim` in torch, `dims` in nvFuser, and `axes` in its older scripts."""
+
+    @wraps(method)
+    def reduce(self: Ops, *operands: Any, **named: Any) -> Any:
+        for other in ("dim", "axes"):
+            if other in named and "dims" not in named:
+                named["dims"] = named.pop(other)
+        return method(self, *operands, **named)
+
+    return reduce
+
+
+for _name in (*REDUCTIONS, "max", "min", "std", "var_mean"):
+    setattr(Ops, _name, _with_other_names(getattr(Ops, _name)))
 
 
 def _pointwise_method(op: str) -> Callable[..., Value]:

@@ -85,6 +85,15 @@ class Scalar(Value):
         return f"Scalar({dtype_name(self.dtype)})"
 
 
+class Sizes(tuple[Scalar, ...]):
+    """A shape. torch reads it as `x.shape`, and nvFuser as `x.shape()`."""
+
+    __slots__ = ()
+
+    def __call__(self) -> "Sizes":
+        return self
+
+
 class Tensor(Value):
     """A tensor whose rank and type are known, and whose sizes arrive with the call."""
 
@@ -95,8 +104,8 @@ class Tensor(Value):
         return self._node.rank or 0
 
     @property
-    def shape(self) -> tuple[Scalar, ...]:
-        return tuple(self.size(axis) for axis in range(self.ndim))
+    def shape(self) -> Sizes:
+        return Sizes(self.size(axis) for axis in range(self.ndim))
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self._ops.size(self, dim)
