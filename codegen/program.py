@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from codegen.lower.lower import Launch, lower
-from codegen.segment.grouping import Refusal, Segment, segment
+from codegen.segment.grouping import Refusal, Segment, Segmentation, segment
 from codegen.segment.memory import Memory
+from concretize.collector import collector_paused
 from concretize.concrete.ir import ConcreteGraph
 from concretize.normalize.normalize import normalize
 
@@ -23,12 +24,15 @@ class Program:
         return [step for step in self.steps if isinstance(step, Launch)]
 
 
-def build_program(concrete: ConcreteGraph) -> Program:
-    graph = normalize(concrete)
-    segments = segment(graph)
+def lower_all(segments: Segmentation) -> Program:
     kept = segments.kept()
     steps = tuple(
         lower(segments.memory, step.space, kept) if isinstance(step, Segment) else step
         for step in segments.steps
     )
-    return Program(graph, segments.memory, steps, tuple(segments.refusals))
+    return Program(segments.memory.graph, segments.memory, steps, tuple(segments.refusals))
+
+
+@collector_paused()
+def build_program(concrete: ConcreteGraph) -> Program:
+    return lower_all(segment(normalize(concrete)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.ir import ConcreteGraph, Output
 from concretize.concrete.rewriter import remove_dead_code
@@ -25,6 +26,7 @@ from concretize.walk.state import RULES, Number, Tensor, Walk
 Value = Tensor | Number | None
 
 
+@collector_paused()
 def concretize(graph: Graph, inputs: Sequence[Any]) -> Concretization:
     inputs = plain_inputs(graph, inputs)
     device = check_inputs(graph, inputs)

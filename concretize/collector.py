@@ -1,0 +1,18 @@
+"""Keeps Python's cycle collector from making a linear pass quadratic."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A pass allocates many tuples that stay alive, and each full collection would visit them all
+    and every object of torch's too. Reference counts still free everything but cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
