@@ -11,7 +11,7 @@ from codegen.cpu.primitives import IN_MEMORY
 from codegen.cpu.sweep import Step, Sweep
 from codegen.kernel.analysis import Analysis, Stride
 
-TILE_ROWS, TILE_COLUMNS = 32, 256
+TILE_ROWS, TILE_COLUMNS = 64, 128
 _PITCH = TILE_COLUMNS + 16  # not a power of two, which would put every row in one cache set
 _BLOCK = 8
 _MAX_TILES = 4
