@@ -68,6 +68,9 @@ class Target(Protocol):
         """The facts that choose a variant. They are computed before anything is allocated, so
         `arguments.pointers` only agree with the real addresses modulo 16."""
 
+    def general(self, kernel: Kernel) -> Variant:
+        """The variant that is right for every call, whatever its facts."""
+
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
         """Schedules, emits and compiles. Needs no device, and may run in several threads."""
 

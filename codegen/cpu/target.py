@@ -31,6 +31,10 @@ class CpuTarget:
         rows = arguments.sizes[kernel.outer - 1]
         return (Fact("many short rows", f"{length} < {_SHORT_ROW} and {rows} >= {_MANY_ROWS}"),)
 
+    def general(self, kernel: Kernel) -> Variant:
+        arguments = Arguments(("0",) * len(kernel.pointers), ("1",) * kernel.sizes, ())
+        return (0,) * len(self.facts(kernel, arguments))
+
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
         source = write_module(kernel, any(variant), about, self.features)
         return CompiledKernel(about.name, source, native.translate(source, self.processor), self)

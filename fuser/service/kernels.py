@@ -1,100 +1,100 @@
 """Kernels, cached by their code, so that plans and fusions share them."""
 
-import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from codegen.kernel.ir import Kernel
-from codegen.lower.lower import Launch
-from codegen.target import CompiledKernel, Description, Target, Variant
-from concretize.errors import CompileError, Source, located
+from codegen.target import Variant
 from fuser.diagnostics import kernel_hooks
+from fuser.service.background import Background
+from fuser.service.building import Built, Request, build, build_all, is_stored
+from fuser.settings import settings
 
 MAX_KERNELS = 2048
 
-
-class Request(NamedTuple):
-    """The first three fields are a kernel's identity."""
-
-    target: Target
-    kernel: Kernel
-    variant: Variant
-    about: Description
-    source: Source
-
-    @staticmethod
-    def of(target: Target, launch: Launch, variant: Variant = ()) -> "Request":
-        return Request(target, launch.bound.kernel, variant, launch.about, launch.source)
-
-
-class Built:
-    """A compiled kernel. Its native code lives as long as this does, or a plan that uses it."""
-
-    def __init__(self, kernel: Kernel, compiled: CompiledKernel) -> None:
-        self.kernel, self.compiled = kernel, compiled
-
-    @cached_property
-    def loaded(self) -> Any:
-        return self.compiled.target.load(self.kernel, self.compiled)
-
-
-def _compile(request: Request) -> Built:
-    target, kernel, variant, about, source = request
-    try:
-        return Built(kernel, target.compile(kernel, variant, about))
-    except Exception as error:
-        message = (
-            f"cannot compile `{about.name}` for {target.name}: {type(error).__name__}: {error}"
-        )
-        raise CompileError(located(message, source, "The segment is:", *about.header)) from error
-
-
-def _compile_all(requests: list[Request]) -> list[Built]:
-    """The first failure cancels what has not started."""
-    workers = min(len(requests), os.cpu_count() or 1)
-    if workers <= 1:
-        return [_compile(request) for request in requests]
-    with ThreadPoolExecutor(workers, "fuser-compile") as pool:
-        futures = [pool.submit(_compile, request) for request in requests]
-        try:
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return [future.result() for future in futures]
+Identity = tuple[Any, ...]
 
 
 class KernelCache:
     def __init__(self, lock: threading.RLock) -> None:
-        self.compiled = 0
+        self.compiled = self.disk_hits = 0
+        self.background = Background()
         self._lock = lock
-        self._built: OrderedDict[tuple[Any, ...], Built] = OrderedDict()
+        self._built: OrderedDict[Identity, Built] = OrderedDict()
+        self._pinned: dict[Identity, Built] = {}
+        """What was warmed up, and so is never evicted."""
 
-    def get(self, requests: Iterable[Request]) -> list[Built]:
+    def _find(self, request: Request) -> Built | None:
+        return self._pinned.get(request[:3]) or self._built.get(request[:3])
+
+    def holds(self, request: Request) -> bool:
+        return self._find(request) is not None
+
+    def _add(self, request: Request, built: Built) -> None:
+        self._built[request[:3]] = built
+        kernel_hooks.built(built.compiled)
+        self.disk_hits += built.from_disk
+        self.compiled += not built.from_disk
+
+    def get(self, requests: Iterable[Request], advance: Callable[[], object] = int) -> list[Built]:
         """Each distinct kernel once, in order. Nothing is cached unless all of them compile."""
-        wanted: dict[tuple[Any, ...], Request] = {}
+        wanted: dict[Identity, Request] = {}
         for request in requests:
             wanted.setdefault(request[:3], request)
         with self._lock:
-            missing = [identity for identity in wanted if identity not in self._built]
-            to_build = [wanted[identity] for identity in missing]
-            with kernel_hooks.building(to_build, len(wanted)):
-                self._built.update(zip(missing, _compile_all(to_build)))
-            self.compiled += len(missing)
-            found = [self._built[identity] for identity in wanted]
+            missing = [request for request in wanted.values() if not self._find(request)]
+            with kernel_hooks.building(missing, len(wanted)):
+                for request, built in zip(missing, build_all(missing, advance)):
+                    self._add(request, built)
+                    if built.from_disk:
+                        kernel_hooks.disk_hit(request)
+            found = [self._pinned.get(identity) or self._built[identity] for identity in wanted]
             for identity in wanted:
-                self._built.move_to_end(identity)
+                if identity in self._built:
+                    self._built.move_to_end(identity)
             while len(self._built) > MAX_KERNELS:
                 kernel_hooks.evicted(self._built.popitem(last=False)[1].compiled.name)
         return found
 
+    def pin(self, requests: Iterable[Request], advance: Callable[[], object]) -> None:
+        """Builds and loads these kernels, and keeps them until `clear`."""
+        wanted = list(requests)
+        with self._lock:
+            for identity, built in zip(
+                dict.fromkeys(r[:3] for r in wanted), self.get(wanted, advance)
+            ):
+                _ = built.loaded
+                self._pinned[identity] = built
+                self._built.pop(identity, None)
+
+    def pinned(self, request: Request) -> Built | None:
+        return self._pinned.get(request[:3])
+
+    def serving(self, request: Request) -> Request:
+        """What a call runs: the general variant, if its own is to be compiled in the background."""
+        if not settings().background_compile or self._find(request) or is_stored(request):
+            return request
+        return request._replace(variant=request.target.general(request.kernel))
+
+    def get_later(self, request: Request, deliver: Callable[[Any], None]) -> None:
+        """Gives the loaded kernel to `deliver`, in another thread. No call waits for it."""
+
+        def job() -> None:
+            with self.background.compiling:
+                built = self._find(request) or build(request)
+                loaded = built.loaded
+            with self._lock:
+                if not self._find(request):
+                    self._add(request, built)
+            deliver(loaded)
+
+        self.background.submit(job)
+
     def clear(self) -> None:
-        self.compiled = 0
+        self.compiled = self.disk_hits = 0
         self._built.clear()
+        self._pinned.clear()
 
 
 class Variants(dict[Variant, Any]):
@@ -105,6 +105,14 @@ class Variants(dict[Variant, Any]):
 
     def __missing__(self, variant: Variant) -> Any:
         request = self._request._replace(variant=tuple(map(int, variant)))
+        if warmed := self._cache.pinned(request):
+            return self.setdefault(variant, warmed.loaded)
         with kernel_hooks.new_variant(request, request.variant, self):
-            (built,) = self._cache.get([request])
-            return self.setdefault(variant, built.loaded)
+            serving = self._cache.serving(request)
+            (built,) = self._cache.get([serving])
+            if serving.variant == request.variant:
+                return self.setdefault(variant, built.loaded)
+            with kernel_hooks.building([request], 1):
+                general = self.setdefault(variant, built.loaded)
+                self._cache.get_later(request, lambda loaded: self.update({variant: loaded}))
+            return general

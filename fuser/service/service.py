@@ -5,17 +5,20 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from codegen.host.host import HostFunction, write_host
 from codegen.host.variants import variant_for
+from codegen.kernel.ir import Kernel
 from codegen.program import Program, build_program
 from codegen.target import CompiledKernel, Target
 from concretize.concrete.concretization import Concretization
 from concretize.walk.inputs import plain_inputs
-from fuser.service.kernels import KernelCache, Request, Variants
+from fuser.diagnostics.misses import forget_warnings, stage
+from fuser.service.building import Request
+from fuser.service.kernels import KernelCache, Variants
 from fuser.service.targets import target_for, target_named
 
 
@@ -30,6 +33,12 @@ class Stats:
     """Kernels that were loaded rather than compiled."""
     fallback_ops: int
     """Ops that were left to ATen when a graph was traced. Library calls do not count."""
+
+
+class Linked(NamedTuple):
+    run: HostFunction
+    variants: dict[Kernel, Variants]
+    program: Program
 
 
 class Cache(Protocol):
@@ -50,7 +59,7 @@ class Service:
         with self.lock:
             self.fallback_ops += 1
 
-    def _requests(self, program: Program, inputs: Sequence[Any], target: Target) -> list[Request]:
+    def requests(self, program: Program, inputs: Sequence[Any], target: Target) -> list[Request]:
         return [
             Request.of(target, launch, variant_for(program, launch, inputs, target))
             for launch in program.launches
@@ -64,27 +73,32 @@ class Service:
         name: str,
         owns_inputs: bool,
         autotune: bool,
-    ) -> HostFunction:
-        target = target_for(device, autotune)
-        program = build_program(call.graph)
-        host = write_host(call, program, target, device, owns_inputs)
-        requests = self._requests(program, inputs, target)
+    ) -> Linked:
+        with stage("back end"):
+            target = target_for(device, autotune)
+        with stage("segment"):
+            program = build_program(call.graph)
+        with stage("host code"):
+            host = write_host(call, program, target, device, owns_inputs)
+        requests = list(map(self.kernels.serving, self.requests(program, inputs, target)))
         variants = {
             request.kernel: Variants(self.kernels, request) for request in reversed(requests)
         }
         distinct = dict.fromkeys(request[1:3] for request in requests)
-        for (kernel, variant), built in zip(distinct, self.kernels.get(requests)):
-            variants[kernel][variant] = built.loaded
-        function = host.link(variants, name)
+        kernels = self.kernels.get(requests)
+        with stage("link"):
+            for (kernel, variant), built in zip(distinct, kernels):
+                variants[kernel][variant] = built.loaded
+            function = host.link(variants, name)
         self.concretizations += 1
-        return function
+        return Linked(function, variants, program)
 
     def compile_only(
         self, call: Concretization, inputs: Sequence[Any], target_name: str | None
     ) -> list[CompiledKernel]:
         device = call.device if call.device and call.device.type != "meta" else torch.device("cpu")
         target = target_for(device) if target_name is None else target_named(target_name)
-        requests = self._requests(
+        requests = self.requests(
             build_program(call.graph), plain_inputs(call.dynamic, inputs), target
         )
         return [built.compiled for built in self.kernels.get(requests)]
@@ -100,7 +114,8 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a lock that anot
 
 
 def stats() -> Stats:
-    return Stats(SERVICE.concretizations, SERVICE.kernels.compiled, 0, SERVICE.fallback_ops)
+    kernels = SERVICE.kernels
+    return Stats(SERVICE.concretizations, kernels.compiled, kernels.disk_hits, SERVICE.fallback_ops)
 
 
 def reset() -> None:
@@ -109,4 +124,5 @@ def reset() -> None:
         for cache in list(SERVICE.caches):
             cache.clear()
         SERVICE.kernels.clear()
+        forget_warnings()
         SERVICE.concretizations = SERVICE.fallback_ops = 0

@@ -1,5 +1,7 @@
 """Chooses a back end. Neither is imported until it is needed."""
 
+import importlib.util
+
 import torch
 
 from codegen.target import Target
@@ -19,6 +21,18 @@ def target_named(name: str) -> Target:
     except ValueError as error:
         choices = '"cpu", "cuda:sm_90", "hip:gfx942" or their like'
         raise ArgumentError(f"`target` must be {choices}, but is {name!r}.") from error
+
+
+def runnable_targets() -> list[Target]:
+    """Every target that this machine can run kernels on."""
+    from codegen.triton import device_target, interpreter_target
+
+    targets = [target_named("cpu")]
+    if importlib.util.find_spec("triton"):
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        targets += [device_target(gpu, autotune) for gpu in gpus for autotune in (False, True)]
+        targets.append(interpreter_target())
+    return targets
 
 
 def target_for(device: torch.device, autotune: bool = False) -> Target:

@@ -1,4 +1,4 @@
-"""Saved fusions. A file is replayed through the graph builder, so it passes the op table's rules."""
+"""Saved fusions. A file is replayed through the graph builder, so the op table checks it."""
 
 import json
 import os
