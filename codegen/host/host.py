@@ -18,6 +18,7 @@ from codegen.kernel.ir import Kernel
 from codegen.program import Program
 from codegen.segment.storing import LIBRARY
 from codegen.target import Target, Variant
+from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization
 from concretize.graph.ir import dtype_name
 
@@ -43,6 +44,7 @@ def _indented(lines: Sequence[str]) -> list[str]:
     return ["    " + line for line in lines]
 
 
+@collector_paused()
 def write_host(
     call: Concretization, program: Program, target: Target, device: torch.device, owns_inputs: bool
 ) -> Host:
@@ -60,6 +62,8 @@ def write_host(
         for (kernel, facts), name in steps.variants.items()
     ]
     if kernels:
+        named = [f"{name} = Profiled({name}, {title!r})" for name, title in steps.titles.items()]
+        body += ["if profiler._is_profiler_enabled:", *_indented(named)]
         prologue, names = target.prologue(device.index)
         body, scope = body + prologue, scope | names
     if any(node.op in LIBRARY for node in program.graph.nodes):
