@@ -90,7 +90,10 @@ def magnitudes(kernel: Kernel, sizes: Sequence[str]) -> dict[int, str] | None:
             case "size":
                 size = _atom(sizes[instr.attr])
                 positive = size.isdigit() or instr.attr < kernel.outer + kernel.inner
-                bound = size if positive else f"({size} if {size} > 0 else -{size})"
+                # Never 0, so that a product is at least each of its factors.
+                bound = (
+                    size if positive and size != "0" else f"({size} if {size} > 0 else 1 - {size})"
+                )
             case "const":
                 bound = str(abs(instr.attr))
             case "affine":

@@ -80,19 +80,19 @@ Combine = Callable[[Tile, Tile], Tile]
 
 def _reduce(tile: Tile, axis: int, combine: Combine, keep_dims: bool) -> Tile:
     """As a tree, like a GPU. Triton's interpreter would call `combine` for each element."""
-    assert axis == 1 and keep_dims
-    while (half := tile.data.shape[1] // 2) > 0:
-        tile = combine(tile.holding(tile.data[:, :half]), tile.holding(tile.data[:, half:]))
+    assert keep_dims
+    while tile.data.shape[axis] > 1:
+        tile = combine(*map(tile.holding, np.split(tile.data, 2, axis)))
     return tile
 
 
 def _associative_scan(tile: Tile, axis: int, combine: Combine) -> Tile:
-    assert axis == 1
     data = np.array(tile.data)
-    for level in range(data.shape[1].bit_length() - 1):
+    for level in range(data.shape[axis].bit_length() - 1):
         distance = 1 << level
-        combined = combine(tile.holding(np.roll(data, distance, 1)), tile.holding(data))
-        data[:, distance:] = combined.data[:, distance:]
+        combined = combine(tile.holding(np.roll(data, distance, axis)), tile.holding(data))
+        later = (*[slice(None)] * axis, slice(distance, None))
+        data[later] = combined.data[later]
     return tile.holding(data)
 
 

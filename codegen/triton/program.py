@@ -13,7 +13,7 @@ from codegen.triton.online import OnlineAnalysis
 from codegen.triton.primitives import FUNCTIONS, SIGNATURE_TYPES, constant, literal
 from codegen.triton.reductions import OnlineSoftmax, Reduction, State
 from codegen.triton.schedule import PROGRAMS_PER_PROCESSOR, Device, Group, Schedule, Sweep
-from codegen.triton.writer import Shape, Value, Writer
+from codegen.triton.writer import Shape, Value, Writer, broadcast
 
 IMPORTS = """\
 import triton
@@ -113,9 +113,7 @@ class _Layout:
         loops = schedule.sweep in (Sweep.LOOPED, Sweep.SPLIT)
         self.analysis = analysis = OnlineAnalysis(kernel) if loops else Analysis(kernel)
         self.inner_axes = tuple(range(kernel.outer, kernel.outer + kernel.inner))
-        blocks = [group.block for group in schedule.groups]
-        tile = [*blocks, schedule.inner_block] if kernel.inner else [n for n in blocks if n > 1]
-        self.writer = Writer(analysis, tuple(tile), index_type)
+        self.writer = Writer(analysis, schedule, index_type)
         self._widen = ".to(tl.int64)" if index_type is Type.INT64 else ""
 
         self.reductions = {p: Reduction(self.writer, p) for p in analysis.find("reduce")}
@@ -133,10 +131,10 @@ class _Layout:
         writer, analysis = self.writer, self.analysis
         self._place_program()
         for scan in analysis.find("scan"):
-            writer.assign(f"carry_{scan}", constant(0, writer.type_of(scan), (writer.tile[0], 1)))
+            writer.assign(f"carry_{scan}", constant(0, writer.type_of(scan), writer.reduced))
         match self.schedule.sweep:
             case Sweep.NONE:
-                writer.perform(analysis.epilogue, range(len(writer.tile)))
+                writer.perform(analysis.epilogue)
             case Sweep.PERSISTENT:
                 self._persistent()
             case Sweep.LOOPED:
@@ -147,7 +145,9 @@ class _Layout:
     def _place_program(self) -> None:
         writer, groups = self.writer, self.schedule.groups
         writer.assign("program", f"tl.program_id(0){self._widen}")
-        dimension = len(writer.tile) - bool(self.inner_axes)
+        dimensions = list(range(len(writer.tile)))
+        if self.inner_axes:
+            dimensions.remove(writer.inner_dimension)
         for number, group in reversed(list(enumerate(groups))):
             name = "outer" if len(groups) == 1 else f"outer{number}"
             tile = "program"
@@ -159,8 +159,7 @@ class _Layout:
             if group.block == 1:
                 self._unravel(writer.assign(name, tile), group.axes)
             else:
-                dimension -= 1
-                self._place(name, f"{tile} * {group.block}", group, dimension)
+                self._place(name, f"{tile} * {group.block}", group, dimensions.pop())
 
     def _lanes(self, block: int, dimension: int) -> Value:
         rank = len(self.writer.tile)
@@ -188,7 +187,8 @@ class _Layout:
         writer.axes[axes[0]] = point
 
     def _place_inner(self, start: str) -> None:
-        self._place("inner", start, Group(self.inner_axes, self.schedule.inner_block), 1)
+        group = Group(self.inner_axes, self.schedule.inner_block)
+        self._place("inner", start, group, self.writer.inner_dimension)
 
     def _reductions_of(self, sweep: Pass) -> list[Reduction]:
         return [self.reductions[p] for p in sweep.reductions if p in self.reductions]
@@ -200,19 +200,21 @@ class _Layout:
     def _persistent(self) -> None:
         writer = self.writer
         self._place_inner("")
+        inner_shape = writer.in_range[writer.inner_dimension].shape
         # Loads go first where they can: one that follows a reduction would wait for its barrier.
         writer.compute(p for p in self.analysis.find("load") if not self.analysis.depth[p])
         for sweep in self.analysis.passes:
             writer.compute(self._roots(sweep))
             for reduction in self._reductions_of(sweep):
-                shapes = writer.values[reduction.operand].shape[:1], writer.tile[:1]
+                shapes = writer.values[reduction.operand].shape, inner_shape
                 element = reduction.element()
-                if writer.tile[0] > 1 and shapes[0] != shapes[1]:
+                if broadcast(shapes) != writer.tile:
                     element = f"tl.broadcast_to({element}, {list(writer.tile)})"
                 reduction.merge([element], final=True)
                 reduction.publish()
-            writer.perform(sweep.effects, (0, 1))
-        writer.perform(self.analysis.epilogue, (0,))
+            writer.perform(sweep.effects)
+        del writer.in_range[writer.inner_dimension]
+        writer.perform(self.analysis.epilogue)
 
     def _looped(self) -> None:
         for sweep in self.analysis.passes:
@@ -220,7 +222,7 @@ class _Layout:
             self._loop(sweep, "0", str(self.schedule.inner_block), final=True)
             for reduction in self._reductions_of(sweep):
                 reduction.publish()
-        self.writer.perform(self.analysis.epilogue, (0,))
+        self.writer.perform(self.analysis.epilogue)
 
     def _loop(self, sweep: Pass, start: str, step: str, final: bool) -> None:
         writer, analysis = self.writer, self.analysis
@@ -242,11 +244,11 @@ class _Layout:
             writer.compute(roots)
             for reduction, names in lanes.items():
                 reduction.update(names)
-            writer.perform(sweep.effects, (0, 1))
+            writer.perform(sweep.effects)
             for scan in (p for p in analysis.find("scan") if p in writer.values):
                 last = f"inner == start + {self.schedule.inner_block - 1}"
                 chosen = f"tl.where({last}, scan_{scan}, {literal(0, writer.type_of(scan))})"
-                writer.assign(f"carry_{scan}", f"tl.reduce({chosen}, 1, add, keep_dims=True)")
+                writer.assign(f"carry_{scan}", writer.reduce(chosen, "add"))
         for reduction, names in lanes.items():
             reduction.merge(names, final)
 
@@ -268,7 +270,7 @@ class _Layout:
             writer.line("")
             with writer.block(f"if stage == {len(analysis.passes)}:"):
                 self._merge_partials([a for p in analysis.epilogue for a in writer.body[p].args])
-                writer.perform(analysis.epilogue, (0,))
+                writer.perform(analysis.epilogue)
 
     def _merge_partials(self, roots: list[int]) -> None:
         """Finishes the reductions that `roots` need. The order is fixed, and so are the bits."""
@@ -276,7 +278,9 @@ class _Layout:
         used = {*roots, *(arg for p in self.analysis.needed(roots) for arg in writer.body[p].args)}
         reductions = [r for r in self.reductions.values() if not used.isdisjoint(r.positions)]
         if reductions:
-            writer.assign("part", self._lanes(self.schedule.max_splits, 1).code)
+            writer.assign(
+                "part", self._lanes(self.schedule.max_splits, writer.inner_dimension).code
+            )
             writer.assign("part_mask", "(part < splits)" + " & outer_mask" * bool(writer.in_range))
         for reduction in reductions:
             reduction.merge([self._load_partials(state) for state in reduction.states], final=True)

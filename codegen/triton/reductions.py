@@ -17,10 +17,6 @@ class State(NamedTuple):
     initial: int | float
 
 
-def _reduce(code: str, combiner: str) -> str:
-    return f"tl.reduce({code}, 1, {combiner}, keep_dims=True)"
-
-
 class Reduction:
     """A sum, a product, a maximum or a minimum."""
 
@@ -50,12 +46,12 @@ class Reduction:
 
     def merge(self, lanes: list[str], final: bool) -> None:
         """Assigns each state's name. Unless `final`, the states will be merged again."""
-        code = _reduce(lanes[0], COMBINERS[self._kind])
+        code = self.writer.reduce(lanes[0], COMBINERS[self._kind])
         self.writer.assign(self.states[0].name, code + " != 0" * (final and self._is_bool))
 
     def publish(self) -> None:
         for position, state in zip(self.positions, self.states):
-            self.writer.values[position] = Value(state.name, (self.writer.tile[0], 1))
+            self.writer.values[position] = Value(state.name, self.writer.reduced)
 
 
 class OnlineSoftmax(Reduction):
@@ -79,7 +75,9 @@ class OnlineSoftmax(Reduction):
     def merge(self, lanes: list[str], final: bool) -> None:
         peaks, totals = lanes
         peak, total = (state.name for state in self.states)
-        self.writer.assign(peak, _reduce(peaks, "maximum"))
+        self.writer.assign(peak, self.writer.reduce(peaks, "maximum"))
         # An infinite maximum makes the sum NaN, but only if it is the whole row's.
         distance = f"{peaks} - {peak}" if final else f"gap({peaks}, {peak})"
-        self.writer.assign(total, _reduce(f"{totals} * libdevice.exp({distance})", "add"))
+        self.writer.assign(
+            total, self.writer.reduce(f"{totals} * libdevice.exp({distance})", "add")
+        )

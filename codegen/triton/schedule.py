@@ -82,6 +82,19 @@ class Schedule:
         return self.family if self.sweep is Sweep.NONE else f"{self.sweep.value}_{self.family}"
 
     @property
+    def inner_dimension(self) -> int:
+        """Where the inner axes lie in the tile. Memory runs along its last dimension, which is how
+        Triton spreads its threads when it can prove nothing about an address."""
+        return 0 if self.family == "columns" else 1
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        if self.sweep is Sweep.NONE:
+            return tuple(group.block for group in self.groups if group.block > 1)
+        tile = self.groups[0].block, self.inner_block
+        return tile if self.inner_dimension else tile[::-1]
+
+    @property
     def max_splits(self) -> int:
         """The partial results of one program's outputs must fit in a tile."""
         return min(1024, MAX_PER_THREAD * self.threads // self.groups[0].block)
@@ -207,16 +220,18 @@ class Family:
             ]
         return [*buckets, Bucket(NARROW_LOOPED, "{outer} <= 8", narrow), Bucket(LOOPED, "", wide)]
 
-    def _words(self) -> int:
-        """Roughly, the registers that one element of a row needs: its loads and a temporary."""
-        analysis = self.analysis
-        types = [
-            analysis.kernel.pointers[pointer_of(analysis, load)]
-            for load in analysis.find("load")
-            if analysis.per_element(load)
-        ]
-        words = [2 if type.dtype.itemsize == 8 else 1 for type in types]
-        return sum(words) + max(words, default=1)
+    def _words(self) -> float:
+        """Roughly, the registers that one element of a row needs: its loads and a temporary.
+
+        A load that every row shares, such as a norm's weight, is rarely live for long.
+        """
+        analysis, total, widest = self.analysis, 0.0, 1
+        for load in filter(analysis.per_element, analysis.find("load")):
+            type = analysis.kernel.pointers[pointer_of(analysis, load)]
+            words = 2 if type.dtype.itemsize == 8 else 1
+            shared = not analysis.axes[load] & ~analysis.inner_axes
+            total, widest = total + (words / 2 if shared else words), max(widest, words)
+        return total + widest
 
 
 def _transposed_axis(analysis: Analysis) -> int | None:

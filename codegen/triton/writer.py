@@ -8,6 +8,7 @@ from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Instr, Type
 from codegen.triton import primitives
 from codegen.triton.primitives import constant, literal, type_name
+from codegen.triton.schedule import Schedule
 
 Shape = tuple[int, ...]
 """Empty for a scalar; otherwise each dimension is the tile's or 1."""
@@ -51,11 +52,14 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
 class Writer:
     """The statements so far, and the values that they leave in scope."""
 
-    def __init__(self, analysis: Analysis, tile: Shape, index_type: Type) -> None:
+    def __init__(self, analysis: Analysis, schedule: Schedule, index_type: Type) -> None:
         self.analysis = analysis
         self.body = analysis.kernel.body
         self.parameters = Parameters.of(analysis)
-        self.tile = tile
+        self.tile = schedule.tile
+        self.inner_dimension = schedule.inner_dimension
+        self.reduced = tuple(1 if d == self.inner_dimension else n for d, n in enumerate(self.tile))
+        """The shape of a reduction's result."""
         self.index_type = index_type
         self.lines: list[str] = []
         self.values: dict[int, Value] = {}
@@ -89,6 +93,9 @@ class Writer:
         self._indent -= 1
         self.values, self.axes, self.in_range = saved
 
+    def reduce(self, code: str, combiner: str) -> str:
+        return f"tl.reduce({code}, {self.inner_dimension}, {combiner}, keep_dims=True)"
+
     def type_of(self, position: int) -> Type:
         type = self.body[position].type
         return self.index_type if type is Type.INDEX else type
@@ -105,10 +112,10 @@ class Writer:
             return literal(instr.literal, self.type_of(position))
         return self.values[position].code
 
-    def perform(self, effects: Sequence[int], dimensions: Iterable[int]) -> None:
-        """Runs checks and stores at each point of some dimensions of the tile."""
+    def perform(self, effects: Sequence[int]) -> None:
+        """Runs checks and stores at each point that is in range."""
         self.compute(arg for effect in effects for arg in self.body[effect].args)
-        ranges = [self.in_range[d] for d in dimensions if d in self.in_range]
+        ranges = list(self.in_range.values())
         checks = [self.body[p] for p in effects if self.body[p].op == "check"]
         stores = [self.body[p] for p in effects if self.body[p].op == "store"]
         for check in checks:
@@ -228,5 +235,5 @@ class Writer:
         code = operand.code
         if operand.shape != self.tile:
             code = f"tl.broadcast_to({code}, {list(self.tile)})"
-        code = f"carry_{position} + tl.associative_scan({code}, 1, add)"
+        code = f"carry_{position} + tl.associative_scan({code}, {self.inner_dimension}, add)"
         return self.assign(f"scan_{position}", code, self.tile)
