@@ -61,6 +61,8 @@ def _machine(processor: Processor) -> Any:
     if processor not in machines:
         _initialize()
         features = ",".join("+" + feature for feature in sorted(processor.features))
+        if "sse4a" in processor.features:
+            features += ",-sse4a"  # it has no AVX encoding, and stalls amid AVX code
         machines[processor] = llvm.Target.from_triple(processor.triple).create_target_machine(
             processor.cpu, features, opt=2, reloc="pic", codemodel="small"
         )
