@@ -8,8 +8,8 @@ import torch
 import fuser
 from fuser.reference.memory import long_strides, sharing
 from fuser.reference.numerics import same
-from tests.fuzz.calls import Call
-from tests.fuzz.oracle import TooLarge, run_eager
+from tests.fuzz.calls import Call, TooLarge
+from tests.fuzz.oracle import run_eager
 from tests.fuzz.program import Level
 
 

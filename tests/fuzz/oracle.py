@@ -7,13 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tests.fuzz.calls import limit
 from tests.fuzz.program import NAMES, Input, Level, Step, function
-
-_MOST_ELEMENTS = 4_000_000
-
-
-class TooLarge(Exception):
-    """An outer product of these sizes would take too long."""
 
 
 @dataclass
@@ -32,8 +27,7 @@ def _check_size(step, tensors):
     size = math.prod(map(max, itertools.zip_longest(*shapes, fillvalue=1)))
     if step.reads_data_to_fail and len(tensors) > 1:
         size = max(size, tensors[0].numel() * tensors[-1].numel() // 64)
-    if size > _MOST_ELEMENTS:
-        raise TooLarge
+    limit(size // 4)
 
 
 def _is_unsettled(tensors, result):
