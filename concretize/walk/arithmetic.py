@@ -40,6 +40,7 @@ def _scalar(walk: Walk, node: Node, *operands: Number) -> Number:
         picks_an_operand = function in ("minimum", "maximum", "where")
         return Number(symbols.apply("float", result) if picks_an_operand else result, node.dtype)
     except (ArithmeticError, ValueError) as error:
+        walk.unusable = polys
         kind = DivisionError if isinstance(error, ZeroDivisionError) else ArgumentError
         raise walk.error(f"{function} of {walk.sizes(polys)} fails: {error}", kind) from error
 

@@ -30,12 +30,23 @@ class Decisions:
         """The dynamic node being concretized."""
         self._fields: list[Field] = []
         self._guard: dict[Clause, None] = {}
+        self._refuted: list[tuple[int, Sequence[Clause]]] = []
+        self.unusable: Sequence[Poly] = ()
+        """The operands of a scalar op that raised. No condition says which others would."""
 
     def key(self) -> Key:
         return Key(tuple(self._fields), tuple(self._guard), self.symbols)
 
     def holds(self, condition: Sequence[Clause]) -> bool:
-        return all(any(t.holds(self.value(t.poly)) for t in clause) for clause in condition)
+        if all(any(t.holds(self.value(t.poly)) for t in clause) for clause in condition):
+            return True
+        self._refuted.append((self.position, condition))
+        return False
+
+    def refuted(self) -> list[Condition]:
+        """What the current op found false. Every call that meets the guard so far, and none of
+        these, raises what this one has."""
+        return [tuple(condition) for at, condition in self._refuted if at == self.position]
 
     def _assume(self, condition: Sequence[Clause]) -> Condition:
         """Adds a true condition to the guard, and gives the part that was not already proved."""

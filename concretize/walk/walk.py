@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.ir import ConcreteGraph, Output
@@ -29,8 +31,12 @@ Value = Tensor | Number | None
 @collector_paused()
 def concretize(graph: Graph, inputs: Sequence[Any]) -> Concretization:
     inputs = plain_inputs(graph, inputs)
-    device = check_inputs(graph, inputs)
-    walk = Walk(graph, inputs)
+    return run_walk(Walk(graph, inputs), check_inputs(graph, inputs))
+
+
+def run_walk(walk: Walk, device: torch.device | None) -> Concretization:
+    """If this raises, `walk` still says which calls fail in the same way."""
+    graph = walk.dynamic
     numbers = {spec.node: number for number, spec in enumerate(graph.inputs)}
     values: list[Any] = []
     for walk.position, node in enumerate(graph.nodes):

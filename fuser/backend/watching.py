@@ -1,0 +1,68 @@
+"""Lets warm-up see which trace a call enters, and the fusions that the trace holds."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, ParamSpec
+
+from fuser.backend.private.regions import Region, region_of
+from fuser.service.plans import PlanCache
+
+P = ParamSpec("P")
+Runner = Callable[..., Any]
+Fusions = list[tuple[PlanCache, Sequence[Any]]]
+"""Each with its inputs, as `regions.shaped` gives them."""
+
+
+class Trace(NamedTuple):
+    region: Region
+    fusions: Fusions
+
+
+Watcher = Callable[[Trace, Sequence[Any]], None]
+
+_WATCHERS: dict[int, Watcher] = {}
+_LINKED: ContextVar[Fusions | None] = ContextVar("fusions", default=None)
+
+
+def note_fusion(plans: PlanCache, inputs: Sequence[Any]) -> None:
+    if (fusions := _LINKED.get()) is not None:
+        fusions.append((plans, inputs))
+
+
+def watchable(compile_graph: Callable[P, Runner]) -> Callable[P, Runner]:
+    @functools.wraps(compile_graph)
+    def compile_and_note(*args: P.args, **kwargs: P.kwargs) -> Runner:
+        fusions: Fusions = []
+        token = _LINKED.set(fusions)
+        try:
+            run = compile_graph(*args, **kwargs)
+        finally:
+            _LINKED.reset(token)
+        module: Any = args[0]
+        region = region_of(module)
+        if region is None:
+            return run
+        trace = Trace(region, fusions)
+
+        def enter(*arguments: Any) -> Any:
+            if _WATCHERS and (watcher := _WATCHERS.get(threading.get_ident())):
+                watcher(trace, arguments)
+            return run(*arguments)
+
+        vars(enter).update(getattr(run, "__dict__", {}))
+        return enter
+
+    return compile_and_note
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Calls `watcher` before each graph that this thread runs."""
+    _WATCHERS[threading.get_ident()] = watcher
+    try:
+        yield
+    finally:
+        del _WATCHERS[threading.get_ident()]

@@ -1,0 +1,102 @@
+"""What `warm_up` takes in place of inputs."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from concretize.errors import ArgumentError
+
+
+def _integer(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ArgumentError(f"{what} must be an int, but is {value!r}.")
+    return operator.index(value)
+
+
+class Varying:
+    """An int that varies between calls: a `Range`, or arithmetic on ranges and ints."""
+
+    def __add__(self, other: "Varying | int") -> "Varying":
+        return Arithmetic("add", self, other)
+
+    def __sub__(self, other: "Varying | int") -> "Varying":
+        return Arithmetic("sub", self, other)
+
+    def __rsub__(self, other: int) -> "Varying":
+        return Arithmetic("sub", other, self)
+
+    def __mul__(self, other: "Varying | int") -> "Varying":
+        return Arithmetic("mul", self, other)
+
+    def __floordiv__(self, other: int) -> "Varying":
+        if _integer(other, "the divisor of a range") == 0:
+            raise ArgumentError("a range cannot be divided by zero.")
+        return Arithmetic("floor_divide", self, other)
+
+    def __neg__(self) -> "Varying":
+        return 0 - self
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def _operand(value: Any, what: str) -> "Varying | int":
+    return value if isinstance(value, Varying) else _integer(value, what)
+
+
+class Arithmetic(Varying):
+    def __init__(self, op: str, left: Varying | int, right: Varying | int) -> None:
+        self.op = op
+        self.operands = [_operand(x, "an operand of a range") for x in (left, right)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Range(Varying):
+    """Every int from `low` to `high`, both included. One object used twice means equal values,
+    and `n + 1` or `2 * n` means what it says."""
+
+    low: int
+    high: int
+
+    def __post_init__(self) -> None:
+        for end in ("low", "high"):
+            object.__setattr__(self, end, _integer(getattr(self, end), f"a Range's `{end}`"))
+        if self.low > self.high:
+            raise ArgumentError(f"{self} is empty: `low` must not be above `high`.")
+
+    def __repr__(self) -> str:
+        return f"Range({self.low}, {self.high})"
+
+
+@dataclass(frozen=True, eq=False)
+class TensorSpec:
+    """Every tensor of this dtype whose sizes are in these ranges. It is contiguous unless
+    `strides` is given, and on torch's default device unless `device` is."""
+
+    shape: Sequence[Varying | int]
+    dtype: torch.dtype = torch.float32
+    device: torch.device | str | None = None
+    strides: Sequence[Varying | int] | None = None
+    requires_grad: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dtype, torch.dtype):
+            raise ArgumentError(f"a TensorSpec's `dtype` must be a dtype, but is {self.dtype!r}.")
+        self._check("shape")
+        if self.strides is not None:
+            self._check("strides")
+            if len(self.strides) != len(self.shape):
+                raise ArgumentError("a TensorSpec needs one stride for each axis.")
+
+    def _check(self, field: str) -> None:
+        given, what = getattr(self, field), f"a TensorSpec's `{field}`"
+        if not isinstance(given, Sequence):
+            raise ArgumentError(f"{what} must be a list, but is {given!r}.")
+        items = tuple(_operand(item, f"each item of {what}, if it is no Range,") for item in given)
+        for item in items:
+            low = item.low if isinstance(item, Range) else item
+            if isinstance(low, int) and low < 0:
+                raise ArgumentError(f"{what} cannot be negative, but holds {item}.")
+        object.__setattr__(self, field, items)

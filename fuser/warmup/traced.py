@@ -1,0 +1,156 @@
+"""From a `jit` function to its fusions. Its traces' guards divide the ranges, as keys then do."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import z3
+
+from concretize.errors import TraceError, located
+from fuser.tracing.function import Traces
+from fuser.tracing.gradients import Program
+from fuser.tracing.state import State
+from fuser.tracing.terms import Term, needed_for
+from fuser.tracing.trace import Trace
+from fuser.warmup.arguments import by_parameter, inputs_at, named_leaves, possible, realize
+from fuser.warmup.inputs import Geometry, Input, dense_strides
+from fuser.warmup.quantities import Quantity, all_of, apply, opaque
+from fuser.warmup.regions import Reader
+from fuser.warmup.space import Point, Search, Space
+from fuser.warmup.survey import Reach, Survey
+
+
+def _arguments(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if inspect.ismethod(subject):
+        subject, args = subject.__func__, (subject.__self__, *args)
+    return by_parameter(subject, args, kwargs)
+
+
+def leaves_of(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return named_leaves(_arguments(subject, args, kwargs))
+
+
+class _Terms:
+    """Reads a trace's terms at one point."""
+
+    def __init__(self, inputs: Mapping[str, Input]) -> None:
+        self._known: dict[Term, Any] = {}
+        self._leaves: dict[str, Any] = {}
+        """By their code. A shape is a list of quantities."""
+        for variable, given in inputs.items():
+            if isinstance(given, Geometry):
+                self._leaves[f"{variable}.shape"] = list(given.sizes)
+                self._leaves[f"{variable}.stride()"] = list(given.strides)
+                self._leaves[f"{variable}.is_contiguous()"] = given.is_contiguous
+            else:
+                self._leaves[variable] = given
+                for kind in (int, float) if isinstance(given.value, int | float) else ():
+                    self._leaves[f"{kind.__name__}({variable})"] = given
+
+    def _whole(self, term: Term) -> Quantity:
+        found = self._known[term]
+        if isinstance(found, list):
+            return opaque(tuple(item.value for item in found), found)
+        whole: Quantity = found
+        return whole
+
+    def _compute(self, term: Term) -> Any:
+        if term.op == "constant":
+            return Quantity(term.value)
+        if term.op == "leaf":
+            return self._leaves[term.payload]
+        if term.op == "item":
+            items, position = self._known[term.operands[0]], term.operands[1].value
+            return (
+                items[position]
+                if isinstance(items, list)
+                else opaque(items.value[position], [items])
+            )
+        operands = [self._whole(operand) for operand in term.operands]
+        if term.op == "python":
+            return opaque(term.payload(*(x.value for x in operands)), operands)
+        return apply(term.op, *operands)
+
+    def read(self, term: Term) -> Quantity:
+        for step in needed_for(term, self._known.__contains__):
+            self._known[step] = self._compute(step)
+        return self._whole(term)
+
+    def unchanged(self, term: Term) -> Quantity:
+        """That it is as it was when traced."""
+        now = self.read(term)
+        return now if term.value is True else apply("eq", now, Quantity(term.value))
+
+
+class _Call:
+    """What a trace reads, with the arguments that vary left open."""
+
+    def __init__(self, state: State, leaves: Mapping[str, Any], space: Space) -> None:
+        self._leaves, self._space = leaves, space
+        links = [link for link in state.links if link.kind in ("tensor", "number")]
+        self._variables = {link.name: link.variable for link in links if link.is_argument}
+        self._fixed: dict[str, Input] = {
+            link.variable: Geometry.of(link.value)
+            if link.kind == "tensor"
+            else Quantity(float(link.value) if isinstance(link.value, float) else int(link.value))
+            for link in links
+        }
+
+    def at(self, point: Point) -> dict[str, Input]:
+        varying = inputs_at(self._leaves, self._space, point)
+        return self._fixed | {self._variables[name]: given for name, given in varying.items()}
+
+    def inputs(self, trace: Trace, point: Point) -> list[Input]:
+        inputs = self.at(point)
+        terms = _Terms(inputs)
+        return [terms.read(x) if isinstance(x, Term) else inputs[x] for x in trace.origins]
+
+
+def _backward_inputs(program: Program, reach: Reach, spread: bool, point: Point) -> list[Input]:
+    """A gradient is contiguous, or else `spread` from one number, as that of a sum is."""
+    inputs, graph = reach.inputs_at(point), reach.call.graph
+    reader = Reader(graph.symbols, inputs)
+    outputs: list[Any] = [reader.output(graph, output) for output in graph.outputs]
+    pool = [*inputs, *outputs]
+    given = [pool[position] for position in program.saved]
+    for dtype, sizes, *_ in (outputs[position] for position in program.differentiable):
+        strides = (Quantity(0),) * len(sizes) if spread else dense_strides(sizes)
+        given.append(Geometry(dtype, sizes, strides))
+    return given
+
+
+def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey: Survey) -> None:
+    traces: Traces = subject._traces
+    function, space, leaves = traces.subject, survey.space, leaves_of(subject, args, kwargs)
+    bound = inspect.signature(getattr(subject, "__func__", subject), follow_wrapped=False)
+    within = possible(leaves, space)
+    search = Search(space, within)
+    search.preferences = space.typical()
+    for point in search:
+        given = inspect.BoundArguments(
+            bound, realize(_arguments(subject, args, kwargs), space, point)
+        )
+        given.apply_defaults()
+        arguments = list(given.arguments.values())
+        state = State(function.function, function.parameters, arguments)
+        call = _Call(state, leaves, space)
+        try:
+            trace = traces.find(arguments, state)
+        except Exception as error:  # noqa: BLE001  whatever the function raises for these inputs
+            survey.note_failed_trace(error, point)
+            search.exclude(space.at(point, point))
+            continue
+        if not trace.reusable:
+            message = f"`{function.name}` is traced on every call, so it cannot be warmed up."
+            raise TraceError(located(message, function.source))
+        traces.pinned.add(trace)
+        terms = _Terms(call.at(point))
+        region = survey.region(all_of(map(terms.unchanged, trace.guards)), point, function.name)
+        search.exclude(region)
+        inputs = partial(call.inputs, trace)
+        reaches = survey.explore(trace.plans, trace.device, z3.And(within, region), inputs)
+        for reach in reaches if trace.gradients else ():
+            for spread in (False, True):
+                inputs = partial(_backward_inputs, trace.gradients, reach, spread)
+                survey.explore(trace.gradients.backward._plans, trace.device, reach.region, inputs)

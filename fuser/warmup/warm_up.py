@@ -1,0 +1,28 @@
+"""`warm_up`. The solver is imported only when it is called."""
+
+from dataclasses import dataclass
+from typing import Any
+
+MAX_PLANS = 512
+
+
+@dataclass(frozen=True)
+class Warmed:
+    """What the ranges reach, whether or not it had been built before."""
+
+    plans: int
+    kernels: int
+    """Counting each variant."""
+
+
+def warm_up(subject: Any, /, *args: Any, max_plans: int = MAX_PLANS, **kwargs: Any) -> Warmed:
+    """Compiles all that `subject` needs for any call in these ranges, and never evicts it.
+
+    `subject` is a `FusionDefinition`, a `jit` function or the result of `torch.compile`. The other
+    arguments are those of a call, with a `Range` for each int that varies and a `TensorSpec` for
+    each such tensor. Calls in range that would raise are passed over. If the ranges reach more
+    than `max_plans` plans, it raises before compiling, and names the inputs that multiply them.
+    """
+    from fuser.warmup.subjects import warm
+
+    return Warmed(*warm(subject, args, kwargs, max_plans))
