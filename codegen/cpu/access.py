@@ -181,6 +181,12 @@ class Lanes:
     ) -> None:
         """One lane after another, so that of two writes to one element the later wins."""
         f, element = self.f, IN_MEMORY[type]
+        if isinstance(index, Linear) and not (self.count or mask or accumulate):
+            packed, address = pack(f, value, type), f.offset(pointer, element, self.first(index))
+            for number in range(self.width):
+                f.store(address, f.extract(packed, number))
+                address = f.offset(address, element, index.step)
+            return
         values = self._spill(pack(f, value, type))
         indices = None if isinstance(index, Linear) else self._spill(self.vector(index))
         masks = mask and self._spill(pack(f, self.vector(mask), Type.BOOL))

@@ -9,7 +9,7 @@ from codegen.cpu.frame import ONE, PARAMETERS, ZERO, Frame, argument, product
 from codegen.cpu.llvm import Function, Value, constant
 from codegen.cpu.reuse import cost_of
 from codegen.cpu.schedules.columns import Columns
-from codegen.cpu.schedules.pointwise import Pointwise
+from codegen.cpu.schedules.pointwise import Pointwise, ShortRows
 from codegen.cpu.schedules.rows import Rows
 from codegen.cpu.schedules.schedule import Schedule
 from codegen.cpu.schedules.transpose import Transpose, transposed_loads
@@ -28,8 +28,11 @@ _ARGUMENTS, _NULL = Value("ptr", 0, "%arguments"), Value("ptr", 0, "null")
 
 
 def _schedule(analysis: Analysis, across_rows: bool) -> Schedule:
+    """Vectors follow memory, unless its rows are so short that they must go `across_rows`."""
     if analysis.kernel.inner:
-        return Columns(analysis) if across_rows or analysis.reduces_columns else Rows(analysis)
+        return Columns(analysis) if across_rows != analysis.reduces_columns else Rows(analysis)
+    if across_rows:
+        return ShortRows()
     transposed = transposed_loads(analysis)
     return Transpose(*transposed) if transposed else Pointwise()
 

@@ -10,7 +10,7 @@ from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Kernel
 from codegen.target import Arguments, CompiledKernel, Description, Fact, Variant
 
-_SHORT_ROW, _MANY_ROWS = 8, 64
+_SHORT_ROW, _MANY_ROWS, _VECTOR = 8, 256, 16
 
 
 class CpuTarget:
@@ -25,11 +25,16 @@ class CpuTarget:
         return f"{self.processor.fingerprint} threads={'openmp' in self.features}"
 
     def facts(self, kernel: Kernel, arguments: Arguments) -> tuple[Fact, ...]:
-        if not kernel.inner or Analysis(kernel).reduces_columns:
+        analysis, row_axes = Analysis(kernel), kernel.outer - (not kernel.inner)
+        if not row_axes or analysis.scatters:
             return ()
-        length = " * ".join(arguments.sizes[kernel.outer : kernel.outer + kernel.inner])
-        rows = arguments.sizes[kernel.outer - 1]
-        return (Fact("many short rows", f"{length} < {_SHORT_ROW} and {rows} >= {_MANY_ROWS}"),)
+        rows = arguments.sizes[:row_axes]
+        row = arguments.sizes[row_axes : kernel.outer + kernel.inner]
+        if analysis.reduces_columns:
+            rows, row = row, rows[-1:]
+        length = " * ".join(row)
+        many = f"{rows[-1]} >= {_VECTOR} and {' * '.join(rows)} >= {_MANY_ROWS}"
+        return (Fact("many short rows", f"{length} < {_SHORT_ROW} and {many}"),)
 
     def general(self, kernel: Kernel) -> Variant:
         arguments = Arguments(("0",) * len(kernel.pointers), ("1",) * kernel.sizes, ())

@@ -32,6 +32,9 @@ class Evaluator:
         self.covered: set[int] = set()
         self._values: dict[Request, int] = {}
 
+    def forget(self) -> None:
+        self._values = {}
+
     def address(self, location: Location, point: Point) -> Index:
         return self.algebra.combine(zip(point, location.layout.strides), location.layout.offset)
 

@@ -1,12 +1,13 @@
 """Lowers one segment."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import inf
 
 from codegen.kernel.liveness import live_positions
 from codegen.lower.draft import Draft
 from codegen.lower.finish import Bound, finish
-from codegen.lower.stages import lower_stages
+from codegen.lower.stages import lower_stages, lower_unrolled
 from codegen.segment.memory import Memory
 from codegen.segment.space import Space
 from codegen.target import Description
@@ -16,6 +17,7 @@ from concretize.symbolic.algebra import exact_quotient
 from concretize.symbolic.poly import ONE
 
 _MAX_SPLITS = 6
+_MAX_UNROLLED = 4
 _MAX_NAMED_OPS = 4
 _MAX_HEADER_LINES = 12
 
@@ -50,6 +52,18 @@ def _split_to_avoid_division(draft: Draft, space: Space) -> Space | None:
     return None
 
 
+def _worth_unrolling(draft: Draft, space: Space) -> int | None:
+    """The innermost loop of a `stack` along the last axis. Unrolled, it needs no masks."""
+    body, loop = draft.body, next(reversed(space.loops), None)
+    if loop is None or space.inner or (space.loops[loop].constant or inf) > _MAX_UNROLLED:
+        return None
+    live = [body[position] for position in live_positions(body)]
+    if any(instr.op == "store" and instr.attr.store.scattered for instr in live):
+        return None  # its writes must keep their order
+    tested = (body[term] for i in live if i.op == "within" for term in body[i.args[0]].args)
+    return loop if any(term.op == "axis" and term.attr == loop for term in tested) else None
+
+
 def _describe(nodes: list[Node]) -> Description:
     ops_by_line: dict[Source, dict[str, None]] = {}
     for node in nodes:
@@ -72,6 +86,12 @@ def lower(memory: Memory, space: Space, kept: Container[int]) -> Launch:
         if not finer or not attempt or attempt.conflict:
             break
         space, lowering = finer, attempt
+    unrolled = _worth_unrolling(lowering.draft, space)
+    if unrolled is not None and not lowering.conflict:
+        attempt = lower_unrolled(memory, space, kept, unrolled)
+        if not attempt.conflict:
+            loops = {n: extent for n, extent in space.loops.items() if n != unrolled}
+            space, lowering = replace(space, loops=loops), attempt
     nodes = memory.graph.nodes
     covered = tuple(p for p in sorted(lowering.evaluator.covered) if nodes[p].op != "scalar")
     source = nodes[covered[-1]].source if covered else UNKNOWN_SOURCE

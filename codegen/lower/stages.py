@@ -9,6 +9,7 @@ from codegen.lower.index import ORIGIN, Index
 from codegen.segment.memory import Location, Memory
 from codegen.segment.space import Space
 from concretize.normalize.verify import REDUCE
+from concretize.symbolic.poly import Poly
 
 
 class StageLowering:
@@ -20,6 +21,12 @@ class StageLowering:
         self._loops = {n: self.draft.loop(n, extent) for n, extent in space.loops.items()}
         self._produced: dict[int, tuple[Index, int]] = {}
         self._loaded: dict[int, set[Index]] = {}
+
+    def fix(self, loop: int, position: int) -> None:
+        """Starts on another point of `loop`, which then has this constant position."""
+        self._loops[loop] = Index((), Poly.of(position))
+        self._produced, self._loaded = {}, {}
+        self.evaluator.forget()
 
     def _read(self, location: Location, type: Type, address: Index, mask: Mask) -> int:
         if location.version in self._produced:
@@ -114,4 +121,14 @@ def lower_stages(memory: Memory, space: Space, kept: Container[int]) -> StageLow
     lowering = StageLowering(memory, space)
     for stage in space.stages:
         lowering.produce(stage, stage in kept)
+    return lowering
+
+
+def lower_unrolled(memory: Memory, space: Space, kept: Container[int], loop: int) -> StageLowering:
+    """`loop` must have a constant extent."""
+    lowering = StageLowering(memory, space)
+    for position in range(space.loops[loop].constant or 0):
+        lowering.fix(loop, position)
+        for stage in space.stages:
+            lowering.produce(stage, stage in kept)
     return lowering
