@@ -1,0 +1,145 @@
+"""Time and memory of each compiler stage, on graphs of N and 10 N ops; and the cost of a new key.
+
+    python scripts/benchmark_scaling.py [--memory] [graph ...]
+
+Times are the process's CPU time, so other work on the machine matters little.
+"""
+
+import argparse
+import gc
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import fuser
+from benchmarks import large_graphs
+from benchmarks.large_graphs import LargeGraph
+from codegen.host.host import write_host
+from codegen.program import lower_all
+from codegen.segment.grouping import segment
+from concretize.collector import collector_paused
+from concretize.normalize.normalize import normalize
+from fuser.service.targets import target_named
+
+SIZES = {
+    "chain": 20_000,
+    "chain_of_scalars": 20_000,
+    "cache_updates": 10_000,
+    "parallel_units": 2_000,
+    "pair_sums": 600,
+}
+Meter = Callable[[dict[str, float], str], AbstractContextManager[None]]
+
+
+@contextmanager
+def _seconds(costs: dict[str, float], stage: str) -> Iterator[None]:
+    gc.collect()
+    start = time.process_time()
+    yield
+    costs[stage] = time.process_time() - start
+
+
+@contextmanager
+def _megabytes(costs: dict[str, float], stage: str) -> Iterator[None]:
+    """The peak of the Python memory that the stage allocates."""
+    tracemalloc.start()
+    yield
+    costs[stage] = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+
+
+def _define(graph: LargeGraph) -> fuser.FusionDefinition:
+    with fuser.FusionDefinition() as fd:
+        values: list[Any] = [
+            fd.from_pytorch(x) if torch.is_tensor(x) else fd.define_scalar(dtype=torch.int64)
+            for x in graph.inputs
+        ]
+        fd.add_output(graph.program(fd.ops, *values), values[0] if graph.in_place else None)
+    return fd
+
+
+def _stages(graph: LargeGraph, meter: Meter) -> dict[str, float]:
+    costs: dict[str, float] = {}
+    with meter(costs, "define"):
+        fd = _define(graph)
+    with meter(costs, "concretize"):
+        call = fd.concretize(graph.inputs)
+    with collector_paused():  # as it is while the service builds a plan
+        with meter(costs, "normalize"):
+            normalized = normalize(call.graph)
+        with meter(costs, "segment"):
+            segments = segment(normalized)
+        with meter(costs, "lower"):
+            program = lower_all(segments)
+        with meter(costs, "host"):
+            host = write_host(call, program, target_named("cpu"), torch.device("cpu"), False)
+            host.link(dict.fromkeys(host.kernels, {}), "benchmark")  # noqa: RUF024
+    return costs
+
+
+def _to_result(graph: LargeGraph) -> str:
+    fuser.reset()
+    costs: dict[str, float] = {}
+    with _seconds(costs, "first"):
+        fd = _define(graph)
+        fd.execute(graph.inputs)
+    with _seconds(costs, "again"):
+        fd.execute(graph.inputs)
+    kernels = fuser.stats().kernels_compiled
+    return f"{costs['first']:.2f} s, {kernels} kernels; next call {costs['again'] * 1e3:.1f} ms"
+
+
+def _report(name: str, meter: Meter, unit: str) -> None:
+    make, size = getattr(large_graphs, name), SIZES[name]
+    runs = [_stages(make(size // 10), meter) for _ in range(3 if meter is _seconds else 1)]
+    large = _stages(make(size), meter)
+    print(f"\n{name:18}{size // 10:>9}{size:>9}  ({unit})")
+    for stage, cost in large.items():
+        small = median(run[stage] for run in runs)
+        print(f"  {stage:16}{small:9.3f}{cost:9.3f}{cost / small:7.1f}x", flush=True)
+
+
+def _new_key() -> float:
+    """The median time of a call that needs a new plan but no new kernel, in a fusion of 20 ops."""
+
+    def program(ops: Any, x: Any, weight: Any, a: Any, b: Any) -> Any:
+        y = ops.pad(x[:, a:b], [1, 1]) * 0.5
+        centred = y - ops.mean(y, -1, True)
+        y = centred * ops.rsqrt(ops.mean(centred * centred, -1, True) + 1e-5) * weight
+        y = ops.where(y > 0, y, ops.exp(y) - 1)
+        return ops.softmax(ops.tanh(y + 1) * 2, -1) + y
+
+    x, weight, times = torch.randn(8, 64), torch.randn(8, 1), []
+    for _ in range(20):
+        fd = _define(LargeGraph(program, [x, weight, 0, 0]))
+        for a, b in ((1, 9), (-20, 60), (3, -3), (-20, -3), (3, 99)):
+            start = time.process_time()
+            fd.execute([x, weight, a, b])
+            times.append(time.process_time() - start)
+    return median(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("graphs", nargs="*", help=", ".join(SIZES))
+    parser.add_argument("--memory", action="store_true", help="measure memory instead of time")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    print(f"a new key whose kernels exist: {_new_key() * 1e3:.1f} ms")
+    for name in arguments.graphs or SIZES:
+        _report(name, *((_megabytes, "MB") if arguments.memory else (_seconds, "s")))
+    if not arguments.memory and not arguments.graphs:
+        print("\n500 units, definition to result:", _to_result(large_graphs.parallel_units(500)))
+
+
+if __name__ == "__main__":
+    main()

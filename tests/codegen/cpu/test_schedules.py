@@ -1,0 +1,93 @@
+"""Each CPU schedule against eager, on one thread and on several, and for other processors."""
+
+import pytest
+import torch
+
+from codegen.cpu.native import Processor
+from codegen.cpu.target import CpuTarget
+from codegen.program import build_program
+from tests.codegen.test_in_place import assert_updates, define_update
+from tests.eager import assert_like_eager, define
+
+EDGES = [(1, 2), (2, 15), (3, 16), (17, 17), (5, 63), (33, 65), (64, 129)]
+LARGE, FEW_LONG_ROWS, MANY_SHORT_ROWS = (411, 517), (5, 70_001), (40_003, 3)
+
+
+def _transposed_sum(o, x):
+    flat = o.reshape(x, [x.size(1), x.size(0)])
+    return x + o.transpose(flat, 0, 1)
+
+
+SCHEDULES = {
+    "pointwise": (lambda o, x: o.tanh(x[:, 1:]) + x[:, :1], [LARGE, (1, 200_001)]),
+    "transpose": (_transposed_sum, [LARGE, MANY_SHORT_ROWS]),
+    "rows": (
+        lambda o, x: [o.softmax(x, 1), o.argmax(x, 1)],
+        [LARGE, FEW_LONG_ROWS, MANY_SHORT_ROWS],
+    ),
+    "columns": (
+        lambda o, x: [x - o.mean(x, 0), o.amin(x, 0)],
+        [LARGE, FEW_LONG_ROWS, MANY_SHORT_ROWS],
+    ),
+    "everything": (lambda o, x: o.var(x[:, 1:] + x[:1, :1], None, 0), [LARGE, FEW_LONG_ROWS]),
+    "scan of rows": (lambda o, x: o.cumsum(x, 1), [LARGE, FEW_LONG_ROWS, MANY_SHORT_ROWS]),
+    "scan of columns": (lambda o, x: o.cumsum(x, 0), [LARGE, MANY_SHORT_ROWS]),
+    "gather": (lambda o, x: x[:, o.iota(x.size(1), -1, -1)] * 2, [LARGE]),
+}
+
+
+@pytest.fixture(params=[1, 2, 3], ids=lambda count: f"{count} threads")
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_equals_eager_and_repeats_its_bits(name, dtype, threads):
+    program, large = SCHEDULES[name]
+    fd = define(program, torch.ones(1, 1, dtype=dtype))
+    for shape in EDGES + large:
+        x = torch.randint(-64, 64, shape).to(dtype) / 16
+        first = assert_like_eager(fd, program, x)
+        assert all(map(torch.equal, first, fd.execute([x])))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_threads_finish_reading_before_an_update_overwrites(dim, threads):
+    def program(o, x):
+        return [x - o.amax(x, dim, True)]
+
+    fd = define_update(program, torch.ones(1, 1))
+    for shape in (LARGE, FEW_LONG_ROWS, MANY_SHORT_ROWS):
+        assert_updates(fd, program, torch.randn(shape))
+
+
+def test_a_check_that_fails_on_any_thread_is_reported(threads):
+    a = torch.ones(300_000, dtype=torch.int32)
+    fd = define(lambda o, a, b: o.sum(a // b), a, a)
+    for position in (0, 150_000, -1):
+        with pytest.raises(ZeroDivisionError):
+            fd.execute([a, a.index_fill(0, torch.tensor(position), 0)])
+
+
+_AVX2 = frozenset(("avx", "avx2", "fma", "f16c"))
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+PROCESSORS = {
+    "AVX2": (Processor("x86_64-unknown-linux-gnu", "haswell", _AVX2), "ymm"),
+    "AVX-512": (Processor("x86_64-unknown-linux-gnu", "skylake-avx512", _AVX512), "zmm"),
+    "NEON": (Processor("aarch64-unknown-linux-gnu", "generic", frozenset(["neon"])), ".4s"),
+}
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_compiles_to_vector_code_for_each_processor(name, processor):
+    x, (description, register) = torch.ones(9, 9, dtype=torch.float16), PROCESSORS[processor]
+    target = CpuTarget(description)
+    launch = build_program(define(SCHEDULES[name][0], x).concretize([x]).graph).launches[0]
+    compiled = target.compile(launch.bound.kernel, (0,), launch.about)
+    assert compiled.binary.startswith(b"\x7fELF")
+    assert register in compiled.assembly

@@ -1,0 +1,100 @@
+"""What shares a kernel, and what is lowered or compiled only once."""
+
+import pytest
+import torch
+
+from codegen.program import build_program
+from tests.eager import check
+
+X, ROW = torch.randn(6, 40), torch.randn(40)
+
+
+def _norm(o, x):
+    variance, mean = o.var_mean(x, -1, 0, True)
+    return (x - mean) * o.rsqrt(variance + 1e-5)
+
+
+def _rotary(o, x, angle):
+    half = x.size(1) // 2
+    return x * o.cos(angle) + o.cat([-x[:, half:], x[:, :half]], 1) * o.sin(angle)
+
+
+ONE_KERNEL = {
+    "softmax of a slice": (lambda o, x, a, b: o.softmax(x[:, a:b] * 0.125, -1), X, 2, -3),
+    "softmax of a slice of a pad": (lambda o, x, a: o.softmax(o.pad(x, [a, 3])[:, 1:-1], -1), X, 2),
+    "norm of a slice of a pad": (lambda o, x, a: _norm(o, o.pad(x, [a, 3])[1:, 1:]), X, 2),
+    "slice of an intermediate": (lambda o, x, a: o.tanh(x + 1)[:, a::2] * 2, X, 3),
+    "pad of an intermediate": (lambda o, x, a: o.pad(o.exp(x), [a, a, 1, 0]) + 1, X, 3),
+    "cat of intermediates": (lambda o, x: o.sum(o.cat([o.exp(x), -x, x[:, :3]], 1), 1), X),
+    "reshape of an intermediate": (lambda o, x, n: o.amax(o.reshape(x * x, [6, n, -1]), 2), X, 4),
+    "reshape of a transpose": (lambda o, x: o.reshape(o.transpose(x + 1, 0, 1), [-1]) * 2, X),
+    "slices and reshapes in turn": (
+        lambda o, x, n: o.exp(o.reshape(o.reshape(x[1:, 4:], [5, n, -1])[:, 1:], [5, -1])),
+        *(X, 3),
+    ),
+    "rotary embedding": (_rotary, X, ROW),
+    "a stencil": (lambda o, x: x[:, 2:] - 2 * x[:, 1:-1] + x[:, :-2], X),
+    "column statistics": (lambda o, x: [o.sum(x, 0), o.amax(x, 0), o.mean(x * x, 0)], X),
+    "two outputs": (lambda o, x, row: [o.exp(x + row), x + row > 0], X, ROW),
+    "norm of an embedding": (lambda o, x, i: _norm(o, o.embedding(i, x)), X, torch.tensor([5, 0])),
+    "a causal mask": (
+        lambda o, x: o.softmax(
+            o.where(o.iota(x.size(1)) <= o.iota(x.size(0))[:, None], x, -1e9), 1
+        ),
+        X,
+    ),
+}
+
+
+def launches(fd, inputs):
+    return build_program(fd.concretize(inputs).graph).launches
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_these_are_one_kernel_that_stores_only_outputs(name, device):
+    program, *inputs = ONE_KERNEL[name]
+    fd = check(program, *inputs, device=device)
+    (launch,) = launches(fd, inputs)
+    assert len(launch.stored) == len(fd.concretize(inputs).graph.outputs)
+
+
+def test_views_of_an_input_need_no_kernel():
+    fd = check(lambda o, x: o.reshape(x[1:], [5, 4, 10])[:, ::2, None], X)
+    assert not launches(fd, [X])
+
+
+def test_a_matmul_reads_views_without_a_copy():
+    fd = check(lambda o, x: x[:, 3:] @ o.transpose(x[1:, :-3], 0, 1), X)
+    assert not launches(fd, [X])
+
+
+def test_equal_layers_share_their_kernels():
+    def layers(o, x, *weights):
+        for weight in weights:
+            x = _norm(o, x + o.gelu(x @ weight))
+        return x
+
+    inputs = [X.double(), *(torch.randn(40, 40, dtype=torch.float64) / 6 for _ in range(12))]
+    fd = check(layers, *inputs)
+    assert len(launches(fd, inputs)) == 12
+    assert len(fd.compile(inputs)) == 1
+
+
+def test_a_value_that_is_rounded_for_one_reader_is_rounded_for_all(device):
+    def program(o, x):
+        third = x / 3
+        return [third, o.cast(third, torch.float32)]
+
+    x = X.bfloat16().to(device)
+    rounded, widened = check(program, x.cpu(), device=device).execute([x])
+    assert torch.equal(rounded.float(), widened)
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90", "hip:gfx942"])
+def test_a_gpu_kernel_compiles_without_its_device(target):
+    program, *inputs = ONE_KERNEL["softmax of a slice of a pad"]
+    meta = [inputs[0].to("meta"), *inputs[1:]]
+    (kernel,) = check(program, *inputs).compile(meta, target=target)
+    assert "tl." in kernel.source
+    assert target.partition(":")[2] in kernel.assembly
+    assert kernel.binary.startswith(b"\x7fELF")
