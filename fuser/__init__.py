@@ -2,7 +2,24 @@
 
 from concretize.errors import FuserError
 from fuser.definition.fusion import DataType, FusionDefinition
+from fuser.diagnostics.audience import watch
+from fuser.diagnostics.misses import RecompileError, no_recompiles
 from fuser.service.service import reset, stats
 from fuser.tracing.function import jit
+from fuser.warmup.ranges import Range, TensorSpec
+from fuser.warmup.warm_up import warm_up
 
-__all__ = ["DataType", "FuserError", "FusionDefinition", "jit", "reset", "stats"]
+__all__ = [
+    "DataType",
+    "FuserError",
+    "FusionDefinition",
+    "Range",
+    "RecompileError",
+    "TensorSpec",
+    "jit",
+    "no_recompiles",
+    "reset",
+    "stats",
+    "warm_up",
+    "watch",
+]

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -89,6 +90,27 @@ def _library_mode() -> Callable[[], Any]:
     return partial(torch._C._ExcludeDispatchKeyGuard, keys[0] | keys[1] | keys[2] | keys[3])
 
 
+def profiled(name: str) -> AbstractContextManager[None]:
+    """A range in `torch.profiler`, if that is running."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch._C._profiler._RecordFunctionFast(name)
+    return nullcontext()
+
+
+class _Profiled:
+    """Stands in for a loaded kernel while the profiler runs."""
+
+    def __init__(self, loaded: Any, name: str) -> None:
+        self._loaded, self._name = loaded, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._loaded, attribute)
+
+    def __call__(self, *arguments: Any) -> Any:
+        with profiled(self._name):
+            return self._loaded(*arguments)
+
+
 @cache
 def namespace(device: torch.device) -> dict[str, Any]:
     return NAMESPACE | {
@@ -102,6 +124,8 @@ def namespace(device: torch.device) -> dict[str, Any]:
         "use_huge_pages": _use_huge_pages,
         "conform": _conform,
         "failure": _failure,
+        "profiler": torch.autograd.profiler,
+        "Profiled": _Profiled,
         "library_mode": _library_mode(),
         "enter_device": torch.cuda._exchange_device,
         "leave_device": torch.cuda._maybe_exchange_device,

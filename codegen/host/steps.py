@@ -30,6 +30,8 @@ class StepWriter:
         self.constants: dict[str, Any] = {}
         self.variants: dict[tuple[Kernel, str], str] = {}
         """The name of the loaded kernel, for each kernel and text of its facts."""
+        self.titles: dict[str, str] = {}
+        """What the profiler calls each loaded kernel."""
         self._results: dict[int, list[int]] = {}
         for position, node in enumerate(self.nodes):
             if node.op == "result":
@@ -84,6 +86,7 @@ class StepWriter:
         facts = self.target.facts(bound.kernel, Arguments(tuple(early), sizes, scalars))
         variant = as_tuple([fact.expression for fact in facts])
         loaded = self.variants.setdefault((bound.kernel, variant), f"kernel{len(self.variants)}")
+        self.titles.setdefault(loaded, launch.about.name)
         call = self.target.launch(bound.kernel, loaded, Arguments(tuple(pointers), sizes, scalars))
         failures = self._constant("failures", bound.failures) if bound.failures else "()"
         self.lines.append(

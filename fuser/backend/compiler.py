@@ -18,8 +18,12 @@ from fuser.backend.nodes import source_of
 from fuser.backend.options import Options
 from fuser.backend.program import Program
 from fuser.backend.splitter import build_program
+from fuser.backend.watching import watchable
+from fuser.diagnostics.misses import stage
 
 
+@stage("AOTAutograd")
+@watchable
 def compile_graph(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -63,3 +67,4 @@ def _code_version() -> str:
 
 
 private.override_shape_rules(slices.RULES, backend=compile_graph)
+private.report_frames(backend=compile_graph)

@@ -1,1 +1,9 @@
-"""Why something was compiled, what that cost, and how to avoid it."""
+"""Why something was compiled, what that cost, and how to avoid it.
+
+misses, kernel_hooks               what the caches call; a miss is timed always, explained on demand
+keys, variants, traces, guards     the cause of each level of miss, as a list of changes
+calls, conditions, advice          the values, the condition and the advice in a change
+events, report                     what a user gets
+audience, logfile                  who gets it: watches, `logging` and the log file
+explanation, pictures, page        `fd.explain`, graphs with their segments, and the HTML page
+"""

@@ -6,6 +6,7 @@ such a call before; and only when that trail ends are all plans tried.
 """
 
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +15,20 @@ import torch
 
 from codegen.host.guard import WRONG_INPUTS
 from codegen.host.host import HostFunction
+from codegen.kernel.ir import Kernel
+from concretize.concrete.concretization import Concretization
 from concretize.concrete.key import Key
 from concretize.errors import CompileError, InputError
 from concretize.graph.ir import Graph
 from concretize.walk.inputs import plain_inputs
 from concretize.walk.walk import concretize
+from fuser.diagnostics import audience, kernel_hooks
+from fuser.diagnostics.calls import remember
+from fuser.diagnostics.events import Cause, Level
+from fuser.diagnostics.keys import Record, explain_plan, source_of
+from fuser.diagnostics.misses import Miss, Tally, aside, stage
+from fuser.diagnostics.pictures import picture
+from fuser.service.kernels import Variants
 from fuser.service.service import SERVICE
 
 MAX_PLANS = 256
@@ -30,6 +40,8 @@ _CLOCK = itertools.count()
 class Plan:
     key: Key
     run: HostFunction
+    variants: dict[Kernel, Variants]
+    record: Record
     alternatives: dict[int, "Plan"] = field(default_factory=dict)
     """The plan that last served a call which failed each clause of this one's guard."""
     last_used: int = 0
@@ -63,6 +75,9 @@ class PlanCache:
         """Runs the most recently used plan, or gives an int if that does not serve the call."""
         self._latest: Plan | None = None
         self._plans: dict[tuple[torch.device, Key], Plan] = {}
+        self._tally = Tally(source_of(graph))
+        self._evicted: deque[int] = deque(maxlen=4 * MAX_PLANS)
+        """The hashes of the latest keys to go."""
         with SERVICE.lock:
             SERVICE.caches.add(self)
 
@@ -70,6 +85,8 @@ class PlanCache:
         for plan in self._plans.values():
             plan.alternatives.clear()
         self.recent, self._latest, self._plans = _no_plan, None, {}
+        self._tally.count = 0
+        self._evicted.clear()
 
     def _use(self, plan: Plan) -> None:
         if self._latest is not None:
@@ -121,26 +138,51 @@ class PlanCache:
         plan.pinned = True
         return plan
 
-    def _plan_for(self, inputs: Sequence[Any], device: torch.device | None = None) -> Plan:
-        call = concretize(self.graph, inputs)
+    def record_of(
+        self, call: Concretization, inputs: Sequence[Any], device: torch.device | None = None
+    ) -> Record:
         device = _resolved(device or call.device or self.device or torch.device("cpu"))
         if self.device is not None and _resolved(self.device) != device:
             raise InputError(f"`device` is {self.device}, but the inputs are on {device}.")
-        with SERVICE.lock:
-            plan = self._plans.get((device, call.key))
-            if plan is None:
-                run = SERVICE.build_plan(
-                    call, inputs, device, self.name, self.owns_inputs, self.autotune
+        return Record(self.name, self.graph, device, call.key, [remember(inputs)])
+
+    def find(self, record: Record) -> Plan | None:
+        return self._plans.get((record.device, record.key))
+
+    def why_missing(self, record: Record) -> Cause:
+        recent = sorted(self._plans.values(), key=lambda plan: -plan.last_used)[:MAX_PLANS]
+        was_evicted = hash((record.device, record.key)) in self._evicted
+        return explain_plan(record, [plan.record for plan in recent], was_evicted)
+
+    def _plan_for(self, inputs: Sequence[Any], warming: torch.device | None = None) -> Plan:
+        with Miss(Level.PLAN, self.name) as miss:
+            with stage("concretize"):
+                call = concretize(self.graph, inputs)
+            record = self.record_of(call, inputs, warming)
+            with SERVICE.lock:
+                if plan := self.find(record):
+                    return plan
+                miss.confirm(lambda: self.why_missing(record), None if warming else self._tally)
+                run, variants, program = SERVICE.build_plan(
+                    call, inputs, record.device, self.name, self.owns_inputs, self.autotune
                 )
+                kernel_hooks.attach(run, record)
                 self._make_room()
-                plan = self._plans[device, call.key] = Plan(call.key, run)
+                plan = Plan(call.key, run, variants, record)
+                self._plans[record.device, call.key] = plan
+            if miss.cause and audience.wants_graphs():
+                with miss.explaining():
+                    miss.graphs = picture(self.graph, program)
         return plan
 
     def _make_room(self) -> None:
         evictable = [key for key, plan in self._plans.items() if not plan.pinned]
         if len(evictable) < MAX_PLANS:
             return
-        oldest = self._plans.pop(min(evictable, key=lambda key: self._plans[key].last_used))
+        oldest_key = min(evictable, key=lambda key: self._plans[key].last_used)
+        oldest = self._plans.pop(oldest_key)
+        self._evicted.append(hash(oldest_key))
+        aside(Level.EVICTION, f"its oldest plan was dropped, since {MAX_PLANS} are kept")
         for plan in self._plans.values():
             plan.alternatives = {
                 c: p for c, p in list(plan.alternatives.items()) if p is not oldest

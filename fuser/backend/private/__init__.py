@@ -13,6 +13,7 @@ from fuser.backend.private.dynamo import (
     input_names,
     override_shape_rules,
 )
+from fuser.backend.private.frames import report_frames
 from fuser.backend.private.operators import (
     can_be_call,
     core_decompositions,
@@ -22,7 +23,9 @@ from fuser.backend.private.operators import (
     is_op,
     is_view,
 )
-from fuser.backend.private.symbols import expression, hint, is_simple, literal
+from fuser.backend.private.regions import shaped
+from fuser.backend.private.slice_length import slice_length
+from fuser.backend.private.symbols import expression, hint, literal
 
 __all__ = [
     "can_be_call",
@@ -36,12 +39,14 @@ __all__ = [
     "input_names",
     "is_lazy",
     "is_op",
-    "is_simple",
     "is_view",
     "is_whole_storage",
     "literal",
     "name_placeholders",
     "outputs_aliasing_inputs",
     "override_shape_rules",
+    "report_frames",
+    "shaped",
+    "slice_length",
     "through_autograd",
 ]

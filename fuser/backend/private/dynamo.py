@@ -10,6 +10,8 @@ from torch._dynamo import pgo, symbolic_convert
 from torch._subclasses import fake_impls
 from torch.fx import GraphModule, Node
 
+from fuser.backend.private.slice_length import teach_slice_length
+
 log = logging.getLogger("fuser.backend")
 
 
@@ -19,6 +21,10 @@ def _translator() -> Any:
 
 def _is_tracing_for(backend: Callable[..., Any]) -> bool:
     compiler = getattr(getattr(_translator(), "output", None), "compiler_fn", None)
+    return wraps_backend(compiler, backend)
+
+
+def wraps_backend(compiler: Any, backend: Callable[..., Any]) -> bool:
     wrappers = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "backend")
     pending, seen = [compiler], set()
     while pending:
@@ -38,7 +44,7 @@ def override_shape_rules(
     """Fake tensors ask these rules first, while this thread is tracing for `backend`. A rule gives
     `NotImplemented` to defer to the stock one."""
     checks = getattr(fake_impls, "op_implementations_checks", None)
-    if checks is None or not hasattr(symbolic_convert, "tls"):
+    if checks is None or not hasattr(symbolic_convert, "tls") or not teach_slice_length():
         log.warning("This torch has no hook for shape rules, so slices will be traced more often.")
         return
 

@@ -1,0 +1,94 @@
+"""Reports each frame that Dynamo traces for this backend, or gives up on, as a miss.
+
+The backend itself is called too late for that: after tracing, and never at the recompile limit.
+"""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._dynamo import cache_size, convert_frame, eval_frame, guards
+from torch._dynamo.utils import ExactWeakKeyDictionary
+
+from concretize.errors import Source
+from fuser.backend.private.dynamo import wraps_backend
+from fuser.diagnostics import advice, misses
+from fuser.diagnostics.events import Cause, Level
+from fuser.diagnostics.guards import Frame, Locals, describe, distance, explain_guard
+
+log = logging.getLogger("fuser.backend")
+
+_NEEDED = {"code", "globals", "locals", "compiler_fn", "cache_size", "compile_id", "skip"}
+_traced = ExactWeakKeyDictionary()
+"""For each code object, the arguments of each of its traces, by Dynamo's name for that."""
+
+
+def _failed_guard(entry: Any, frame: Frame, compiler: Any) -> str:
+    explain = guards.get_guard_fail_reason_helper
+    takes_backend = "backend" in inspect.signature(explain).parameters
+    backend = [getattr(eval_frame, "innermost_backend", eval_frame.innermost_fn)(compiler)]
+    if dropped := getattr(entry.guard_manager, "invalidation_reason", None):
+        return str(dropped)
+    return explain(entry.guard_manager, frame.locals, entry.compile_id, *backend * takes_backend)
+
+
+def _explain(given: Mapping[str, Any], frame: Frame) -> Cause:
+    known: dict[str, Locals] = _traced.get(given["code"], {})
+    entries = eval_frame._debug_get_cache_entry_list(given["code"])
+    ours = [(known[str(e.compile_id)], e) for e in entries if str(e.compile_id) in known]
+    if not ours:
+        return Cause(note="first call")
+    old, entry = min(ours, key=lambda pair: distance(pair[0], frame.described))
+    reason = _failed_guard(entry, frame, given["compiler_fn"])
+    return Cause(changes=[explain_guard(reason, old, frame)])
+
+
+def _report_limit(miss: misses.Miss, limit: str) -> None:
+    miss.level = Level.RECOMPILE_LIMIT
+    if miss.cause:
+        count = getattr(torch._dynamo.config, limit)
+        miss.cause.note = f"Dynamo stops at {count} traces: calls that match none now run in eager"
+        miss.cause.advice = advice.LIMIT.format(limit)
+    miss.finish()
+
+
+def _trace(given: Mapping[str, Any], run: Callable[[], Any]) -> Any:
+    code, compile_id = given["code"], given["compile_id"]
+    source = Source(code.co_filename, code.co_firstlineno)
+    frame = Frame(source, given["locals"], given["globals"], describe(given["locals"]))
+    with misses.Miss(Level.DYNAMO_TRACE, code.co_qualname.rpartition("<locals>.")[2]) as miss:
+        try:
+            miss.confirm(lambda: _explain(given, frame))
+        except misses.RecompileError:
+            # A refused call must not count towards Dynamo's limit.
+            convert_frame.FRAME_COMPILE_COUNTER[compile_id.frame_id] -= 1
+            raise
+        exceeded, limit = cache_size.exceeds_recompile_limit(given["cache_size"], compile_id)
+        if not exceeded:
+            _traced[code] = {**_traced.get(code, {}), str(compile_id): frame.described}
+            with misses.stage("Dynamo"):
+                return run()
+        _report_limit(miss, limit)
+        return run()  # which raises
+
+
+def report_frames(backend: Callable[..., Any]) -> None:
+    stock = getattr(convert_frame, "_compile", None)
+    if stock is None or not (signature := inspect.signature(stock)).parameters.keys() >= _NEEDED:
+        log.warning("This torch's traces cannot be watched, or stopped by no_recompiles.")
+        return
+
+    @functools.wraps(stock)
+    def compile_frame(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        given = bound.arguments
+        if not wraps_backend(given["compiler_fn"], backend):
+            given["skip"] = given.get("skip", 0) + 1  # Dynamo's logs leave out its own frames
+            return stock(*bound.args, **bound.kwargs)
+        given["skip"] = given.get("skip", 0) + 2
+        return _trace(given, functools.partial(stock, *bound.args, **bound.kwargs))
+
+    convert_frame._compile = compile_frame

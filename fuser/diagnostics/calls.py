@@ -1,0 +1,111 @@
+"""What is remembered of a call: its numbers, and its tensors' geometry, but never their data."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from concretize.graph.ir import Graph
+from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic.poly import Poly
+from concretize.symbolic.symbols import Symbols
+from fuser.diagnostics.events import Value
+
+_MAX_VALUES = 6
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int
+
+
+Call = tuple[Any, ...]
+"""A `Geometry` or a number for each input."""
+
+
+def remember(inputs: Sequence[Any]) -> Call:
+    return tuple(
+        Geometry(x.shape, x.stride(), x.data_ptr() % 16) if isinstance(x, torch.Tensor) else x
+        for x in inputs
+    )
+
+
+class Measure(NamedTuple):
+    """Something that a user can read off input `number`."""
+
+    number: int
+    what: str
+    """"scalar", "size", "strides" or "address"."""
+    axis: int = 0
+
+    def name(self, graph: Graph) -> str:
+        suffixes = {
+            "scalar": "",
+            "size": f".size({self.axis})",
+            "strides": ".stride()",
+            "address": ".data_ptr() % 16",
+        }
+        return graph.inputs[self.number].name + suffixes[self.what]
+
+    def read(self, call: Call) -> Any:
+        given = call[self.number]
+        if self.what == "scalar":
+            return given
+        if self.what == "size":
+            return given.shape[self.axis]
+        return given.strides if self.what == "strides" else given.misalignment
+
+
+def needed_symbols(symbols: Symbols, polys: Iterable[Poly]) -> list[int]:
+    """Those in `polys` and those that these are computed from, each after its operands."""
+    found: set[int] = set()
+    pending = [symbol for poly in polys for symbol in poly.symbols()]
+    while pending:
+        symbol = pending.pop()
+        if symbol not in found:
+            found.add(symbol)
+            definition = symbols.definitions[symbol]
+            if definition.op != "overlap":  # which is about addresses, whatever the sizes
+                pending += [s for arg in definition.args for s in arg.symbols()]
+    return sorted(found)
+
+
+def measures(symbols: Symbols, polys: Iterable[Poly]) -> list[Measure]:
+    """What `polys` depend on."""
+    found = []
+    for op, _, attr in (symbols.definitions[s] for s in needed_symbols(symbols, polys)):
+        if op == "size":
+            found.append(Measure(attr[0], "size", attr[1]))
+        elif op == "scalar":
+            found.append(Measure(attr, "scalar"))
+        elif op in ("stride", "contiguous"):
+            found.append(Measure(attr[0] if op == "stride" else attr, "strides"))
+    return found
+
+
+def compare(graph: Graph, wanted: Iterable[Measure], old: Call, new: Call) -> list[Value]:
+    """Those that differ, numbers first; or all of them, if none does."""
+    ordered = sorted(set(wanted), key=lambda measure: (measure.what != "scalar", measure))
+    values = [
+        Value(name=m.name(graph), old=repr(m.read(old)), new=repr(m.read(new))) for m in ordered
+    ]
+    return ([value for value in values if value.old != value.new] or values)[:_MAX_VALUES]
+
+
+def evaluate(symbols: Symbols, polys: Sequence[Poly], call: Call) -> list[Any]:
+    """Sizes or offsets of a plan, in another call that it has served."""
+    then = Symbols()
+    then.values = list(symbols.values)
+    for symbol in needed_symbols(symbols, polys):
+        op, args, attr = symbols.definitions[symbol]
+        if op == "scalar":
+            then.values[symbol] = call[attr]
+        elif op in ("size", "stride"):
+            geometry = call[attr[0]]
+            then.values[symbol] = (geometry.shape if op == "size" else geometry.strides)[attr[1]]
+        elif op == "alias":
+            then.values[symbol] = then.value(args[0])
+        elif op in SCALAR_OPS:
+            then.values[symbol] = SCALAR_OPS[op].evaluate(*map(then.value, args))
+    return [then.value(poly) for poly in polys]

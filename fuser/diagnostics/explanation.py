@@ -1,0 +1,174 @@
+"""`fd.explain`: what a call would do, found without compiling or changing any cache."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from codegen.lower.lower import Launch
+from codegen.program import Program, build_program
+from concretize.concrete.concretization import Concretization
+from concretize.concrete.printing import node_lines
+from concretize.errors import Source
+from concretize.walk.inputs import plain_inputs
+from concretize.walk.walk import concretize
+from fuser.diagnostics.conditions import Writer
+from fuser.diagnostics.events import Cause, Graphs, Model, Place, counted, printable
+from fuser.diagnostics.pictures import picture, step_name
+from fuser.diagnostics.variants import LaunchFacts, explain_variant
+from fuser.service.plans import PlanCache
+from fuser.service.service import SERVICE
+from fuser.service.targets import target_for
+
+_NO_OPS = ("input", "scalar", "result")
+
+
+class Item(Model):
+    source: Place
+    text: str
+
+
+class Explanation(Model):
+    function: str
+    hit: bool
+    """Whether the call would run at once."""
+    kernels_needed: int
+    """Those that are not in memory, and would be compiled or loaded from disk."""
+    cause: Cause
+    """Why it would miss, and the condition under which its plan is reused."""
+    branches: list[Item]
+    rewrites: list[Item]
+    segments: list[Item]
+    refusals: list[Item]
+    aten: list[Item]
+    graphs: Graphs
+
+    def __str__(self) -> str:
+        missing = f"would miss, and needs {counted(self.kernels_needed, 'new kernel')}"
+        lines = [f"{self.function}: this call {'would hit' if self.hit else missing}"]
+        lines += [f"  {line}" for line in self.cause.lines()]
+        sections = {
+            "branches": self.branches,
+            "rewrites": self.rewrites,
+            "segments": self.segments,
+            "fusions refused": self.refusals,
+            "left to ATen": self.aten,
+        }
+        for title, items in sections.items():
+            lines.append(f"{title}:" if items else f"{title}: none")
+            previous = None
+            for item in items:
+                lines += [f"  {item.source}"] if item.source != previous else []
+                lines.append(f"    {item.text}")
+                previous = item.source
+        return printable("\n".join([*lines, str(self.graphs)]))
+
+    __repr__ = __str__
+
+
+def _item(source: Source, text: str) -> Item:
+    return Item(source=Place.of(source), text=text)
+
+
+def _branches(call: Concretization) -> list[Item]:
+    writer, names = (
+        Writer(call.dynamic, call.key.symbols),
+        {s.node: s.name for s in call.dynamic.inputs},
+    )
+    return [
+        _item(
+            field.source,
+            f"{names.get(field.node, field.op)}, {field.subject}: {field.outcome}"
+            f"   ({writer.text(field.condition)})",
+        )
+        for field in call.key.fields
+    ]
+
+
+def _rewrites(call: Concretization) -> list[Item]:
+    """A concrete node knows its line and not its origin, so the ops of each line are compared."""
+    before: dict[Source, Counter[str]] = {}
+    after: dict[Source, Counter[str]] = {}
+    for node in call.dynamic.nodes:
+        if node.op not in _NO_OPS and (node.rank is not None or node.op == "call"):
+            before.setdefault(node.source, Counter())[node.op] += 1
+    for made in call.graph.nodes:
+        if made.op not in _NO_OPS:
+            after.setdefault(made.source, Counter())[made.op] += 1
+    items = []
+    for source, old in before.items():
+        new = after.get(source, Counter())
+        if gone := ", ".join(old - new):
+            items.append(_item(source, f"{gone} -> {', '.join(new - old) or 'removed'}"))
+    return items
+
+
+def _segments(program: Program) -> list[Item]:
+    nodes, items = program.graph.nodes, []
+    for number, step in enumerate(program.steps, 1):
+        if isinstance(step, Launch):
+            ops = dict.fromkeys(nodes[p].op for p in step.covered if nodes[p].op not in _NO_OPS)
+            items.append(
+                _item(step.source, f"{number}. {step_name(program, step)}: {', '.join(ops)}")
+            )
+    return items
+
+
+def _refusals(program: Program, input_names: Sequence[str]) -> list[Item]:
+    nodes, names = program.graph.nodes, node_lines(program.graph, input_names)[1]
+    found = [
+        (stage, f"is not in step {step + 1}, {step_name(program, program.steps[step])}: {reason}")
+        for stage, step, reason in program.refusals
+    ]
+    outputs = {output.root for output in program.graph.outputs}
+    found += [
+        (stage, f"goes through memory: {program.memory.stages[stage]}")
+        for launch in program.launches
+        for stage in launch.stored
+        if stage not in outputs
+    ]
+    return [_item(nodes[p].source, f"{names[p]} ({nodes[p].op}) {why}") for p, why in sorted(found)]
+
+
+def explain(plans: PlanCache, inputs: Sequence[Any]) -> Explanation:
+    graph, inputs = plans.graph, plain_inputs(plans.graph, inputs)
+    call = concretize(graph, inputs)
+    is_meta = call.device is not None and call.device.type == "meta"
+    record = plans.record_of(call, inputs, torch.get_default_device() if is_meta else None)
+    program = build_program(call.graph)
+    target = target_for(record.device, plans.autotune)
+    requests = SERVICE.requests(program, inputs, target)
+    with SERVICE.lock:
+        plan, kernels = plans.find(record), SERVICE.kernels
+        needed = {request[:3] for request in requests if not kernels.holds(request)}
+        cause = plans.why_missing(record)
+        lacking = [
+            launch
+            for launch, request in zip(program.launches, requests)
+            if plan and request.variant not in plan.variants[request.kernel]
+            if not kernels.pinned(request)
+        ]
+    hit = plan is not None and not lacking
+    if hit:
+        cause = Cause(reuse=cause.reuse)
+    elif plan:
+        facts = LaunchFacts(record, program, lacking[0], target)
+        cause = explain_variant(plan.record, facts, record.calls[0])
+    library = [step for step in program.steps if isinstance(step, int)]
+    return Explanation(
+        function=plans.name,
+        hit=hit,
+        kernels_needed=0 if hit else len(needed),
+        cause=cause,
+        branches=_branches(call),
+        rewrites=_rewrites(call),
+        segments=_segments(program),
+        refusals=_refusals(program, [spec.name for spec in graph.inputs]),
+        aten=[
+            _item(program.graph.nodes[step].source, name.removeprefix("ATen "))
+            for step in library
+            if (name := step_name(program, step)).startswith("ATen ")
+        ],
+        graphs=picture(graph, program, limit=None),
+    )

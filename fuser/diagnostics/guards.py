@@ -1,0 +1,140 @@
+"""Why Dynamo traces a frame again: its failed guards, read back into the user's terms.
+
+Dynamo gives them as text. What is not recognized here is shown as it came.
+"""
+
+import ast
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from concretize.errors import Source
+from fuser.diagnostics import advice
+from fuser.diagnostics.events import Change, Place, Value
+from fuser.diagnostics.traces import mentions, shortened
+
+_SCOPES = re.compile(r"\b[LG]\['(\w+)'\]|(\.)_(?:modules|parameters|buffers)\['(\w+)'\]")
+_TENSOR = re.compile(
+    r"tensor '(?P<name>.+)' (?P<what>[\w ]+) mismatch(?: at index (?P<axis>\d+))?\. "
+    r"expected (?P<old>.+?)(?:, actual (?P<new>.+))?$"
+)
+_EQUALITY = re.compile(r"(?P<name>\w+(?:\.\w+|\[(?:\d+|'\w+')\])*) == (?P<old>.+)")
+_STACK_LINE = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+)')
+_COMMENT = re.compile(r"# (?P<text>.+?)  # (?P<file>\S+):(?P<line>\d+) in ")
+
+Locals = dict[str, str]
+"""What can be said of a frame's arguments without their data, by name."""
+
+
+def describe(arguments: Mapping[str, Any]) -> Locals:
+    found = {}
+    for name, value in arguments.items():
+        if isinstance(value, bool | int | float | str | None):
+            found[name] = shortened(repr(value))
+        elif type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+            found |= {f"{name}.size({axis})": str(n) for axis, n in enumerate(value.shape)}
+            found |= {f"{name}.stride()": str(value.stride()), f"{name}.dtype": str(value.dtype)}
+    return found
+
+
+def distance(old: Locals, new: Locals) -> int:
+    """Sizes and strides count for little, since Dynamo soon stops fixing them."""
+    names = {name for name, _ in old.items() ^ new.items()}
+    return sum(1 if name.endswith(")") else 8 for name in names)
+
+
+class Frame(NamedTuple):
+    source: Source
+    locals: dict[str, Any]
+    globals: dict[str, Any]
+    described: Locals
+
+
+def _place(reason: str, frame: Frame) -> Place:
+    if stack := _STACK_LINE.findall(reason):
+        return Place.of(Source(stack[-1][0], int(stack[-1][1])))
+    comment = _COMMENT.search(reason)
+    if comment is None:
+        return Place.of(frame.source)
+    if frame.source.file.endswith(comment["file"]):  # Dynamo cuts off the front of a path
+        return Place.of(frame.source._replace(line=int(comment["line"])))
+    return Place(file=comment["file"], line=int(comment["line"]), text=comment["text"])
+
+
+def _users_names(text: str) -> str:
+    return re.sub(r"\.(size|stride)\(\)\[(\d+)\]", r".\1(\2)", _SCOPES.sub(r"\1\2\3", text))
+
+
+def _single(name: str, old: str, new: str, place: Place, template: str, about: str) -> Change:
+    return Change(
+        subject=f"`{name}`",
+        old=old,
+        new=new,
+        source=place,
+        values=[Value(name=name, old=old, new=new)],
+        advice=template.format(about),
+    )
+
+
+def _tensor_change(found: re.Match[str], place: Place) -> Change:
+    tensor, what = _users_names(found["name"]), found["what"]
+    old, new = found["old"], found["new"] or "another"
+    if found["axis"]:
+        name = f"{tensor}.{what}({found['axis']})"
+        if what == "stride":
+            return _single(name, old, new, place, advice.LAYOUT, tensor)
+        template = advice.SOMETIMES_ONE if "1" in (old, new) else advice.STATIC
+        return _single(name, old, new, place, template, name)
+    name = f"{tensor}.{'ndim' if what == 'rank' else what}" if " " not in what else tensor
+    template = "" if what == "requires_grad" else advice.TENSOR_TYPE
+    return _single(name, old, new, place, template, tensor)
+
+
+def _value_change(found: re.Match[str], frame: Frame, place: Place) -> Change | None:
+    try:
+        old = ast.literal_eval(found["old"])
+        # Only names, attributes and items, which Dynamo has itself just read to test the guard.
+        new = eval(found["name"], {"G": frame.globals, "L": frame.locals}, frame.locals)
+    except (ValueError, SyntaxError, NameError, AttributeError, LookupError, TypeError):
+        return None
+    name, templates = _users_names(found["name"]), {str: advice.STRING, float: advice.FIXED_FLOAT}
+    if type(new) is int:
+        is_argument = found["name"] in frame.locals
+        templates[int] = advice.STATIC if is_argument else advice.CAPTURED_NUMBER
+    plain = isinstance(new, bool | int | float | str | None)
+    after = shortened(repr(new)) if plain else f"a {type(new).__name__}"
+    return _single(name, shortened(repr(old)), after, place, templates.get(type(new), ""), name)
+
+
+def explain_guard(reason: str, old: Locals, frame: Frame) -> Change:
+    """`reason` is the first guard that failed, of the trace whose arguments were `old`."""
+    guard = re.sub(r"^\S+/\S+: ", "", reason).partition("\n")[0].partition("  # ")[0].strip()
+    place = _place(reason, frame)
+    if found := _TENSOR.match(guard):
+        return _tensor_change(found, place)
+    if (found := _EQUALITY.fullmatch(guard)) and (change := _value_change(found, frame, place)):
+        return change
+    guard = _users_names(guard)
+    values = [
+        Value(name=name, old=old[name], new=new)
+        for name, new in frame.described.items()
+        if mentions(guard, name.replace(".stride()", ".stride")) and old.get(name, new) != new
+    ]
+    template = ""
+    if ".stride(" in guard:
+        template, about = advice.LAYOUT, re.findall(r"([\w.\[\]']+)\.stride\(", guard)[0]
+    elif "0/1 specialization" in reason and values:
+        template = advice.SOMETIMES_EMPTY if values[0].new == "0" else advice.SOMETIMES_ONE
+        about = values[0].name
+    elif "evaluate_expr" in reason and values:
+        template, about = advice.BRANCH, values[0].name
+    return Change(
+        subject=f"guard `{guard}`",
+        old="held",
+        new="failed",
+        source=place,
+        values=values,
+        advice=template and template.format(about),
+    )

@@ -1,0 +1,142 @@
+"""Why a call needs a new plan: how its key differs from the closest earlier one."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from concretize.concrete.key import Field, Key, Kind
+from concretize.errors import UNKNOWN_SOURCE, Source
+from concretize.graph.ir import Graph
+from fuser.diagnostics import advice
+from fuser.diagnostics.calls import Call, Measure, compare, measures
+from fuser.diagnostics.conditions import Writer
+from fuser.diagnostics.events import Cause, Change, Place, Value
+
+_MAX_CHANGES = 8
+
+Slot = tuple[int, Kind, int | None, int]
+"""What a field decides. The last number counts an op's repeats of the same question."""
+
+
+@dataclass(eq=False)
+class Record:
+    """What is kept with a plan in order to explain later misses."""
+
+    function: str
+    graph: Graph
+    device: torch.device
+    key: Key
+    calls: list[Call]
+    """The call that built it, then some that needed new variants."""
+
+    @cached_property
+    def fields(self) -> dict[Slot, Field]:
+        repeats: Counter[tuple[int, Kind, int | None]] = Counter()
+        fields = {}
+        for field in self.key.fields:
+            question = field.node, field.kind, field.axis
+            fields[*question, repeats[question]] = field
+            repeats[question] += 1
+        return fields
+
+    @cached_property
+    def outcomes(self) -> frozenset[tuple[Slot, str]]:
+        return frozenset((slot, field.outcome) for slot, field in self.fields.items())
+
+
+def source_of(graph: Graph) -> Source:
+    return graph.nodes[0].source if graph.nodes else UNKNOWN_SOURCE
+
+
+def _distance(old: Record, new: Record) -> int:
+    return len({slot for slot, _ in old.outcomes ^ new.outcomes}) + (old.device != new.device)
+
+
+def _differing(old: Record, new: Record) -> list[tuple[Field | None, Field | None]]:
+    """A field that only one key has is mostly a consequence of an earlier difference, so it counts
+    only where the keys first part."""
+    pairs: list[tuple[Field | None, Field | None]] = [
+        (old.fields[slot], field)
+        for slot, field in new.fields.items()
+        if slot in old.fields and old.fields[slot].outcome != field.outcome
+    ]
+    parting = next(((a, b) for a, b in zip(old.key.fields, new.key.fields) if a != b), None)
+    if parting and not any(field and field.node == parting[1].node for _, field in pairs):
+        before, after = parting
+        if before.subject == after.subject:
+            return [parting, *pairs]
+        return [(before, None) if before.outcome == "empty" else (None, after), *pairs]
+    return pairs
+
+
+def _values(old: Record, new: Record, before: Field | None, after: Field | None) -> list[Value]:
+    if before and after and after.kind is Kind.OVERLAP:
+        inputs = new.graph.inputs
+        shared = [_overlapping(record, field) for record, field in ((old, before), (new, after))]
+        old_names, new_names = (f"[{', '.join(inputs[n].name for n in ns)}]" for ns in shared)
+        return [Value(name="overlapping inputs", old=old_names, new=new_names)]
+    wanted: list[Measure] = []
+    for record, field in ((old, before), (new, after)):
+        tests = [test for clause in field.condition for test in clause] if field else []
+        wanted += measures(record.key.symbols, [test.poly for test in tests])
+    return compare(new.graph, wanted, old.calls[0], new.calls[0])
+
+
+def _overlapping(record: Record, field: Field) -> list[int]:
+    symbols, (symbol,) = record.key.symbols, field.condition[0][0].poly.symbols()
+    numbers, _ = symbols.definitions[symbol].attr
+    return [n for bit, n in enumerate(numbers) if symbols.values[symbol] >> bit & 1]
+
+
+def _advice(graph: Graph, field: Field, outcomes: Iterable[str], values: Sequence[Value]) -> str:
+    name = "` or `".join(value.name for value in values[:2])
+    template = advice.FOR_FIELD[field.kind]
+    if field.kind is Kind.LAYOUT:
+        name = next(spec.name for spec in graph.inputs if spec.node == field.node)
+    elif field.kind in (Kind.LENGTH, Kind.SIZE):
+        special = [text for outcome, text in advice.FOR_OUTCOME.items() if outcome in outcomes]
+        template = special[-1] if special else template
+    return template.format(name)
+
+
+def _change(
+    old: Record, new: Record, before: Field | None, after: Field | None, writer: Writer
+) -> Change:
+    field = after or before
+    assert field is not None
+    outcomes = [side.outcome if side else f"not {field.outcome}" for side in (before, after)]
+    values = _values(old, new, before, after)
+    return Change(
+        subject=field.subject,
+        old=outcomes[0],
+        new=outcomes[1],
+        source=Place.of(field.source),
+        values=values,
+        reuse=writer.text(after.condition) if after else "",
+        advice=_advice(new.graph, field, outcomes, values),
+    )
+
+
+def explain_plan(new: Record, earlier: Sequence[Record], was_evicted: bool) -> Cause:
+    """Of equally close keys in `earlier`, the first is taken."""
+    writer = Writer(new.graph, new.key.symbols)
+    cause = Cause(reuse=writer.reuse(new.key.guard))
+    if was_evicted:
+        cause.note, cause.advice = "this plan was built before, and evicted", advice.EVICTED
+        return cause
+    if not earlier:
+        cause.note = "first call"
+        return cause
+    old = min(earlier, key=lambda record: _distance(record, new))
+    pairs = _differing(old, new)
+    cause.changes = [_change(old, new, *pair, writer) for pair in pairs[:_MAX_CHANGES]]
+    if len(pairs) > _MAX_CHANGES:
+        cause.note = f"{len(pairs)} decisions changed; these come first"
+    if old.device != new.device:
+        place = Place.of(source_of(new.graph))
+        moved = Change(subject="device", old=str(old.device), new=str(new.device), source=place)
+        cause.changes.insert(0, moved)
+    return cause

@@ -1,0 +1,45 @@
+"""A plan's graph before and after concretization, with the steps that compute each node."""
+
+from codegen.lower.lower import Launch
+from codegen.program import Program
+from concretize.concrete.printing import node_lines
+from concretize.graph.ir import Graph
+from fuser.diagnostics.events import Graphs, Line
+
+MAX_LINES = 400
+"""For each graph in an event. `fd.explain` shows whole graphs."""
+
+
+def step_name(program: Program, step: Launch | int) -> str:
+    if isinstance(step, Launch):
+        return f"kernel {step.about.name}"
+    node = program.graph.nodes[step]
+    if node.op in ("matmul", "call"):
+        return f"ATen {node.attrs[0] if node.op == 'call' else node.op}"
+    return "allocation"
+
+
+def picture(graph: Graph, program: Program, limit: int | None = MAX_LINES) -> Graphs:
+    concrete = program.graph
+    texts, names = node_lines(concrete, [spec.name for spec in graph.inputs])
+    steps: dict[int, list[int]] = {position: [] for position in texts}
+    for number, step in enumerate(program.steps):
+        for position in step.covered if isinstance(step, Launch) else (step,):
+            steps[position].append(number)
+    for position, node in enumerate(concrete.nodes):
+        if node.op in ("input", "result", "matmul"):  # a kernel that reads one does not compute it
+            steps[position] = steps[node.args[0]] if node.op == "result" else steps[position][:1]
+        if node.op == "input":
+            steps[position] = []
+    after = [Line(text=text, steps=steps[position]) for position, text in texts.items()]
+    after += [Line(text=f"{names[target]} <- {names[value]}") for target, value in concrete.writes]
+    after.append(Line(text=f"return {', '.join(names[o.node] for o in concrete.outputs)}".rstrip()))
+    before = str(graph).splitlines()
+    if limit is not None and len(before) > limit:
+        before[limit:] = [f"... and {len(before) - limit} more lines"]
+    if limit is not None and len(after) > limit:
+        after[limit:] = [Line(text=f"... and {len(after) - limit} more lines")]
+    shown = 1 + max((step for line in after for step in line.steps), default=-1)
+    return Graphs(
+        before=before, after=after, steps=[step_name(program, s) for s in program.steps[:shown]]
+    )

@@ -1,0 +1,156 @@
+"""Why `jit` traces a function again: how the call differs from the closest earlier trace."""
+
+import numbers
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from concretize.errors import Source
+from fuser.diagnostics import advice, misses
+from fuser.diagnostics.events import Cause, Change, Level, Place, Reuse, Value
+
+if TYPE_CHECKING:
+    from fuser.tracing.state import Link, State
+    from fuser.tracing.trace import Signature, Subject, Trace
+
+_MAX_CHANGES = 8
+_LONGEST_VALUE = 80
+_ABSENT = "absent"
+
+Numbers = dict[str, Any]
+"""A call's symbolic numbers and its tensors' shapes, by name."""
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
+
+
+def mentions(text: str, name: str) -> bool:
+    return name in text and bool(re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", text))
+
+
+def _advice(link: "Link | None", old: str) -> str:
+    if link is None:
+        return ""
+    if link.kind == "tensor":
+        differs_in_type = old.partition(",")[0] != link.fact and " of rank " in old
+        return advice.TENSOR_TYPE.format(link.name) if differs_in_type else ""
+    if link.kind == "number":
+        return advice.NUMBER_TYPE.format(link.name) if old in ("int", "float") else ""
+    if isinstance(link.value, str):
+        return advice.STRING.format(link.name)
+    is_number = isinstance(link.value, numbers.Real) and not isinstance(link.value, bool)
+    return advice.CAPTURED_NUMBER.format(link.name) if is_number else ""
+
+
+class _Call(NamedTuple):
+    arguments: Sequence[Any]
+    state: "State"
+    signature: "Signature"
+    numbers: Numbers
+
+
+class TraceHistory:
+    """Times and explains the traces of one function."""
+
+    def __init__(self, subject: "Subject", capacity: int) -> None:
+        self._name, self._source, self._capacity = subject.name, subject.source, capacity
+        self._numbers: weakref.WeakKeyDictionary[Trace, Numbers] = weakref.WeakKeyDictionary()
+        self.clear()
+
+    def clear(self) -> None:
+        self._tally = misses.Tally(self._source)
+        self._kept_last = True
+
+    def retrace(
+        self,
+        arguments: Sequence[Any],
+        state: "State",
+        signature: "Signature",
+        earlier: Sequence["Trace"],
+        make: Callable[[], "Trace"],
+    ) -> "Trace":
+        """`earlier` has the most recently used first."""
+        given = {link.name: link.value for link in state.links if link.kind == "number"}
+        given |= {
+            f"{link.name}.shape": list(link.value.shape)
+            for link in state.links
+            if link.kind == "tensor" and link.value.layout is torch.strided
+            if not link.value.is_nested
+        }
+        call = _Call(arguments, state, signature, given)
+        with misses.Miss(Level.JIT_TRACE, self._name) as miss:
+            miss.confirm(lambda: self._explain(call, earlier), self._tally)
+            with misses.stage("trace"):
+                trace = make()
+            self._numbers[trace], self._kept_last = given, trace.reusable
+            if miss.cause and trace.reusable:
+                miss.cause.reuse = _reuse(trace)
+            if trace.reusable and len(earlier) >= self._capacity:
+                note = f"its oldest trace was dropped, since {self._capacity} are kept"
+                misses.aside(Level.EVICTION, note)
+        return trace
+
+    def _explain(self, call: _Call, earlier: Sequence["Trace"]) -> Cause:
+        if not self._kept_last:
+            return Cause(note="it changes a value that it reads, so its last trace was not kept")
+        if not earlier:
+            return Cause(note="first call")
+        old = min(earlier, key=lambda trace: len(trace.signature.items() ^ call.signature.items()))
+        if old.signature != call.signature:
+            return Cause(changes=_signature_changes(old.signature, call, self._source))
+        demand = old.mismatch(call.arguments) or ""
+        if demand not in old.entry.guards:
+            return Cause(note=f"the closest trace needs that {demand}, and the very same one")
+        return Cause(changes=[self._guard_change(old, demand, call)])
+
+    def _guard_change(self, old: "Trace", demand: str, call: _Call) -> Change:
+        text, value, source = old.entry.guards[demand]
+        before = self._numbers[old]
+        used = [name for name in call.numbers if mentions(text, name.removesuffix(".shape"))]
+        values = [
+            Value(name=name, old=repr(before[name]), new=repr(call.numbers[name]))
+            for name in used
+            if name in before and before[name] != call.numbers[name]
+        ]
+        if isinstance(value, bool):
+            new = str(not value)
+        else:
+            new = repr(call.numbers[text]) if text in call.numbers else "another value"
+        return Change(
+            subject=f"`{text}`",
+            old=str(value),
+            new=new,
+            source=Place.of(source),
+            values=values,
+            advice=advice.BRANCH.format(text),
+        )
+
+
+def _signature_changes(old: "Signature", call: _Call, source: Source) -> list[Change]:
+    """What only one call has is left out, where a change to what holds it can be shown."""
+    new, links = call.signature, {link.name: link for link in call.state.links}
+    names = [name for name in new if name in old and old[name] != new[name]]
+    changes = []
+    for name in (names or sorted(old.keys() ^ new.keys()))[:_MAX_CHANGES]:
+        before, after = (shortened(side.get(name, _ABSENT)) for side in (old, new))
+        change = Change(
+            subject=f"`{name}`" if name in links or after == _ABSENT else name,
+            old=before,
+            new=after,
+            source=Place.of(source),
+            values=[Value(name=name, old=before, new=after)],
+            advice=_advice(links.get(name), before),
+        )
+        changes.append(change)
+    return changes
+
+
+def _reuse(trace: "Trace") -> Reuse:
+    """The branches that it took come first, since they say the most."""
+    guards = [f"`{text}` is {value}" for text, value, _ in trace.entry.guards.values()]
+    facts = [f"`{name}` is {shortened(fact)}" for name, fact in trace.signature.items()]
+    return Reuse(clauses=guards + facts)
