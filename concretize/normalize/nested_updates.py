@@ -25,11 +25,14 @@ def _beneath(nodes: Sequence[Node], position: int) -> int:
 
 
 def _windows_read(
-    nodes: Sequence[Node], position: int, base: int
+    nodes: Sequence[Node], position: int, base: int, region: Shape
 ) -> list[tuple[Poly, Poly]] | None:
-    """The start and step on each axis of `base`, if `position` is nothing but slices of it."""
+    """The start and step on each axis of `base`, if `position` is nothing but slices of it that
+    have the shape `region`."""
     windows = [(ZERO, ONE)] * len(nodes[base].shape)
     position = _beneath(nodes, position)
+    if nodes[position].shape != region:
+        return None
     for _ in range(len(windows) + 1):  # at most one slice for each axis is worth following
         node = nodes[position]
         if position == _beneath(nodes, base):
@@ -53,7 +56,7 @@ def merge_nested(nodes: Sequence[Node], outer: Node) -> Node:
     region = tuple(
         nodes[values].shape[pick.which] if pick.kind == "axis" else ONE for pick in outer.attrs[0]
     )
-    read = _windows_read(nodes, inner.args[0], base)
+    read = _windows_read(nodes, inner.args[0], base, region)
     if read is None or any(
         old[0] != new[0] or (extent != ONE and old[1] != new[1])
         for old, new, extent in zip(read, bounds, region)
