@@ -3,16 +3,21 @@
 from math import inf
 
 from concretize.symbolic.conditions import Test
-from concretize.symbolic.poly import Poly
+from concretize.symbolic.poly import ONE, Poly
 
 Range = tuple[float, float]
 """Inclusive. The ends are integers or infinite."""
 _ANY: Range = (-inf, inf)
+_HUGE = 2**256
+"""Ends are loosened past this, since a larger integer could not be added to an infinity."""
 
 
 def _times(a: Range, b: Range) -> Range:
     corners = [x * y if x and y else 0 for x in a for y in b]
-    return min(corners), max(corners)
+    low, high = min(corners), max(corners)
+    if low >= -_HUGE and high <= _HUGE:
+        return low, high
+    return -inf if low < -_HUGE else min(low, _HUGE), inf if high > _HUGE else max(high, -_HUGE)
 
 
 def _canonical(poly: Poly) -> tuple[Poly, int, int]:
@@ -31,9 +36,17 @@ class Facts:
         self._ranges: dict[Poly, Range] = {}
         self._excluded: set[tuple[Poly, int]] = set()
         self._unified: dict[int, Poly] = {}
+        self._units: set[Poly] = set()
+        """Those known to be 1 that no symbol could be solved from, such as `rows*columns`."""
+        self._units_with: dict[int, list[Poly]] = {}
 
     def resolve(self, poly: Poly) -> Poly:
-        """Rewrites `poly` without the symbols that equalities have eliminated."""
+        """Rewrites `poly` without the symbols that equalities have eliminated. An extent that
+        was decided to be 1 becomes the constant, since only the constant broadcasts."""
+        poly = self._substituted(poly)
+        return ONE if self._units and poly in self._units else poly
+
+    def _substituted(self, poly: Poly) -> Poly:
         unified = self._unified
         stale = [s for monomial, _ in poly.terms for s in monomial if s in unified]
         if not stale:
@@ -92,6 +105,12 @@ class Facts:
             self.narrow(poly, 0, inf)
         elif not self._unify(poly):
             self.narrow(poly, 0, 0)
+            self._add_unit(poly + 1)
+
+    def _add_unit(self, poly: Poly) -> None:
+        self._units.add(poly)
+        for symbol in set(poly.symbols()):
+            self._units_with.setdefault(symbol, []).append(poly)
 
     def narrow(self, poly: Poly, low: float, high: float = inf) -> None:
         core, sign, constant = _canonical(poly)
@@ -112,6 +131,9 @@ class Facts:
                 (symbol,) = monomial
                 replacement = Poly.symbol(symbol) - zero * factor
                 self._unified[symbol] = replacement
+                for unit in self._units.intersection(self._units_with.pop(symbol, ())):
+                    self._units.remove(unit)
+                    self._add_unit(self._substituted(unit))
                 self.narrow(replacement, *self._symbol_ranges.get(symbol, _ANY))
                 return True
         return False

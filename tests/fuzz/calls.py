@@ -9,11 +9,12 @@ from tests.fuzz.program import UNIT
 
 _SIZES = {
     "degenerate": (0, 1, 1, 1, 2, 3),
+    "ones": (1, 1, 1, 1, 1, 2),
     "small": (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8),
     "vectors": (2, 3, 4, 6, 8, 12, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65, 70, 129),
     "threads": (2, 3, 5, 16, 33, 130, 257, 1025, 4100, 40_001, 140_000),
 }
-_MOST_ELEMENTS = {"degenerate": 200, "small": 600, "vectors": 6000, "threads": 300_000}
+_MOST_ELEMENTS = {"vectors": 6000, "threads": 300_000}
 
 
 class TooLarge(Exception):
@@ -55,7 +56,7 @@ class Call:
             self.sizes.setdefault(label, size)
 
     def size(self, beside=1):
-        room = max(_MOST_ELEMENTS[self.scale] // max(beside, 1), 3)
+        room = max(_MOST_ELEMENTS.get(self.scale, 600) // max(beside, 1), 3)
         return self.detail.choice([n for n in _SIZES[self.scale] if n <= room])
 
     def shape(self, axes):
@@ -73,7 +74,7 @@ class Call:
 
     def window(self, size, end):
         """A bound that mostly leaves something between a start (end 0) and a stop (end 1)."""
-        if self.style.random() < 0.3 or self.scale == "degenerate":
+        if self.style.random() < 0.3 or self.scale in ("degenerate", "ones"):
             return self.bound(size)
         margin = self.detail.randint(1, max(size // 3, 1))
         position = size - margin if end else margin

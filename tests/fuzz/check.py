@@ -107,7 +107,7 @@ def calls(program, seed, large):
     if source.random() < large:
         scales[1] = "threads"
     if source.random() < 0.5:
-        scales.append("degenerate")
+        scales.append(source.choice(("degenerate", "ones")))
     for number, scale in enumerate(scales):
         if number == 2:
             styles |= {source.choice(names): source.getrandbits(32) for _ in range(2)}

@@ -84,6 +84,19 @@ def pointwise(b, x=None, name=None):
     return b.step(eager, fused, operands, dtype, x.axes, rule, own, name in _DIVISIONS)
 
 
+def outgrown(b):
+    """A value that broadcasts along whichever of its axes have size 1 in this call."""
+    x = b.pick(least_rank=1)
+
+    def draw(call):
+        source = call.values[x.name]
+        shape = [min(call.size(source.numel()), 17) if n == 1 else n for n in source.shape]
+        return call.tensor(shape, x.dtype)
+
+    y = b.input(x.dtype, [b.label() for _ in x.axes], draw)
+    return b.step("{0} + {1}", None, b.random.sample([x, y], 2), x.dtype, y.axes, slack.pointwise())
+
+
 def composite(b):
     """The ops that `fd.ops` builds from others."""
     x = b.pick(level=Level.UNSIGNED_ZERO)

@@ -7,6 +7,7 @@ _COMPUTING = {
     computing.pointwise: 12,
     computing.composite: 1,
     computing.cast: 2,
+    computing.outgrown: 2,
     computing.scalar_arithmetic: 1,
     computing.reduction: 5,
     computing.normalization: 2,

@@ -1,0 +1,59 @@
+"""Faults that the fuzzer or a reading of the compiler found, each with its right value."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fuser
+
+
+def define(body, *ranks):
+    """A fusion of float tensors with these ranks, and an int scalar for each None."""
+    with fuser.FusionDefinition() as fd:
+        inputs = [
+            fd.define_scalar(dtype=torch.int64) if rank is None else fd.define_tensor([-1] * rank)
+            for rank in ranks
+        ]
+        fd.add_output(body(fd.ops, *inputs))
+    return fd
+
+
+@pytest.mark.parametrize(
+    "unit",
+    [
+        lambda ops, x, k: ops.reshape(x, [-1]),
+        lambda ops, x, k: ops.reshape(ops.pad(x, [k, k]), [-1]),
+        lambda ops, x, k: ops.full([2 * x.size(0) - 1], 1.0) * ops.sum(x),
+    ],
+)
+def test_a_product_of_sizes_that_is_one_broadcasts(device, unit):
+    x, y = torch.tensor([[3.0]], device=device), torch.arange(5.0, device=device)
+    added = define(lambda ops, x, k, y: unit(ops, x, k) + y, 2, None, 1)
+    assert_close(added.execute([x, 0, y]), [y + 3])
+    expanded = define(lambda ops, x, k: ops.expand(unit(ops, x, k), [4]), 2, None)
+    assert_close(expanded.execute([x, 0]), [x[0].expand(4)], check_stride=True)
+
+
+def test_a_product_stays_one_after_its_factors_are_unified(device):
+    def body(ops, z, x, y):
+        return ops.reshape(x, [-1]) + y + ops.sum(x @ z)
+
+    x, y = torch.tensor([[3.0]], device=device), torch.arange(5.0, device=device)
+    assert_close(define(body, 1, 2, 1).execute([x[0], x, y]), [y + 12])
+
+
+def test_an_updated_row_that_is_written_into_a_column_is_not_merged(device):
+    def body(ops, x):
+        row = ops.slice_scatter(ops.reshape(x[:1, :3], [3, 1]), -1.0, 0, 0, 1)
+        return ops.slice_scatter(x, row, 1, 0, 1)
+
+    x = torch.arange(12.0, device=device).view(3, 4)
+    expected = x.clone()
+    expected[:, 0] = torch.tensor([-1.0, 1.0, 2.0])
+    assert_close(define(body, 2).execute([x]), [expected])
+
+
+def test_the_bounds_of_many_sizes_do_not_overflow_a_float():
+    x = torch.arange(8.0).view(*[1] * 21, 2, 2, 2)
+    fd = define(lambda ops, x, a: ops.reshape(x, [-1])[a:] * 2, 24, None)
+    assert_close(fd.execute([x, -3]), [x.flatten()[-3:] * 2])
