@@ -26,6 +26,31 @@ def _hardtanh(ops: Ops, x: Tensor, low: Number, high: Number) -> Any:
     return ops.clamp(x, ops.cast(low, x.dtype), ops.cast(high, x.dtype))
 
 
+@lowers("elu")
+@rounded_once
+def _elu(ops: Ops, x: Tensor, alpha: Number, scale: Number, input_scale: Number) -> Any:
+    return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
+
+
+@lowers("mish")
+@rounded_once
+def _mish(ops: Ops, x: Tensor) -> Any:
+    return x * ops.tanh(ops.log1p(ops.exp(x)))
+
+
+lowers("hardsigmoid")(rounded_once(lambda ops, x: ops.clamp(x + 3, 0, 6) / 6))
+lowers("hardswish")(rounded_once(lambda ops, x: x * ops.clamp(x + 3, 0, 6) / 6))
+
+
+@lowers("glu")
+@rounded_once
+def _glu(ops: Ops, x: Tensor, dim: int) -> Any:
+    size, axes = x.size(dim), (ops._axis(dim, x.ndim),)
+    ops._add("require", [size % 2 == 0], "glu: the axis must have an even size")
+    value = ops._tensor("slice", [x, None, size // 2, 1], axes)
+    return value * ops.sigmoid(ops._tensor("slice", [x, size // 2, None, 1], axes))
+
+
 @lowers("threshold_backward")
 def _threshold_backward(ops: Ops, grad: Tensor, x: Tensor, threshold: Number) -> Any:
     return ops.where(x <= threshold, 0, grad)

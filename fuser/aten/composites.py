@@ -6,9 +6,10 @@ Only `fuser.jit` meets them: AOTAutograd has taken them apart before the backend
 import math
 from typing import Any
 
+from fuser.aten.precision import rounded_once, widened
 from fuser.aten.table import Decide, lowers
 from fuser.definition.ops import Ops
-from fuser.definition.values import Tensor
+from fuser.definition.values import Number, Tensor
 
 lowers("reshape")(Ops.reshape)
 lowers("matmul")(Ops.matmul)
@@ -34,6 +35,27 @@ def _linear(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     rows = x if x.ndim == 2 else ops.reshape(x, [math.prod(batch), width])
     product = ops.addmm(bias, rows, columns)
     return product if x.ndim == 2 else ops.reshape(product, [*batch, weight.size(0)])
+
+
+@lowers("log_sigmoid")
+@rounded_once
+def _log_sigmoid(ops: Ops, x: Tensor) -> Any:
+    return ops.contiguous(ops.minimum(x, 0) - ops.log1p(ops.exp(-abs(x))))
+
+
+@lowers("group_norm")
+def _group_norm(
+    ops: Ops, x: Tensor, groups: int, weight: Any, bias: Any, eps: Number, cudnn: bool
+) -> Any:
+    rows, channels, *rest = x.shape
+    grouped = ops.reshape(widened(ops, x), [rows, groups, channels // groups, *rest])
+    variance, mean = ops.var_mean(grouped, range(2, grouped.ndim), correction=0, keepdim=True)
+    y: Any = ops.reshape((grouped - mean) * ops.rsqrt(variance + eps), x.shape)
+    if weight is not None:
+        y = y * ops.broadcast_in_dim(weight, x.shape, [1])
+    if bias is not None:
+        y = y + ops.broadcast_in_dim(bias, x.shape, [1])
+    return ops.cast(y, x.dtype)
 
 
 @lowers("narrow")

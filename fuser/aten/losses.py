@@ -1,15 +1,22 @@
-"""The negative log likelihood, which with `log_softmax` makes cross entropy."""
+"""Squared error, and the negative log likelihood, which with `log_softmax` makes cross entropy."""
 
 from typing import Any
 
 import torch
 
-from fuser.aten.precision import widened
+from fuser.aten.precision import rounded_once, widened
 from fuser.aten.table import lowers
 from fuser.definition.ops import Ops
 from fuser.definition.values import Integer, Tensor
 
 _NONE, _MEAN = 0, 1
+
+
+@lowers("mse_loss")
+@rounded_once
+def _mse_loss(ops: Ops, x: Tensor, target: Tensor, reduction: int) -> Any:
+    errors = ops.square(x - target)
+    return errors if reduction == _NONE else (ops.mean if reduction == _MEAN else ops.sum)(errors)
 
 
 def _classes(ops: Ops, x: Tensor, target: Tensor, ignored: Integer) -> tuple[int, Any, Any]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from concretize.graph.ir import Call
+from concretize.graph.ops import OPS
 from fuser.aten.matrices import is_library_call
 from fuser.definition.ops import Ops
 from fuser.definition.values import Tensor, Value
@@ -24,8 +25,12 @@ _LIKE_FIRST_OPERAND = (
     *("sort", "cumprod", "cummax", "cummin", "logcumsumexp", "native_dropout", "bernoulli"),
     *("rand_like", "randn_like", "randint_like", "masked_scatter", "scatter_reduce"),
 )
-_KEEP_TYPE = ("scaled_dot_product_attention", "convolution")
+_KEEP_TYPE = ("scaled_dot_product_attention", "convolution", "bernoulli_")
 _SHAPED_BY_SIZE = ("rand", "randn", "randint")
+
+
+def is_random(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 class Results(NamedTuple):
@@ -43,15 +48,22 @@ class _Invocation:
         self._op, self._schema = op, private.schema_of(op)
         self._slots = [slot for slot, leaf in enumerate(leaves) if isinstance(leaf, Value)]
         self._leaves = [None if isinstance(leaf, Value) else leaf for leaf in leaves]
-        self._needs_unit_stride = "attention" in op.name() and not self._schema.composite
+        self._takes_strides = is_library_call(op) or is_random(op)
+        self._is_attention = "attention" in op.name() and not self._schema.composite
+
+    def _laid_out(self, x: Any) -> Any:
+        """A composite op takes a traced tensor for contiguous, and so leaves out the copy that
+        its kernel counts on. The order of random numbers follows the real layout."""
+        if not isinstance(x, torch.Tensor):
+            return x
+        gapped = self._is_attention and x.ndim == 4 and x.stride(3) > 1
+        return x if self._takes_strides and not gapped else x.contiguous()
 
     def run(self, operands: Sequence[Any], meta: bool = False) -> tuple[Any, list[torch.Tensor]]:
         """What the op returns, and what it writes. It is given copies to write to."""
         leaves = list(self._leaves)
         for slot, operand in zip(self._slots, operands):
-            # Torch chose this kernel believing, as it does of all traced tensors, that it is dense.
-            strided = self._needs_unit_stride and getattr(operand, "ndim", 0) == 4
-            leaves[slot] = operand.contiguous() if strided and operand.stride(3) > 1 else operand
+            leaves[slot] = self._laid_out(operand)
         positional, keywords = pytree.tree_unflatten(leaves, self._structure)
         named = dict(zip(self._schema.names, positional), **keywords)
         if meta and "device" in self._schema.names:
@@ -91,9 +103,22 @@ def _measurer(run: Callable[..., Any]) -> Callable[..., Any]:
     return measure
 
 
+def _guessed_order(query: Tensor) -> Sequence[int]:
+    """Attention lays its result out as its query. A wrong guess costs a copy."""
+    nodes, node = query._ops._builder.nodes, query._node
+    while OPS[node.op].family in ("pointwise", "cast", "slice"):
+        operands = [nodes[arg] for arg in node.args if nodes[arg].rank == node.rank]
+        if not operands:
+            break
+        node = operands[0]
+    axes = range(query.ndim)
+    return [node.attrs[0].index(axis) for axis in axes] if node.op == "permute" else axes
+
+
 class Calls:
     def __init__(self, ops: Ops, sizes: Sizes) -> None:
         self._ops, self._sizes, self._terms = ops, sizes, sizes.terms
+        self.draws_random_numbers = False
 
     def constant(self, tensor: torch.Tensor) -> Tensor:
         """A tensor that the function makes from Python data."""
@@ -108,7 +133,7 @@ class Calls:
     ) -> Tensor:
         order = list(range(like.ndim))
         if all(size > 1 for size in like.shape):  # otherwise the strides do not tell
-            order.sort(key=lambda axis: -like.stride(axis))
+            order.sort(key=like.stride().__getitem__, reverse=True)
         return self._ops._tensor("result", [call, *sizes], position, like.dtype, tuple(order))
 
     def add(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Results:
@@ -122,13 +147,16 @@ class Calls:
         invocation = _Invocation(op, args, kwargs)
         shape = self._by_rule(op, args, kwargs)
         if shape is not None and name in _KEEP_TYPE:  # torch's meta kernels import Dynamo
-            example: Any = (torch.empty([1] * len(shape), dtype=args[0].dtype), [])
-            shapes = [shape]
+            order = _guessed_order(args[0]) if "attention" in name else range(len(shape))
+            order = order if len(order) == len(shape) == 4 else range(len(shape))
+            like = torch.empty_permuted([2] * len(shape), [*order], dtype=args[0].dtype)
+            example: Any = (like, [like] if private.schema_of(op).written else [])
+            shapes: list[Any] = [shape, shape]
         else:
             example, shapes = self._from_meta(op, invocation, operands, shape)
         leaves, structure = pytree.tree_flatten(example)
-        random = torch.Tag.nondeterministic_seeded in op.tags
-        pure = not random and any(leaf is not None for leaf in leaves)
+        self.draws_random_numbers |= is_random(op)
+        pure = not is_random(op) and any(leaf is not None for leaf in leaves)
         call = ops._add("call", operands, Call(str(op), invocation, pure))
         for position, (leaf, shape) in enumerate(zip(leaves, shapes)):
             if isinstance(leaf, torch.Tensor):

@@ -42,7 +42,11 @@ def find_effects(before: State, after: State, where: Source) -> Effects:
     reusable = True
     for key, link in old.items():
         parent = link.parent
-        shifted = parent in changed and isinstance(parent.value, list | deque | dict)  # type: ignore[union-attr]
+        shifted = (
+            parent is not None
+            and parent in changed
+            and isinstance(parent.value, list | deque | dict)
+        )
         if key not in new or parent in gone or shifted:
             gone.add(link)
         elif new[key].fact != link.fact:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from concretize.errors import Source
 from concretize.graph.scalars import SCALAR_OPS
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.tracing import private
@@ -50,6 +51,8 @@ class Entry:
         """A statement, or a condition with what it says."""
         self._tensor_checks: list[tuple[str, str]] = []
         self._computed: dict[Term, str] = {}
+        self.guards: dict[str, tuple[str, Any, Source]] = {}
+        """Each guard's text, value and line, by what `mismatch` says of it."""
 
     def constant(self, value: Any) -> str:
         name = f"k{len(self._constants)}"
@@ -85,6 +88,8 @@ class Entry:
                 continue
             if step.op == "leaf":
                 code = step.payload
+                if "." in code:  # it reads a tensor
+                    self.check_tensors_now()
             elif step.op == "item":
                 code = f"{operands[0]}[{step.operands[1].value}]"
             elif step.op == "python":
@@ -93,8 +98,6 @@ class Entry:
                 code = SCALAR_OPS[step.op].template.format(*operands)
             self._computed[step] = code if code.isidentifier() else f"t{step.number}"
             if not code.isidentifier():
-                if "." in code:
-                    self.check_tensors_now()
                 self._steps.append((f"t{step.number} = {code}", None))
         return self._computed[term]
 
@@ -106,7 +109,9 @@ class Entry:
             condition = f"repr({code}) == {repr(value)!r}"
         else:
             condition = f"{code} == {self.constant(value)}"
-        self.check(condition, f"`{guard.term.text}` is {value} ({guard.source})")
+        meaning = f"`{guard.term.text}` is {value} ({guard.source})"
+        self.guards[meaning] = guard.term.text, value, guard.source
+        self.check(condition, meaning)
 
     def _checks(self, steps: Sequence[tuple[str, str | None]], explains: bool) -> list[str]:
         lines = []

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.autograd.graph import get_gradient_edge
 
+from concretize.errors import TraceError
 from concretize.graph.ir import Node
 from concretize.graph.ops import OPS
 from fuser.definition.fusion import FusionDefinition
@@ -37,7 +37,7 @@ class Program:
     """The input that each backward output is the gradient of."""
 
     def run(self, inputs: Sequence[Any]) -> Any:
-        return _Fused.apply(self, *inputs)
+        return _Fused.apply(self, *inputs)  # type: ignore[no-untyped-call]
 
 
 class _Fused(torch.autograd.Function):
@@ -59,9 +59,13 @@ class _Fused(torch.autograd.Function):
         return tuple(visible)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         program: Program = ctx.program
+        if torch.is_grad_enabled():
+            raise TraceError(
+                f"`{program.forward.name}` is a jit function, whose gradient cannot be "
+                "differentiated again. With `create_graph=True`, call its `__wrapped__`."
+            )
         inputs = [n if x is None else x for x, n in zip(ctx.saved_tensors, ctx.numbers)]
         inputs += [grads[position] for position in program.differentiable]
         with private.without_autocast():
@@ -84,7 +88,7 @@ def _trace_backward(tracer: Tracer, results: list[Traced]) -> tuple[list[int], d
         for link, leaf in tracer.leaves.items()
         if not link.is_argument
     ]
-    tracer.views_are_sure = True
+    tracer.layouts.in_backward = True
     with tracer.active(), private.without_autocast():
         edges = [edge for _, edge in targets]
         grads = torch.autograd.grad(results, edges, tangents, allow_unused=True) if results else ()

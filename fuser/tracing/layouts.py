@@ -39,9 +39,13 @@ class Layouts:
         self._ops, self._sizes, self._terms = ops, sizes, sizes.terms
         self.inputs: dict[int, tuple[Term, Term, Term]] = {}
         """The shape, strides and contiguity of each tensor input, by node."""
+        self.in_backward = False
+        """Guards run before the forward pass, when no gradient's layout is known."""
 
     def _known_contiguous(self, tensor: Tensor) -> Term | None:
         """A cheap term that, if true, says that `tensor` is contiguous."""
+        if self.in_backward:
+            return self._terms.constant(True)
         nodes, position = self._ops._builder.nodes, tensor._position
         while nodes[position].op in ("reshape", "squeeze", "unsqueeze", "slice_scatter"):
             position = nodes[position].args[0]
@@ -59,9 +63,13 @@ class Layouts:
         row_major = node.op != "set" or node.attrs[0] == tuple(range(result.ndim))
         if row_major and known and self._terms.decide(known):
             return True
+        if self.in_backward:
+            return False
         return bool(self._terms.decide(self._ask(_shares_memory, [base, result], "is a view")))
 
     def strides(self, tensor: Tensor) -> Term:
+        if self.in_backward:
+            return self._terms.packed(self._terms.dense_strides(self._sizes.of(tensor)))
         if tensor._position in self.inputs:
             return self.inputs[tensor._position][1]
         return self._ask(_strides, [self._ops._tensor("slice", [tensor], ())], "strides")

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
 from fuser.tracing.terms import Term
@@ -31,7 +32,7 @@ def decided(value: Any) -> Any:
 def _power(base: Term, exponent: Term) -> Term:
     table = base.table
     if base.is_float() or exponent.is_float() or table.decide(table("lt", exponent, 0)):
-        result: Term = table("pow", base, exponent)
+        result = table("pow", base, exponent)
     elif exponent.op == "constant" and exponent.value <= _LARGEST_UNROLLED_POWER:
         result = table.product([base] * exponent.value)
     else:
@@ -87,6 +88,8 @@ _METHODS: dict[str, Any] = {
     "__divmod__": lambda self, other: (self // other, self % other),
     "__rdivmod__": lambda self, other: (other // self, other % self),
     "__deepcopy__": lambda self, memo: self,
+    "__array__": lambda self, *args, **kwargs: numpy.asarray(decided(self), *args, **kwargs),
+    "is_integer": _by_value(lambda value: float(value).is_integer()),
     "__copy__": lambda self: self,
 }
 

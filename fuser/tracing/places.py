@@ -25,6 +25,8 @@ class Family:
     """The node of the input whose memory it is."""
     origin: "Place | None" = None
     """That input's own place."""
+    given: Tensor | None = None
+    """Its value before any write."""
     clock: int = 0
     """The number of writes so far."""
     doubts: "list[tuple[Place, Place, Callable[[], bool]]]" = field(default_factory=list)
@@ -89,7 +91,9 @@ class Memory:
         current = self.read(place)
         *views, root = place.lineage()
         # A view of an input shows what the fusion writes there.
-        base = value = self._ops._wrap(family.input) if root is family.origin else root.value
+        base = value = (
+            family.given if family.given is not None and root is family.origin else root.value
+        )
         for step in reversed(views):
             value = step.view(value) if step.view else value
         steps = view_steps(base, value)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
+from torch.autograd import grad_mode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -49,7 +50,7 @@ class Wrapper(torch.Tensor):
 
 class DispatchMode(TorchDispatchMode):
     def __init__(self, handler: Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
 
     @classmethod
@@ -67,8 +68,9 @@ def tracing_state(autograd: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if autograd:
             # Else the gradient of a write through a view is taken with `as_strided`.
-            stack.enter_context(torch.autograd._force_original_view_tracking(True))
+            stack.enter_context(grad_mode._force_original_view_tracking(True))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
         else:
             stack.enter_context(_C._AutoDispatchBelowADInplaceOrView())
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -110,11 +112,12 @@ def schema_of(op: OpOverload) -> Schema:
     arguments, returns = op._schema.arguments, op._schema.returns
     written = {a.name: a.alias_info for a in arguments if a.alias_info and a.alias_info.is_write}
     by_alias = {frozenset(alias.before_set): name for name, alias in written.items()}
+    aliases = [frozenset(r.alias_info.before_set if r.alias_info else ()) for r in returns]
     return Schema(
         tuple(argument.name for argument in arguments),
         tuple(argument.name for argument in arguments if "number" in str(argument.type)),
         tuple(written),
-        tuple(r.alias_info and by_alias.get(frozenset(r.alias_info.before_set)) for r in returns),
+        tuple(by_alias.get(alias) if alias else None for alias in aliases),
         not written and any(result.alias_info for result in returns),
         _C._dispatch_has_kernel(op.name())
         and _C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE),

@@ -28,13 +28,13 @@ def _fixed(x: Traced, term: Term) -> Any:
 
 
 def _strides(x: Traced) -> list[Term]:
-    return [x.tracer.terms.product(x.sizes[axis + 1 :]) for axis in range(x.ndim)]
+    return x.tracer.terms.dense_strides(x.sizes)
 
 
 def are_own_strides(sizes: list[Any], strides: list[Any], terms: Terms) -> bool:
     """Whether C++ merely hands back the strides that it was told."""
     shape, given = ([terms("add", term_of(n), 0) for n in row] for row in (sizes, strides))
-    return given == [terms.product(shape[axis + 1 :]) for axis in range(len(shape))]
+    return given == terms.dense_strides(shape)
 
 
 def _is_contiguous(x: Traced, memory_format: Any = torch.contiguous_format) -> bool:

@@ -46,7 +46,7 @@ class Sizes:
         """A tensor's shape, or a scalar's term."""
         for position in range(len(self._found), value._position + 1):
             node = self._nodes[position]
-            found = self._given[position] if node.op == "input" else self._infer(node)
+            found: Any = self._given[position] if node.op == "input" else self._infer(node)
             self._found.append(found)
             for axis, size in enumerate(found if node.rank else ()):
                 self._origins.setdefault(size, (position, axis))

@@ -32,7 +32,9 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     slice: ("start", "stop", "step"),
 }
+_CONTAINERS = (list, tuple, deque, dict)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _NOT_RUN_ON_INSTANCES = ("__init__", "__post_init__", "__new__", "__setstate__", "__repr__")
 
@@ -181,9 +183,9 @@ class State:
             link.check += f" and {v} == {self.constant(frozenset(value))}"
             link.fact = f"set of {len(value)}"
         else:
-            if isinstance(value, list | tuple | deque | dict):
+            if isinstance(value, _CONTAINERS):
                 self._visit_items(link, inner)
-            if not inner and type(value) not in (list, tuple, deque, dict):
+            if not inner and type(value) not in _CONTAINERS:
                 self._visit_instance(link)
 
     def _visit_items(self, link: Link, is_argument: bool) -> None:
@@ -194,9 +196,12 @@ class State:
             link.check += f" and list({v}) == {self.constant(keys)}"
         else:
             link.check += f" and len({v}) == {len(value)}"
+        # A subclass's own `__getitem__` could do anything.
+        base: Any = next(kind for kind in _CONTAINERS if isinstance(value, kind))
+        form = "{}[{}]" if type(value) is base else self.constant(base.__getitem__) + "({}, {})"
         for key in keys:
-            code = f"{v}[{self.constant(key)}]"
-            self._add(link, code, f"{link.name}[{key!r}]", value[key], is_argument=is_argument)
+            code, item = form.format(v, self.constant(key)), base.__getitem__(value, key)
+            self._add(link, code, f"{link.name}[{key!r}]", item, is_argument=is_argument)
 
     def _visit_instance(self, link: Link) -> None:
         value, v, kind = link.value, link.variable, type(link.value)
@@ -210,7 +215,8 @@ class State:
         ]
         is_module = isinstance(value, torch.nn.Module)
         is_record = isinstance(value, list | tuple | dict) or kind.__name__.endswith("Namespace")
-        if is_library(kind.__module__) and not (is_module or is_record):
+        is_opaque = is_library(kind.__module__) or (own is None and not slots)
+        if is_opaque and not (is_module or is_record):
             # Such as a built-in function or a generator of random numbers.
             link.check = f"{v} == {self.constant(value)}"
             link.fact = getattr(value, "__name__", link.fact)
@@ -225,7 +231,7 @@ class State:
             return
         link.check += f" and len({v}.__dict__) == {len(own)}"
         link.fact += f" with {len(own)} attributes"
-        hidden = vars(torch.nn.Module()) if is_module else ()
+        hidden = _MODULE_INTERNALS if is_module else ()
         everything = self.reflects or hasattr(kind, "__iter__")
         everything |= hasattr(kind, "__getattr__") and not is_module
         wanted = {name for name in own if everything or name in self.attributes} - set(hidden)
@@ -294,21 +300,25 @@ class State:
             if cell != types.CellType() and not _is_fixed_module(cell.cell_contents):
                 code = f"{holder}.__closure__[{position}].cell_contents"
                 self._add(link, code, name, cell.cell_contents, key=name)
-        for name in ("__defaults__", "__kwdefaults__"):
+        installed = is_installed(function.__code__.co_filename)
+        for name in () if installed else ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 label = f"{function.__name__}.{name}"
                 self._add(link, f"{holder}.{name}", label, getattr(function, name))
         for name in usage.globals:
-            self._follow_global(function.__globals__, name)
+            self._follow_global(function.__globals__, name, installed)
 
-    def _follow_global(self, scope: dict[str, Any], name: str) -> None:
+    def _follow_global(self, scope: dict[str, Any], name: str, installed: bool) -> None:
         if name not in scope or (id(scope), name) in self._fixed or _is_fixed_module(scope[name]):
             return
         self._fixed.add((id(scope), name))
-        if is_installed(scope.get("__file__", "")) and isinstance(scope[name], types.FunctionType):
-            self._waiting.append(functools.partial(self._follow_fixed, scope[name]))
-        else:
-            self._add(None, f"{self.constant(scope)}[{name!r}]", name, scope[name], key=name)
+        value = scope[name]
+        if not installed or issubclass(
+            type(value), (torch.Tensor, torch.nn.Module, numbers.Number)
+        ):
+            self._add(None, f"{self.constant(scope)}[{name!r}]", name, value, key=name)
+        elif isinstance(value, types.FunctionType):  # a package's registries lead everywhere
+            self._waiting.append(functools.partial(self._follow_fixed, value))
 
 
 def _is_fixed_module(value: Any) -> bool:

@@ -20,7 +20,7 @@ def _integer(item: Any) -> Any:
 def _normalized(item: Any, device: torch.device) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice | torch.Tensor | bool):
         return item
-    if isinstance(item, Sequence) or getattr(item, "ndim", 0):
+    if isinstance(item, Sequence) or getattr(item, "shape", None):
         return torch.tensor(item, dtype=None if len(item) else torch.int64, device=device)
     return _integer(item)
 
@@ -74,7 +74,9 @@ def get_item(x: Any, index: Any) -> Any:
     if indices:
         return aten.index.Tensor(view, indices)
     view = aten.alias.default(x) if view is x else view
-    view.subscript = (x, index)
+    parts = index if isinstance(index, tuple) else (index,)
+    if not any(isinstance(part, torch.Tensor) for part in parts):  # which could change
+        view.subscript = (x, index)
     return view
 
 

@@ -90,7 +90,7 @@ class Traced(private.Wrapper):
 
     def contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
         if self.requires_grad and torch.is_grad_enabled():
-            return Identity.apply(self, lambda: self.tracer.contiguous(self, memory_format))
+            return with_gradient_of(self, lambda: self.tracer.contiguous(self, memory_format))
         return self.tracer.contiguous(self, memory_format)
 
     def __len__(self) -> int:
@@ -101,7 +101,7 @@ class Traced(private.Wrapper):
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Traced({dtype_name(self.dtype)}, rank {self.ndim})"
 
     def __format__(self, specification: str) -> str:
@@ -125,15 +125,19 @@ for _name in _NEED_DATA:
     setattr(Traced, _name, _needs_data(_name))
 
 
-class Identity(torch.autograd.Function):
+def with_gradient_of(x: Traced, make: Callable[[], Traced]) -> Traced:
     """Gives `make()`, which holds the values of `x`, the gradient of a copy of `x`."""
+    result: Traced = _Identity.apply(x, make)  # type: ignore[no-untyped-call]
+    return result
 
+
+class _Identity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Traced, make: Callable[[], Traced]) -> Traced:
         return make()
 
     @staticmethod
-    def backward(ctx: Any, grad: Traced) -> tuple[Traced, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Traced) -> tuple[Traced, None]:
         return grad, None
 
 

@@ -3,6 +3,7 @@
 A term knows its value in the call being traced. Using that value adds a guard.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +21,13 @@ _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "floor_divide": 1}
 class Term(SymbolicNode):
     """Terms are shared: two that are built alike are one object."""
 
+    table: "Terms"
+
     def __init__(
         self, table: "Terms", op: str, operands: "tuple[Term, ...]", value: Any, text: str
     ) -> None:
         self.table, self.op, self.operands, self.value = table, op, operands, value
-        self.number = table.count = table.count + 1
+        self.number = next(table.numbers)
         self.text = text if len(text) < _LONGEST_TEXT else "..."
         """In the user's names, for messages."""
         self.payload: Any = None
@@ -58,7 +61,7 @@ class Terms:
     """The terms of one trace, and its guards."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.numbers = itertools.count()
         self.guards: dict[Term, Guard] = {}
         self._known: dict[Any, Term] = {}
 
@@ -147,6 +150,9 @@ class Terms:
         for term in terms:
             result *= term
         return result
+
+    def dense_strides(self, shape: Sequence[Term]) -> list[Term]:
+        return [self.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
     def decide(self, term: Term) -> Any:
         """Its value. The trace then serves only the calls in which it has this value."""

@@ -14,12 +14,13 @@ from fuser.tracing import private
 from fuser.tracing.ambient import Setting, settings
 from fuser.tracing.effects import Effects, find_effects
 from fuser.tracing.entry import Entry
-from fuser.tracing.gradients import differentiate
+from fuser.tracing.gradients import Program, differentiate
 from fuser.tracing.numbers import SYMBOLIC
 from fuser.tracing.overlap import any_overlap
 from fuser.tracing.state import Link, State
 from fuser.tracing.structure import Arguments, result_code
 from fuser.tracing.tensor import Traced
+from fuser.tracing.terms import Term
 from fuser.tracing.tracer import Tracer
 
 Signature = dict[str, str]
@@ -39,6 +40,17 @@ class Subject:
 
 
 @dataclass(frozen=True, eq=False)
+class Outline:
+    """What warm-up needs to know of a trace."""
+
+    guards: tuple[Term, ...]
+    origins: tuple[str | Term, ...]
+    """For each input of the fusion, the variable of its link, or the term that computes it."""
+    device: torch.device
+    gradients: Program | None
+
+
+@dataclass(frozen=True, eq=False)
 class Trace:
     definition: FusionDefinition
     signature: Signature
@@ -46,6 +58,7 @@ class Trace:
     """Takes what `Subject.call` takes. Gives the function's result, or `MISS`."""
     entry: Entry
     reusable: bool
+    outline: Outline
 
     def mismatch(self, arguments: Sequence[Any]) -> str | None:
         """The first of its demands that this call fails, in words."""
@@ -86,11 +99,14 @@ def make_trace(subject: Subject, arguments: Sequence[Any], state: State) -> Trac
             if changed := traced.changed():
                 message = f"jit cannot trace a function that changes its argument `{changed.name}`."
                 raise TraceError(located(message, subject.source))
+            if tracer.calls.draws_random_numbers and state.reads["manual_seed"] > 0:
+                message = "jit cannot trace `manual_seed`. Call it outside the function."
+                raise TraceError(located(message, subject.source))
             ending = _Ending(subject, state, tracer, result)
         entry = Entry([root.variable for root in state.roots], state.constants)
         _add_checks(entry, subject, state, tracer, effects, ambient)
         enter = entry.finish(ending.statements(entry))
-        return Trace(ending.definition, signature, enter, entry, effects.reusable)
+        return Trace(ending.definition, signature, enter, entry, effects.reusable, ending.outline)
     finally:
         tracer.close()
         state.release()
@@ -144,9 +160,12 @@ class _Ending:
         writes = {}
         for link, traced in tracer.inputs.items():
             family = traced.place.family
-            before = ops._wrap(family.input)
-            after = tracer.value(traced) if family.clock else before
-            if after._position != before._position:
+            before = family.given
+            if (
+                before is not None
+                and family.clock
+                and (after := tracer.value(traced)) is not before
+            ):
                 if traced.grad_fn is tracer.histories[link]:
                     writes[before] = after
                 else:  # autograd must see this write
@@ -157,8 +176,9 @@ class _Ending:
         for link, position in self._copies.items():
             outputs[position] = ops.set(tracer.value(tracer.inputs[link]))
         self.definition, self._run = tracer.definition, None
+        self._gradients: Program | None = None
         if tracer.leaves:
-            program = differentiate(tracer, items, outputs, writes)
+            program = self._gradients = differentiate(tracer, items, outputs, writes)
             self.definition, self._run = program.forward, program.run
         else:
             for output in outputs:
@@ -210,6 +230,9 @@ class _Ending:
         nodes = [spec.node for spec in tracer.ops._builder.inputs]
         passed = [node for node in nodes if node in links or node in tracer.sizes.computed]
         inputs = "(" + "".join(f"{self._input_code(entry, links, n)}, " for n in passed) + ")"
+        computed = tracer.sizes.computed
+        origins = tuple(links[n].variable if n in links else computed[n] for n in passed)
+        self.outline = Outline(tuple(tracer.terms.guards), origins, tracer.device, self._gradients)
         if self._run or self._hazards:
             entry.check_tensors_now()
         if self._run:

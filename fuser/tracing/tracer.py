@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from concretize.errors import DefinitionError, TraceError
 from concretize.walk.inputs import PLAIN_TENSORS
@@ -15,7 +16,7 @@ from fuser.aten.matrices import is_library_call
 from fuser.definition.fusion import FusionDefinition
 from fuser.definition.values import Scalar, Tensor
 from fuser.tracing import private
-from fuser.tracing.calls import Calls
+from fuser.tracing.calls import Calls, is_random
 from fuser.tracing.layouts import Layouts
 from fuser.tracing.numbers import SYMBOLIC, decided, number
 from fuser.tracing.places import Family, Memory, Place, View, view_steps
@@ -23,14 +24,13 @@ from fuser.tracing.private import OpOverload
 from fuser.tracing.queries import QUERIES, NeedsSizes, are_own_strides
 from fuser.tracing.sizes import Sizes
 from fuser.tracing.state import Link, State
-from fuser.tracing.tensor import FunctionMode, Identity, Traced, mapped, refusal
+from fuser.tracing.tensor import FunctionMode, Traced, mapped, refusal, with_gradient_of
 from fuser.tracing.terms import Terms
 
 aten = torch.ops.aten
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 
-_RANDOM = torch.Tag.nondeterministic_seeded
 _BY_STRIDES = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_")
 
 
@@ -49,17 +49,28 @@ class Tracer:
         """For each input that requires grad, the leaf that its gradient is taken at."""
         self.histories: dict[Link, Any] = {}
         """Each input's first `grad_fn`. A write that has a gradient replaces it."""
-        self.views_are_sure = not autograd
-        """Autograd turns `reshape` into `view`, whatever the real layout."""
         self.may_call_whole = False
         """Whether the composite op that is being taken apart could run through ATen instead."""
+        self._workspaces: set[Place] = set()
+        """Tensors such as the noise of `rrelu`, which autograd saves before the op fills them."""
         self._state: State | None = state
         self._mode = private.DispatchMode(self.dispatch)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with private.tracing_state(self.autograd), self._mode, FunctionMode(self):
+        # These hooks also shut out the caller's, such as those of checkpointing.
+        saving = saved_tensors_hooks(self._save, self._restore)
+        with private.tracing_state(self.autograd), saving, self._mode, FunctionMode(self):
             yield
+
+    def _save(self, x: Any) -> Any:
+        return (x.place, self.value(x), x.device) if isinstance(x, Traced) else x
+
+    def _restore(self, saved: Any) -> Any:
+        if not isinstance(saved, tuple):
+            return saved
+        place, value, device = saved
+        return self._fresh(self.memory.read(place) if place in self._workspaces else value, device)
 
     def close(self) -> None:
         """Lets go of the user's objects."""
@@ -96,13 +107,14 @@ class Tracer:
             self.layouts.inputs[value._position] = (shape, strides, contiguous)
             self.sizes.declare(value, tuple(terms.item(shape, axis) for axis in range(real.ndim)))
             place = Place(value, Family(value._position))
-            place.family.origin = place
+            place.family.origin, place.family.given = place, value
             device = self.device if real.is_meta else real.device
-            traced = self.wrap(place, device).requires_grad_(real.requires_grad)
+            traced = self.wrap(place, device)
+            traced.requires_grad_(real.requires_grad)
             if self.autograd and real.requires_grad:
                 self.leaves[link] = traced
                 with torch.enable_grad():  # no leaf, so that it may be written in place
-                    traced = Identity.apply(traced, lambda: self.wrap(place, device))
+                    traced = with_gradient_of(traced, lambda: self.wrap(place, device))
             self.histories[link] = traced.grad_fn
         self.inputs[link] = traced
         return traced
@@ -162,10 +174,10 @@ class Tracer:
             if self.may_call_whole:
                 raise NeedsSizes
             raise refusal(f"jit cannot trace {op}, which addresses memory directly")
-        if op is aten.native_batch_norm.default and args[5] and args[3] is not None:
-            op = aten._native_batch_norm_legit.default  # whose schema admits that it writes
-        if op is aten.new_empty_strided.default and are_own_strides(args[1], args[2], self.terms):
-            op, args = aten.new_empty.default, args[:2]
+        if op is aten.broadcast_tensors.default:  # torch's own would guard on sizes of 1
+            shape = [number(size) for size in self.sizes.broadcast([x.sizes for x in args[0]])]
+            return [self._dispatch(aten.expand.default, (x, shape), {}) for x in args[0]]
+        op, args = self._stand_in(op, args)
         schema = private.schema_of(op)
         if op not in LOWERINGS and op is not aten.scaled_dot_product_attention.default:
             result = self._decompose(op, args, kwargs)
@@ -177,6 +189,16 @@ class Tracer:
         if schema.views or _is_select(op, args):
             return self._view(op, args[0], operands, options)
         return self._fresh(self._compute(op, operands, options), self._device(args, kwargs))
+
+    def _stand_in(self, op: OpOverload, args: Arguments) -> tuple[OpOverload, Arguments]:
+        """A call that does the same, in a form that can be traced."""
+        if op is aten.native_batch_norm.default and args[5] and args[3] is not None:
+            return aten._native_batch_norm_legit.default, args  # whose schema admits that it writes
+        if op is aten.new_empty_strided.default and are_own_strides(args[1], args[2], self.terms):
+            return aten.new_empty.default, args[:2]
+        if op is aten.linalg_vector_norm.default and len(args) > 1:
+            return op, (args[0], decided(args[1]), *args[2:])
+        return op, args
 
     def _decompose(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """Traces the ops that torch defines `op` by, or else gives `NotImplemented`."""
@@ -211,8 +233,6 @@ class Tracer:
         return self._fresh(self.ops.set(self.value(result)), result.device) if shared else result
 
     def _compute(self, op: OpOverload, operands: Arguments, options: Keywords) -> Any:
-        if op is aten.linalg_vector_norm.default and isinstance(order := (*operands, 2)[1], Scalar):
-            operands = (operands[0], self._decide(order), *operands[2:])
         try:
             return lower(self.ops, op, operands, options, self._decide)
         except Unsupported as reason:
@@ -251,7 +271,8 @@ class Tracer:
         if not isinstance(result, Tensor):
             return [self._viewed(x, part(i), item) for i, item in enumerate(result)]
         reshapes = any(node.op == "reshape" for node in view_steps(operands[0], result) or ())
-        sure = not reshapes or (op is aten.view.default and self.views_are_sure)
+        # Autograd turns `reshape` into `view`, whatever the real layout.
+        sure = not reshapes or (op is aten.view.default and not self.autograd)
         return self._viewed(x, whole, result, seems_view=None if sure else True)
 
     def _viewed(
@@ -281,7 +302,7 @@ class Tracer:
         targets = [target for target in written if target is not None]
         is_out = all(name in kwargs for name in schema.written)
         pure = private.counterpart(op, name if is_out else name.removesuffix("_"))
-        if pure and schema.written == schema.returned and pure.tags.count(_RANDOM) <= is_out:
+        if pure and schema.written == schema.returned and (is_out or not is_random(op)):
             options = {key: item for key, item in kwargs.items() if key not in schema.written}
             results = private.pytree.tree_leaves(self.dispatch(pure, args, options))
             values, returned = [self.value(result) for result in results], targets
@@ -290,6 +311,8 @@ class Tracer:
             fresh = self._fresh(call.returned, self._device(args, kwargs))
             fresh = fresh if len(schema.returned) > 1 else [fresh]
             values = call.written
+            if not any(schema.returned):
+                self._workspaces.update(target.place for target in targets)
             returned = [named[key] if key else x for key, x in zip(schema.returned, fresh)]
         for target, value in zip(targets, values, strict=True):
             if not torch.can_cast(value.dtype, target.dtype):

@@ -155,6 +155,29 @@ def test_an_op_with_no_lowering_is_counted_once(name, like_eager, traces):
     assert (traces(), fuser.stats().fallback_ops) == (1, 1)
 
 
+def test_a_kernel_gets_the_contiguous_operands_that_it_counts_on(like_eager):
+    def function(indices, table):
+        return F.embedding_bag(indices[::2], table, torch.tensor([0, 2]))
+
+    like_eager(function, lambda: [(torch.arange(10), randn(10, 5))])
+
+
+def test_a_custom_op_runs_through_aten(like_eager, traces):
+    @torch.library.custom_op("jit_tests::head", mutates_args=["log"])
+    def head(x: torch.Tensor, count: int, log: torch.Tensor) -> torch.Tensor:
+        log += 1
+        return x[:count].clone()
+
+    head.register_fake(lambda x, count, log: x.new_empty(count))
+
+    def function(x, count, log):
+        return torch.ops.jit_tests.head(x * 2, count, log) + log
+
+    like_eager(function, lambda: [(randn(n), n - 2, torch.zeros(())) for n in (5, 8)])
+    like_eager(lambda *given: head(*given), lambda: [(randn(4), 2, torch.zeros(()))])
+    assert (traces(), fuser.stats().fallback_ops) == (2, 2)
+
+
 def test_the_first_call_imports_nothing_heavy():
     script = (
         "import sys, torch, fuser\n"

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fuser
 
@@ -92,6 +93,8 @@ def test_a_size_of_one_may_broadcast():
     [
         lambda x: F.scaled_dot_product_attention(x, x * 2, x.mT.contiguous().mT, is_causal=True),
         lambda x: F.conv2d(x, x[:, :, :2, :2]).relu(),
+        lambda x: F.pixel_shuffle(torch.cat([x] * 4, 1), 2),
+        lambda x: F.rrelu(x, training=True),
         lambda x: F.dropout(x, 0.5).sort().values,
     ],
 )
@@ -139,8 +142,16 @@ def test_a_parameter_may_be_updated_without_grad():
     assert_close(weight, torch.zeros(3))
 
 
+def test_the_first_call_may_be_under_checkpointing():
+    jitted, x = fuser.jit(FUNCTIONS["matmul"]), double(3, 4)
+
+    def checkpointed(*arguments):
+        return checkpoint(jitted, *arguments, use_reentrant=False)
+
+    assert_close(gradients(checkpointed, x, x[0], 1), gradients(jitted.__wrapped__, x, x[0], 1))
+
+
 def test_a_second_derivative_is_an_error():
     x = randn(3, requires_grad=True)
-    (grad,) = torch.autograd.grad(fuser.jit(torch.sin)(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="once_differentiable"):
-        grad.sum().backward()
+    with pytest.raises(fuser.FuserError, match="__wrapped__"):
+        torch.autograd.grad(fuser.jit(torch.sin)(x).sum(), x, create_graph=True)

@@ -90,6 +90,14 @@ def through_an_index_of_rank_0(x):
 
 
 @writes
+def through_an_index_that_moves(x):
+    position = torch.tensor(0)
+    row = x[position]
+    position += 1
+    x[position] = row
+
+
+@writes
 def by_mask(x):
     x[x < 0] = 0
 

@@ -176,6 +176,15 @@ def test_a_log_that_is_only_written_does_not_retrace():
     assert log == [1, 2]
 
 
+def test_seeding_inside_is_an_error():
+    def function(x):
+        torch.manual_seed(0)
+        return x + torch.rand_like(x)
+
+    with pytest.raises(fuser.FuserError, match="manual_seed"):
+        fuser.jit(function)(randn(3))
+
+
 def test_settings_are_part_of_the_trace():
     def function(a, b):
         return a @ b + torch.ones(1)
