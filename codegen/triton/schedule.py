@@ -25,7 +25,6 @@ LARGE_BODY = 96
 """A kernel of more instructions has enough work for each thread in one vector."""
 SHORT = 16
 """An axis up to this long gets neither a tile dimension nor vectors."""
-SHORT_TILE = 4 * MIN_THREADS
 ROW_WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 ALIGNED_ROW_WIDTHS = (128, 16384)
 """Unaligned rows skip these, which keeps a softmax under 24 variants."""
@@ -124,6 +123,7 @@ class Family:
         self._vector = vector_length(analysis, self.lanes)
         vectors = 1 if len(kernel.body) > LARGE_BODY else 2
         self._per_thread = min(MAX_PER_THREAD, vectors * self._vector)
+        self._short_tile = MIN_THREADS * (1 if len(kernel.body) > LARGE_BODY else 4)
         if kernel.inner:
             self.fact = "row length bucket" if rows else "column length bucket"
             self.buckets = self._rows() if rows else self._columns()
@@ -137,7 +137,7 @@ class Family:
     def _threads(self, tile: int) -> int:
         return max(MIN_THREADS, min(MAX_THREADS, tile // self._per_thread))
 
-    def _flat(self, tile: int = SHORT_TILE) -> Schedule:
+    def _flat(self, tile: int) -> Schedule:
         return Schedule("pointwise", (Group(self._outer, tile),), MIN_THREADS)
 
     def _pointwise(self) -> list[Bucket]:
@@ -153,7 +153,7 @@ class Family:
         # A tile is at most a quarter of a long axis, so that the last one wastes little.
         narrow = tile // 4 if tile > 256 else 128
         return [
-            Bucket(FLAT, f"{{{last}}} <= {SHORT}", self._flat()),
+            Bucket(FLAT, f"{{{last}}} <= {SHORT}", self._flat(self._short_tile)),
             tiled(min(64, narrow // 2), f"{{{last}}} < {2 * narrow}"),
             tiled(narrow, f"{{{last}}} < {4 * tile}"),
             tiled(tile, ""),
@@ -165,7 +165,11 @@ class Family:
         others = tuple(axis for axis in self._outer if axis not in (across, last))
         groups = (Group(others, 1),) * bool(others) + (Group((across,), side), Group((last,), side))
         return [
-            Bucket(FLAT, f"{{{last}}} <= {SHORT} or {{{across}}} <= {SHORT}", self._flat()),
+            Bucket(
+                FLAT,
+                f"{{{last}}} <= {SHORT} or {{{across}}} <= {SHORT}",
+                self._flat(self._short_tile),
+            ),
             Bucket(side, "", Schedule("transpose", groups, self._threads(side * side))),
         ]
 
@@ -178,7 +182,7 @@ class Family:
         longest = max(1024, MAX_THREADS * ROW_WORDS // self._words())
 
         def rows(width: int) -> int:
-            return max(1, (SHORT_TILE if width <= SHORT else tile) // width)
+            return max(1, (self._short_tile if width <= SHORT else tile) // width)
 
         buckets = [
             Bucket(
