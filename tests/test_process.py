@@ -1,0 +1,67 @@
+"""What fuser does to the process that imports it, and to that process's children."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+IMPORT = """
+import sys, torch
+
+def snapshot():
+    owners = torch, torch.Tensor, torch.nn.functional, torch.autograd.Function
+    return [dict(vars(owner)) for owner in owners], torch.get_num_threads()
+
+before, modules = snapshot(), set(sys.modules)
+import fuser
+loaded = set(sys.modules) - modules
+assert not loaded & {"triton", "llvmlite", "sympy", "rich", "torch._dynamo"}, loaded
+after = snapshot()
+assert before[1] == after[1]
+assert all(new[name] is old[name] for old, new in zip(before[0], after[0]) for name in old)
+"""
+
+WORKERS = """
+import sys, torch, fuser
+
+@fuser.jit
+def window(x, a):
+    return x[:, a:].softmax(-1)
+
+@fuser.jit
+def only_in_workers(x):
+    return x.sin().sum(0)
+
+class Windows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, number):
+        x = torch.randn(300, 400 + number)
+        torch.testing.assert_close(window(x, number), x[:, number:].softmax(-1))
+        torch.testing.assert_close(only_in_workers(x), x.double().sin().sum(0).float())
+        return number
+
+if __name__ == "__main__":
+    torch.set_num_threads(2)
+    window(torch.randn(300, 400), 1)  # the parent has a kernel, and its threads have run
+    loader = torch.utils.data.DataLoader(
+        Windows(), num_workers=2, multiprocessing_context=sys.argv[1], timeout=300
+    )
+    assert [int(number) for number in loader] == [0, 1, 2, 3]
+"""
+
+
+def test_importing_loads_no_compiler_and_changes_nothing_in_torch():
+    subprocess.run([sys.executable, "-c", IMPORT], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_dataloader_workers_run_old_and_new_kernels(start, tmp_path, monkeypatch):
+    script = tmp_path / "load.py"
+    script.write_text(WORKERS)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    subprocess.run([sys.executable, script, start], check=True)
