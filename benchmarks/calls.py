@@ -30,15 +30,19 @@ def tiny_softmax(device):
 def new_shapes(device):
     """Each of 600 small shapes on its first call, and on its third."""
     memory, results = torch.randn(1 << 16, device=device), {}
+
+    def call(run, rows, columns, start):
+        x = memory[: rows * columns].view(rows, columns)
+        x.sum()  # so that the data is in cache for the first call too
+        return _timed(run, x, start, -2)
+
     for name in ("fuser", "fuser_jit"):
         run = prepare(name, window_softmax)
         run(torch.randn(3, 40, device=device), 3, -2)
         times = []
         for number in range(600):
             rows, columns = 4 + number % 12, 100 + number
-            args = memory[: rows * columns].view(rows, columns), 3 + number % 7, -2
-            args[0].sum()  # so that the data is in cache for the first call too
-            times.append([_timed(run, *args) for _ in range(3)])
+            times.append([call(run, rows, columns, 3 + number % 7) for _ in range(3)])
         first, _, third = map(statistics.median, zip(*times))
         results[name] = {"new": first, "repeated": third}
     return results
