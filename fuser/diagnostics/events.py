@@ -1,6 +1,7 @@
 """The record of one miss. It holds text and numbers only, so it keeps nothing alive."""
 
 import re
+from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated, Final, Literal
 
@@ -164,16 +165,18 @@ class Cause(Model):
         pieces = [*(change.advice for change in self.changes), self.advice]
         return [piece for piece in dict.fromkeys(pieces) if piece]
 
-    def lines(self) -> list[str]:
+    def lines(self, whole: bool = False) -> list[str]:
+        """Long conditions are cut short, unless `whole`."""
+        shown: Callable[[str], str] = str if whole else _clipped
         lines, previous = [self.note] if self.note else [], None
         for change in self.changes:
             lines += [str(change.source)] if change.source != previous else []
             lines.append(f"  {change}")
-            lines += [f"  reused while {_clipped(change.reuse)}"] if change.reuse else []
+            lines += [f"  reused while {shown(change.reuse)}"] if change.reuse else []
             previous = change.source
         parts = [change.reuse for change in self.changes if change.reuse]
         if self.reuse and self.reuse.clauses and [str(self.reuse)] != parts:
-            lines.append(f"{'in all, ' if parts else ''}reused while {_clipped(str(self.reuse))}")
+            lines.append(f"{'in all, ' if parts else ''}reused while {shown(str(self.reuse))}")
         return lines + [f"advice: {piece}" for piece in self.all_advice]
 
 

@@ -128,7 +128,7 @@ def explain_plan(new: Record, earlier: Sequence[Record], was_evicted: bool) -> C
         cause.note, cause.advice = "this plan was built before, and evicted", advice.EVICTED
         return cause
     if not earlier:
-        cause.note = "first call"
+        cause.note = "first call of this graph"
         return cause
     old = min(earlier, key=lambda record: _distance(record, new))
     pairs = _differing(old, new)

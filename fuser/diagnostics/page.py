@@ -75,7 +75,7 @@ def _graphs(graphs: Graphs) -> str:
 
 def _event(number: int, event: Event, is_open: bool) -> str:
     stages = ", ".join(f"{name} {duration(seconds)}" for name, seconds in event.stages.items())
-    body = [_text("pre", "\n".join([f"called at {event.call_site}", *event.lines()]))]
+    body = [_text("pre", "\n".join([f"called at {event.call_site}", *event.lines(whole=True)]))]
     body += [_text("p", f"Time by stage: {stages}", "quiet")] if stages else []
     body += [_graphs(event.graphs)] if event.graphs else []
     return (

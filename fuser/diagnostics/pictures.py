@@ -27,10 +27,8 @@ def picture(graph: Graph, program: Program, limit: int | None = MAX_LINES) -> Gr
         for position in step.covered if isinstance(step, Launch) else (step,):
             steps[position].append(number)
     for position, node in enumerate(concrete.nodes):
-        if node.op in ("input", "result", "matmul"):  # a kernel that reads one does not compute it
-            steps[position] = steps[node.args[0]] if node.op == "result" else steps[position][:1]
-        if node.op == "input":
-            steps[position] = []
+        if node.op == "result":
+            steps[position] = steps[node.args[0]]
     after = [Line(text=text, steps=steps[position]) for position, text in texts.items()]
     after += [Line(text=f"{names[target]} <- {names[value]}") for target, value in concrete.writes]
     after.append(Line(text=f"return {', '.join(names[o.node] for o in concrete.outputs)}".rstrip()))
