@@ -38,29 +38,52 @@ class Decisions:
         return Key(tuple(self._fields), tuple(self._guard), self.symbols)
 
     def holds(self, condition: Sequence[Clause]) -> bool:
-        if all(any(t.holds(self.value(t.poly)) for t in clause) for clause in condition):
-            return True
-        self._refuted.append((self.position, condition))
-        return False
+        for clause in condition:
+            for test in clause:
+                if test.holds(self.value(test.poly)):
+                    break
+            else:
+                if self._refuted and self._refuted[-1][0] != self.position:
+                    self._refuted.clear()
+                self._refuted.append((self.position, condition))
+                return False
+        return True
 
     def refuted(self) -> list[Condition]:
         """What the current op found false. Every call that meets the guard so far, and none of
         these, raises what this one has."""
         return [tuple(condition) for at, condition in self._refuted if at == self.position]
 
+    def _undecided(self, clause: Clause) -> Clause | None:
+        """The tests that the facts leave open, or None if they prove the clause."""
+        tests = []
+        for test in clause:
+            poly = self.resolve(test.poly)
+            resolved = test if poly is test.poly else Test(poly, test.relation)
+            verdict = self.symbols.facts.verdict(resolved)
+            if verdict:
+                return None
+            if verdict is None:
+                tests.append(resolved)
+        return tuple(tests)
+
     def _assume(self, condition: Sequence[Clause]) -> Condition:
         """Adds a true condition to the guard, and gives the part that was not already proved."""
         facts = self.symbols.facts
         unproved = []
         for clause in condition:
-            tests = [Test(self.resolve(test.poly), test.relation) for test in clause]
-            verdicts = [facts.verdict(test) for test in tests]
-            open_tests = tuple(test for test, verdict in zip(tests, verdicts) if verdict is None)
-            if True not in verdicts and open_tests not in self._guard:
+            open_tests = self._undecided(clause)
+            if open_tests is not None and open_tests not in self._guard:
                 unproved.append(open_tests)
                 self._guard[open_tests] = None
                 if len(open_tests) == 1:
                     facts.assume(open_tests[0])
+            elif (
+                len(clause) == 1
+                and clause[0].relation == "=="
+                and self.resolve(clause[0].poly).terms
+            ):
+                facts.assume(clause[0])  # ranges prove it, but only unifying changes the extents
         return tuple(unproved)
 
     def record(self, kind: Kind, axis: int | None, outcome: str, holds: Sequence[Clause]) -> None:

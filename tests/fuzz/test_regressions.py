@@ -57,3 +57,13 @@ def test_the_bounds_of_many_sizes_do_not_overflow_a_float():
     x = torch.arange(8.0).view(*[1] * 21, 2, 2, 2)
     fd = define(lambda ops, x, a: ops.reshape(x, [-1])[a:] * 2, 24, None)
     assert_close(fd.execute([x, -3]), [x.flatten()[-3:] * 2])
+
+
+def test_a_size_that_bounds_alone_prove_to_be_one_broadcasts(device):
+    with fuser.FusionDefinition() as fd:
+        x, y = fd.define_tensor([1, -1]), fd.define_tensor([-1, -1])
+        index = fd.define_tensor([-1, -1], dtype=torch.int64)
+        fd.add_output(fd.ops.gather(x, 1, index) + y)
+    x, y = torch.randn(1, 4, device=device), torch.randn(3, 2, device=device)
+    index = torch.tensor([[3, 0]], device=device)
+    assert_close(fd.execute([x, y, index]), [x.gather(1, index) + y])
