@@ -10,12 +10,14 @@ from concretize.graph.ir import Node
 from concretize.graph.pointwise import POINTWISE
 
 ULPS = 4
+NUDGED_RUNS = 4
+"""In one run, two nudges may cancel."""
 _APPROXIMATED = {name for name, row in POINTWISE.items() if row.cost > 2} - {
     *("trunc_div", "floor_divide", "fmod", "remainder")
 }
 
 
-def nudge(node: Node, operands: Sequence[Any], value: Any) -> Any:
+def nudge(coins: torch.Generator, node: Node, operands: Sequence[Any], value: Any) -> Any:
     """Moves the result of each inexact op by an ulp, which for a sum is an ulp of its terms.
 
     Where terms cancel, an ulp of the output says little, and eager may be exact by luck.
@@ -32,9 +34,9 @@ def nudge(node: Node, operands: Sequence[Any], value: Any) -> Any:
         scale = value.abs()
     else:
         return value
-    coins = torch.rand(value.shape, generator=torch.Generator().manual_seed(node.args[0])) < 0.5
+    upward = torch.rand(value.shape, generator=coins, device="cpu") < 0.5
     step = scale.nan_to_num(0, 0, 0) * torch.finfo(node.dtype).eps
-    return value + torch.where(coins.to(value.device), step, -step)
+    return value + torch.where(upward.to(value.device), step, -step)
 
 
 def same(a: Tensor, b: Tensor) -> Tensor:
@@ -45,14 +47,14 @@ def _largest(x: Tensor) -> Tensor:
     return x.abs().nan_to_num(0, 0, 0).max()
 
 
-def inaccuracy(actual: Tensor, eager: Tensor, exact: Tensor, nudged: Tensor) -> str | None:
+def inaccuracy(actual: Tensor, eager: Tensor, exact: Tensor, *nudged: Tensor) -> str | None:
     """Describes the elements that break the rule, if any do."""
-    wrong = ~(same(actual, eager) | same(actual, exact) | same(actual, nudged))
+    wrong = ~torch.stack([same(actual, other) for other in (eager, exact, *nudged)]).any(0)
     allowance = ""
     if actual.dtype.is_floating_point and wrong.any():
         info = torch.finfo(actual.dtype)
         ulp = info.eps * exact.abs().clamp(min=info.tiny).nan_to_num(0, 0, 0)
-        spread = 2 * _largest(eager.double() - exact) + ULPS * _largest(nudged - exact)
+        spread = 2 * _largest(eager.double() - exact) + ULPS * _largest(torch.stack(nudged) - exact)
         wrong &= ~((actual.double() - exact).abs() <= spread + ULPS * ulp)
         allowance = f" The error may be {spread:.3g} plus {ULPS} ulps."
     if not wrong.any():

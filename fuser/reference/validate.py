@@ -1,6 +1,7 @@
 """Compares a compiled fusion with the reference, on copies of the inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from concretize.graph.ir import Graph, dtype_name
 from concretize.walk.inputs import check_inputs, plain_inputs
 from fuser.reference.evaluate import device_of, evaluate, results
 from fuser.reference.memory import copy_inputs, long_strides, sharing
-from fuser.reference.numerics import inaccuracy, nudge, same
+from fuser.reference.numerics import NUDGED_RUNS, inaccuracy, nudge, same
 
 
 def _form(x: Any) -> str:
@@ -28,9 +29,8 @@ def _differences(
         expected = evaluate(graph, theirs)
     except (RuntimeError, IndexError) as error:
         raise MismatchError(f"the fusion ran, but eager raises: {error}") from error
-    (exact, exact_writes), (nudged, nudged_writes) = (
-        results(graph, inputs, wide=True, hook=hook) for hook in (None, nudge)
-    )
+    hooks = [None, *[partial(nudge, torch.Generator().manual_seed(0))] * NUDGED_RUNS]
+    wide_outputs, wide_writes = zip(*(results(graph, inputs, True, hook) for hook in hooks))
     places = zip(sharing(ours, actual), sharing(theirs, expected))
     for number, (a, b, (place, eager_place)) in enumerate(zip(actual, expected, places)):
         name, source = f"output {number}", graph.nodes[graph.outputs[number]].source
@@ -42,10 +42,10 @@ def _differences(
             if place != eager_place:
                 yield f"{name} {place}, but in eager it {eager_place}.", source
             # A view of an input is checked with that input, after the writes.
-            wide = exact[number], nudged[number]
+            wide = [outputs[number] for outputs in wide_outputs]
             if "input" not in place and (problem := inaccuracy(a, b, *wide)):
                 yield f"{name} {problem}", source
-    for write, *references in zip(graph.writes, exact_writes, nudged_writes):
+    for write, *references in zip(graph.writes, *wide_writes):
         a, b = ours[write.input], theirs[write.input]
         if problem := inaccuracy(a, b, *references):
             yield (
