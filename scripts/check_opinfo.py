@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -36,6 +37,14 @@ def duplicate(x: torch.Tensor) -> torch.Tensor:
         return x.detach().clone().requires_grad_(x.requires_grad)
     copy = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
     return copy.requires_grad_(x.requires_grad)
+
+
+def transposed(x: Any) -> Any:
+    """The same values, with the axes in reverse order in memory."""
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
+        return x
+    reverse = tuple(reversed(range(x.ndim)))
+    return x.detach().permute(reverse).contiguous().permute(reverse).requires_grad_(x.requires_grad)
 
 
 def widen(x: torch.Tensor) -> torch.Tensor:
@@ -104,6 +113,7 @@ def differences(op: Any, sample: Any, expected: list[Any], actual: list[Any]) ->
 
 def problem(op: Any, sample: Any, expected: list[Any], backend: str, dynamic: bool) -> str | None:
     torch.compiler.reset()
+    counters.clear()
     settings = {"options": {"cache_traces": False}} if backend == "fuser" else {}
     function = op.op
     compiled = torch.compile(
@@ -123,15 +133,17 @@ def check(op: Any, dtype: torch.dtype, options: argparse.Namespace) -> Iterator[
     tracked = tracked and op.supports_autograd and dtype.is_floating_point
     samples = list(op.sample_inputs(options.device, dtype, requires_grad=tracked))
     for sample in spread(samples, options.samples, options.first):
+        sample = sample.transform(transposed) if options.transposed else sample
         try:
             expected = run(op, sample, duplicate)
-        except (RuntimeError, TypeError, ValueError, IndexError):
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             yield "refused by eager"
             continue
         found = problem(op, sample, expected, "fuser", options.dynamic)
         if found is None:
-            yield "passed"
+            yield "passed" if counters["stats"]["unique_graphs"] else "not traced by Dynamo"
         elif problem(op, sample, expected, "aot_eager", options.dynamic):
+            print(f"in torch too: {op.full_name} {dtype}: {found[:150]}", flush=True)
             yield "wrong in torch too"
         else:
             print(f"FAILED {op.full_name} {dtype}: {found}\n  {sample.summary()[:300]}", flush=True)
@@ -149,6 +161,7 @@ def main() -> int:
     parser.add_argument("--start", default="", help="resume at the op with this name")
     parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--gradients", action="store_true", help="check the backward pass too")
+    parser.add_argument("--transposed", action="store_true", help="reverse the inputs' strides")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -117,7 +117,7 @@ def _put_along(
 
 @lowers("index_copy")
 def _index_copy(ops: Ops, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return _put_along(ops, x, dim, index, source, wraps=False, accumulate=False)
+    return ops.contiguous(_put_along(ops, x, dim, index, source, wraps=False, accumulate=False))
 
 
 @lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
@@ -132,7 +132,7 @@ def _index_add(
 ) -> Tensor:
     if type(alpha) is not int or alpha != 1:
         source = source * ops.cast(alpha, x.dtype)
-    return _put_along(ops, x, dim, index, source, wraps=False, accumulate=True)
+    return ops.contiguous(_put_along(ops, x, dim, index, source, wraps=False, accumulate=True))
 
 
 @lowers("slice_scatter")

@@ -94,6 +94,9 @@ def lower_expression(ops: Ops, expression: sympy.Expr, known: Callable[[sympy.Ex
 def _combine(ops: Ops, part: sympy.Expr, operands: list[Any]) -> Any:
     if part.is_Pow and type(operands[1]) is int and 0 <= operands[1] <= 8:
         return ops.pow(*operands)
+    if type(part).__name__ == "SliceLength":
+        start, stop, extent = operands
+        return ops._pointwise("slice_length", start, stop, 1, extent)
     name = _FUNCTIONS.get(type(part).__name__)
     if name is None:
         raise Unsupported(f"the size {part} is not known before it runs")

@@ -27,22 +27,9 @@ def _has_any_sign(bound: Index | None) -> bool:
 
 
 def _applies(extent: Index, start: Index | None, end: Index | None) -> bool:
-    """Bounds that come from sizes have few branches, and stock lengths keep later guards simple.
-    Exact lengths must not nest: SymPy's time grows many times over with each level."""
-    return (_has_any_sign(start) or _has_any_sign(end)) and all(
-        private.is_simple(item) for item in (extent, start, end)
-    )
-
-
-def _position(bound: Index, extent: Index) -> Index:
-    if statically_known_true(bound >= sys.maxsize):
-        return extent
-    if statically_known_true(bound >= 0):
-        return torch.sym_min(bound, extent)
-    if statically_known_true(bound < 0):
-        return torch.sym_max(bound + extent, 0)
-    negative = torch.sym_min(torch.sym_max(-bound, 0), 1)
-    return torch.sym_min(torch.sym_max(bound + negative * extent, 0), extent)
+    """Bounds that come from sizes have few branches, and stock lengths keep later guards simple."""
+    known = all(x is None or private.hint(x) is not None for x in (extent, start, end))
+    return known and (_has_any_sign(start) or _has_any_sign(end))
 
 
 def slice_rule(
@@ -50,11 +37,11 @@ def slice_rule(
 ) -> Any:
     if not -x.ndim <= dim < x.ndim or not _applies(x.shape[dim], start, end) or step <= 0:
         return NotImplemented
-    sizes, strides = list(x.shape), list(x.stride())
-    first = 0 if start is None else _position(start, sizes[dim])
-    last = sizes[dim] if end is None else _position(end, sizes[dim])
-    offset = x.storage_offset() + first * strides[dim]
-    sizes[dim] = (torch.sym_max(last - first, 0) + step - 1) // step
+    sizes, strides, extent = list(x.shape), list(x.stride()), x.shape[dim]
+    start = 0 if start is None else start
+    end = extent if end is None or statically_known_true(end >= sys.maxsize) else end
+    offset = x.storage_offset() + private.slice_length(0, start, extent) * strides[dim]
+    sizes[dim] = (private.slice_length(start, end, extent) + step - 1) // step
     strides[dim] *= step
     return x.as_strided(sizes, strides, offset)
 

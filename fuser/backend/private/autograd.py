@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
-from torch._functorch import config as autograd_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, trace_cache
+from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, can_cache, trace_cache
 
 
 def _input_number(node: Node) -> int | None:
@@ -80,21 +79,23 @@ def through_autograd(
         again = partial(through_autograd, **options, recompute=recompute, cache_tag=None)
         flattened: Callable[..., Any] = flatten_graph_inputs(module, example_inputs, again)
         return flattened
+    cache_tag = cache_tag if cache_tag and can_cache(module) else None
     # After a graph break, the wrappers also tell the next graph which sizes are dynamic.
     reason = getattr(module, "compile_subgraph_reason", None)
     is_last = not getattr(reason, "graph_break", True)
 
     def compiler(stage: str) -> Any:
         def compile_aten(aten_module: GraphModule, inputs: Sequence[Any]) -> Compiled:
+            # No saved tensor is overwritten, so a backward pass may run twice.
+            if donated := getattr(_metadata(), "bw_donated_idxs", None):
+                donated.clear()
             program = build(aten_module, stage == "backward")
             bare = stage == "inference" and _needs_no_wrappers(aten_module, example_inputs)
             return Compiled(program, stage == "backward", bare)
 
         return cacheable(compile_aten) if cache_tag else compile_aten
 
-    # No saved tensor is overwritten, so a backward pass may run twice.
-    settings: Any = autograd_config
-    with settings.patch(donated_buffer=False), trace_cache(cache_tag) as linked:
+    with trace_cache(cache_tag) as linked:
         wrapped = aot_module_simplified(
             module,
             example_inputs,

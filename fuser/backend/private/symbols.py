@@ -25,11 +25,3 @@ def literal(number: Any) -> bool | int | float | None:
 def hint(number: Any) -> Any:
     """Its value in the call being traced, or None if that depends on data."""
     return number.node.hint if isinstance(number, _SYMBOLIC) else number
-
-
-def is_simple(number: Any) -> bool:
-    """Whether it is known before the call, and holds no `min` or `max`."""
-    if not isinstance(number, _SYMBOLIC):
-        return True
-    parts = sympy.preorder_traversal(number.node.expr)
-    return hint(number) is not None and not any(type(p).__name__ in ("Min", "Max") for p in parts)

@@ -4,24 +4,28 @@ import io
 import logging
 import operator
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import reduce
-from types import FunctionType
+from functools import partial
+from types import FunctionType, SimpleNamespace
 from typing import Any, Protocol
+from unittest.mock import patch
 
 import torch
 from torch._functorch import config as autograd_config
+from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
 from torch._inductor.output_code import OutputCode
 from torch._ops import OpOverload
-from torch.fx.experimental import symbolic_shapes
+from torch.fx import GraphModule
 
 log = logging.getLogger("fuser.backend")
 
 _LINKED: ContextVar[list["Compiled"] | None] = ContextVar("linked", default=None)
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _SETTINGS = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
 """A backward pass that is built lazily would be built after these settings have ended."""
 
@@ -89,35 +93,61 @@ def cacheable(compiler: Callable[..., Compiled]) -> Any:
     return SerializableAOTDispatchCompiler(Compiled, compiler)
 
 
-@contextmanager
-def _guards_without_branches() -> Iterator[None]:
-    """A hit evaluates the entry's guards on symbolic ints. With Python's own `min` and `max`, that
-    would add a guard for each branch of each slice."""
-    names: dict[str, Any] = symbolic_shapes.SYMPY_INTERP
-    before = dict(names)
-    names["min"] = lambda *numbers: reduce(torch.sym_min, numbers)
-    names["max"] = lambda *numbers: reduce(torch.sym_max, numbers)
-    try:
-        yield
-    finally:
-        del names["min"], names["max"]
-        names.update(before)
+def can_cache(module: GraphModule) -> bool:
+    """Whether the graph's own text says all that tracing it depends on. It does not if it has
+    subgraphs, constants, hooks, annotations or ops that are defined outside torch."""
+    needed = [(autograd_config, name) for name in _SETTINGS]
+    needed += [(autograd_cache, "AOTAutogradCacheDetails")]
+    if not all(hasattr(owner, name) for owner, name in needed):
+        log.info("This torch's AOTAutogradCache holds only Inductor's code.")
+        return False
+    if any(True for _ in module.children()):
+        return False
+    for node in module.graph.nodes:
+        op = getattr(node.target, "_qualified_op_name", None) or getattr(node.target, "_name", "")
+        if node.op in ("get_attr", "call_module") or node.meta.get("custom"):
+            return False
+        if op and not op.startswith(("aten::", "prims::")):
+            return False
+    return True
+
+
+def _key_details(tag: str, module: GraphModule, inputs: Any, config: Any, *unused: Any) -> Any:
+    """What the cache hashes. The stock details import and hash all of Inductor and Triton, which
+    takes longer than tracing a small graph does."""
+    cuda, devices = torch.backends.cuda, ("cpu", "cuda")
+    return SimpleNamespace(
+        tags=(tag, torch.compiler.config.cache_key_tag),
+        versions=(str(torch.__version__), torch.version.git_version, sys.version),
+        module=module,
+        inputs=list(inputs),
+        config=config,
+        settings=_settings(autograd_config).save_config(),
+        modes=(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        autocast=[torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in devices],
+        defaults=(torch.get_default_dtype(), torch.get_default_device()),
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        libraries=(torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
+        attention=[getattr(cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS],
+        gpu=torch.cuda.is_initialized()
+        and (torch.cuda.current_device(), torch.cuda.get_device_name()),
+    )
+
+
+def _settings(module: Any) -> Any:
+    """torch's config modules gain their methods at run time."""
+    return module
 
 
 @contextmanager
 def trace_cache(tag: str | None) -> Iterator[list[Compiled]]:
-    """Gives the list of the programs that are built or loaded meanwhile."""
+    """Gives the list of the programs that are built or loaded meanwhile. Dynamo's lock keeps
+    other compiles from seeing the patches."""
     linked: list[Compiled] = []
     with ExitStack() as stack:
         stack.callback(_LINKED.reset, _LINKED.set(linked))
-        settings: Any = autograd_config
-        compiler_settings: Any = torch.compiler.config
-        if not all(hasattr(settings, name) for name in _SETTINGS):
-            log.info("This torch's AOTAutogradCache holds only Inductor's code.")
-            stack.enter_context(settings.patch(enable_autograd_cache=False))
-        elif tag is not None:
-            both = f"{compiler_settings.cache_key_tag} fuser {tag}"
-            stack.enter_context(compiler_settings.patch(cache_key_tag=both))
-            stack.enter_context(settings.patch(_SETTINGS))
-            stack.enter_context(_guards_without_branches())
+        if tag is not None:
+            details = partial(_key_details, tag)
+            stack.enter_context(patch.object(autograd_cache, "AOTAutogradCacheDetails", details))
+            stack.enter_context(_settings(autograd_config).patch(_SETTINGS))
         yield linked

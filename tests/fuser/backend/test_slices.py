@@ -46,13 +46,25 @@ def test_a_call_is_given_the_length_of_a_slice():
         assert_matches(compiled, ordered, torch.randn(3, 8), a, b)
 
 
-def test_slices_of_slices_match_eager():
+def test_slices_of_slices_take_one_graph():
     def nested(x, a, b):
-        return x[a:b][1:][: b - a - 2] * 2
+        return x[a:][:b][a // 2 :][: b + 1] * 2
 
     compiled = torch.compile(nested, backend="fuser", dynamic=True)
-    for a, b in [(2, 9), (3, 11), (-9, -2)]:
-        assert_matches(compiled, nested, torch.randn(12), a, b)
+    for a, b in [(2, 9), (3, 11), (-19, -3)]:
+        assert_matches(compiled, nested, torch.randn(30), a, b)
+    assert graphs_traced() == 1
+
+
+def test_assignments_to_moving_slices_have_eagers_gradients():
+    def assigned(x, a, b):
+        y = x * 2
+        y[:, a:b] = y[:, a:b].exp()
+        return y
+
+    compiled = torch.compile(assigned, backend="fuser", dynamic=True)
+    for a, b in [(2, 9), (-9, -2), (3, 4), (5, 2)]:
+        assert_matches(compiled, assigned, torch.randn(3, 12, requires_grad=True), a, b)
 
 
 def test_other_backends_still_guard_on_each_branch():

@@ -1,0 +1,73 @@
+"""The length of a slice as one opaque SymPy function.
+
+Written with `min` and `max`, one length takes SymPy about a second to reason about, and nests of
+them far longer. A function that it cannot see into costs nothing, and is as exact.
+"""
+
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.sym_node import SymNode
+from torch.utils._sympy import reference, value_ranges
+
+from fuser.backend.private.symbols import expression, hint
+
+_NAME = "fuser_slice_length"
+
+
+class SliceLength(sympy.Function):  # type: ignore[misc]
+    """`len(range(extent)[start:stop])`"""
+
+    nargs = (3,)
+    is_integer = True
+    is_nonnegative = True
+    _torch_handler_name = _NAME
+
+    @classmethod
+    def eval(cls, start: Any, stop: Any, extent: Any) -> Any:
+        if start == stop or stop == 0 or extent == 0:
+            return sympy.S.Zero
+        if start.is_Integer and stop.is_Integer and extent.is_Integer:
+            return sympy.Integer(slice_length(int(start), int(stop), int(extent)))
+        return None
+
+
+def slice_length(start: Any, stop: Any, extent: Any) -> Any:
+    """Guards call this with ints on each call, and with symbolic ints on a hit of the cache."""
+    if type(start) is type(stop) is type(extent) is int:
+        return len(range(extent)[start:stop])
+    operands = (start, stop, extent)
+    environment = next(x.node.shape_env for x in operands if isinstance(x, torch.SymInt))
+    length = SliceLength(*map(expression, operands))
+    if length.is_Integer:
+        return int(length)
+    return torch.SymInt(SymNode(length, environment, int, slice_length(*map(hint, operands))))
+
+
+def _range_of_length(start: Any, stop: Any, extent: Any) -> Any:
+    return value_ranges.ValueRanges(0, max(value_ranges.ValueRanges.wrap(extent).upper, 0))
+
+
+def _written_out(start: Any, stop: Any, extent: Any) -> Any:
+    """For the passes that turn an expression back into FX nodes."""
+
+    def position(bound: Any) -> Any:
+        negative = torch.sym_min(torch.sym_max(-bound, 0), 1)
+        return torch.sym_min(torch.sym_max(bound + negative * extent, 0), extent)
+
+    return torch.sym_max(position(stop) - position(start), 0)
+
+
+def teach_slice_length() -> bool:
+    """Adds the function to torch's evaluators, and says whether this torch has them all."""
+    names = getattr(symbolic_shapes, "SYMPY_INTERP", None)
+    ranges = getattr(value_ranges, "SymPyValueRangeAnalysis", None)
+    graphs = getattr(reference, "PythonReferenceAnalysis", None)
+    if names is None or ranges is None or graphs is None:
+        return False
+    names[SliceLength.__name__] = slice_length
+    setattr(ranges, _NAME, staticmethod(_range_of_length))
+    setattr(graphs, _NAME, staticmethod(_written_out))
+    return True
