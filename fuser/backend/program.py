@@ -8,6 +8,7 @@ import torch
 
 from concretize.graph.ir import Graph
 from fuser.backend.snippet import Snippet
+from fuser.backend.watching import note_fusion
 from fuser.service.plans import PlanCache
 from fuser.service.service import SERVICE
 
@@ -18,6 +19,8 @@ class Part(NamedTuple):
     graph: Graph
     name: str
     device: torch.device
+    inputs: tuple[Any, ...]
+    """Their sizes and values as they were traced, for warm-up."""
 
 
 class Launch(NamedTuple):
@@ -53,6 +56,8 @@ class Program:
             )
             for number, part in enumerate(self.parts)
         }
+        for cache, part in zip(plans.values(), self.parts):
+            note_fusion(cache, part.inputs)
         return self.code.define(**plans)
 
 

@@ -243,7 +243,8 @@ class _Splitter:
             number = len(self._parts)
             self._steps.append(Launch(number, tuple(reads), tuple(map(_variable, outputs))))
             name = f"{self._name}, part {number + 1}" if number else self._name
-            self._parts.append(Part(graph, name, fusion.device))
+            traced = tuple(private.shaped(example(node)) for node in fusion.inputs)
+            self._parts.append(Part(graph, name, fusion.device, traced))
         self._steps += aliases
 
     def _passed(self, node: Node, device: torch.device) -> str:

@@ -15,6 +15,7 @@ import torch
 import z3
 
 from concretize.errors import ArgumentError, LimitError
+from concretize.graph.ir import Graph
 from fuser.backend.private import regions
 from fuser.backend.watching import Trace, watching
 from fuser.warmup.arguments import by_parameter, named_leaves, possible, realize
@@ -123,13 +124,13 @@ class _Explorer:
     def _explore(
         self, trace: Trace, fixed: list[Input], leaves: Mapping[str, Any], region: Formula
     ) -> None:
-        def reader(inputs: Sequence[Any]) -> Callable[[Point], list[Input]]:
-            return lambda point: self._symbols(trace, fixed, leaves, point).inputs(inputs)
+        def reader(graph: Graph, inputs: Sequence[Any]) -> Callable[[Point], list[Input]]:
+            return lambda point: self._symbols(trace, fixed, leaves, point).inputs(graph, inputs)
 
         for plans, inputs in trace.fusions:
             assert plans.device is not None
             try:
-                self._survey.explore(plans, plans.device, region, reader(inputs))
+                self._survey.explore(plans, plans.device, region, reader(plans.graph, inputs))
             except DependsOnData:
                 if plans.name not in self._unknown:
                     log.warning("`%s` is not warmed up: its sizes depend on data.", plans.name)

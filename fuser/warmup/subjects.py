@@ -1,5 +1,6 @@
 """Warms up each kind of subject: names its ranges, finds what they reach, then compiles it."""
 
+import logging
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,8 @@ from fuser.warmup.survey import Survey
 
 Explorer = tuple[Mapping[str, Any], Callable[[Survey], None]]
 """The arguments' leaves by name, and what adds their plans to a survey."""
+
+log = logging.getLogger("fuser")
 
 _SOLVER_LOCK = threading.RLock()
 """z3's context is not safe to share."""
@@ -91,4 +94,6 @@ def warm(
         explore(survey)
         if survey.failure is not None and not survey.succeeded:
             raise survey.failure
+        if survey.untraced:
+            log.warning("warm_up passed over calls that raise, such as %s", survey.untraced)
         return len(survey), survey.compile()

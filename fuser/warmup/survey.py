@@ -77,6 +77,8 @@ class Survey:
         self.failure: Exception | None = None
         """What the first call that fails raises."""
         self.succeeded = False
+        self.untraced = ""
+        """The first point at which tracing raised, and what."""
         self._failed_traces = 0
 
     def __len__(self) -> int:
@@ -97,6 +99,7 @@ class Survey:
                 f"with {self.space.describe(point)}. Narrow them to the calls that succeed."
             )
             raise error
+        self.untraced = self.untraced or f"{self.space.describe(point)}: {error!r:.200}"
 
     def check_held(self, held: Iterable[Range], why: str) -> None:
         """Refuses to try too many points one by one."""

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
+import torch
 
+from concretize.graph.ir import Graph
 from fuser.backend.private.regions import Region, Shaped
 from fuser.warmup.inputs import Geometry, Input
 from fuser.warmup.quantities import Quantity, all_of, apply, fold, opaque
@@ -74,6 +76,9 @@ class Symbols:
             return fold(_FOLDS[kind], operands, 0)
         if kind in _OPS:
             return apply(_OPS[kind], *operands)
+        if kind == "SliceLength":
+            start, stop, extent = operands
+            return apply("slice_length", start, stop, 1, extent)
         if kind in ("Pow", "PowByNatural") and expression.args[1] in range(_MAX_POWER):
             return fold("mul", operands[:1] * int(expression.args[1]), 1)
         if kind == "ExprCondPair":
@@ -93,13 +98,14 @@ class Symbols:
                     self._known[expression] = self._compute(expression)
         return self._known[root]
 
-    def inputs(self, traced: Sequence[Any]) -> list[Input]:
-        def read_all(expressions: Sequence[Any]) -> tuple[Quantity, ...]:
-            return tuple(map(self.read, expressions))
+    def _input(self, traced: Any, dtype: torch.dtype, is_scalar: bool) -> Input:
+        if not isinstance(traced, Shaped):
+            return self.read(traced)
+        if is_scalar:  # a number that eager lets stay on the CPU
+            return Quantity(torch.ones((), dtype=dtype).item())
+        sizes, strides = (tuple(map(self.read, part)) for part in (traced.sizes, traced.strides))
+        return Geometry(dtype, sizes, strides, self.read(traced.offset))
 
-        return [
-            Geometry(x.dtype, read_all(x.sizes), read_all(x.strides), self.read(x.offset))
-            if isinstance(x, Shaped)
-            else self.read(x)
-            for x in traced
-        ]
+    def inputs(self, graph: Graph, traced: Sequence[Any]) -> list[Input]:
+        nodes = (graph.nodes[spec.node] for spec in graph.inputs)
+        return [self._input(x, node.dtype, node.rank is None) for x, node in zip(traced, nodes)]

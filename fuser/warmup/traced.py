@@ -1,6 +1,7 @@
 """From a `jit` function to its fusions. Its traces' guards divide the ranges, as keys then do."""
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -104,7 +105,7 @@ class _Call:
     def inputs(self, trace: Trace, point: Point) -> list[Input]:
         inputs = self.at(point)
         terms = _Terms(inputs)
-        return [terms.read(x) if isinstance(x, Term) else inputs[x] for x in trace.origins]
+        return [terms.read(x) if isinstance(x, Term) else inputs[x] for x in trace.outline.origins]
 
 
 def _backward_inputs(program: Program, reach: Reach, spread: bool, point: Point) -> list[Input]:
@@ -145,12 +146,17 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
             message = f"`{function.name}` is traced on every call, so it cannot be warmed up."
             raise TraceError(located(message, function.source))
         traces.pinned.add(trace)
+        outline, fd = trace.outline, trace.definition
+        has_tensors = any(isinstance(origin, str) for origin in outline.origins)
+        plans = fd._plans if has_tensors else fd._plans_on(outline.device)
         terms = _Terms(call.at(point))
-        region = survey.region(all_of(map(terms.unchanged, trace.guards)), point, function.name)
+        region = survey.region(all_of(map(terms.unchanged, outline.guards)), point, function.name)
         search.exclude(region)
         inputs = partial(call.inputs, trace)
-        reaches = survey.explore(trace.plans, trace.device, z3.And(within, region), inputs)
-        for reach in reaches if trace.gradients else ():
-            for spread in (False, True):
-                inputs = partial(_backward_inputs, trace.gradients, reach, spread)
-                survey.explore(trace.gradients.backward._plans, trace.device, reach.region, inputs)
+        reaches = survey.explore(plans, outline.device, z3.And(within, region), inputs)
+        if outline.gradients:
+            for reach, spread in itertools.product(reaches, (False, True)):
+                inputs = partial(_backward_inputs, outline.gradients, reach, spread)
+                survey.explore(
+                    outline.gradients.backward._plans, outline.device, reach.region, inputs
+                )

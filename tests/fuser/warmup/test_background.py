@@ -1,0 +1,51 @@
+import threading
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fuser
+from fuser.service import kernels
+from fuser.service.service import SERVICE
+
+
+@pytest.fixture
+def softmax(monkeypatch, fresh):
+    monkeypatch.setenv("FUSER_BACKGROUND_COMPILE", "1")
+    with fuser.FusionDefinition() as fd:
+        fd.add_output(fd.ops.softmax(fd.define_tensor([-1, -1]), -1))
+
+    def call(x):
+        assert_close(fd.execute([x])[0], x.softmax(-1))
+        return fuser.stats().kernels_compiled
+
+    yield call
+    SERVICE.kernels.background.wait()
+
+
+def test_the_general_kernel_serves_until_the_variant_is_ready(softmax, device, monkeypatch):
+    allowed, build, launches = threading.Event(), kernels.build, []
+
+    def build_when_allowed(request):
+        allowed.wait(60)
+        built = build(request)
+        loaded = built.loaded
+        built.loaded = lambda *arguments: launches.append(1) or loaded(*arguments)
+        built.loaded.pack = getattr(loaded, "pack", None)
+        return built
+
+    monkeypatch.setattr(kernels, "build", build_when_allowed)
+    x = torch.randn(1024, 4, device=device)
+    assert softmax(x) == softmax(x) == 1
+    allowed.set()
+    SERVICE.kernels.background.wait()
+    assert not launches
+    assert softmax(x) == 2 and len(launches) == 1
+
+
+def test_a_failure_is_logged_and_the_general_kernel_goes_on(softmax, monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "build", lambda request: 1 / 0)
+    softmax(torch.randn(1024, 4))
+    SERVICE.kernels.background.wait()
+    assert softmax(torch.randn(1024, 4)) == 1
+    assert caplog.text.count("general kernel stays in use") == 1
