@@ -12,6 +12,7 @@ from codegen.lower.elementwise import Emitter
 from codegen.lower.index import ORIGIN, Index
 from codegen.segment.memory import Location, Memory
 from concretize.concrete.ir import Node
+from concretize.concrete.layout import Layout
 from concretize.errors import OutOfRangeError
 from concretize.graph.pointwise import POINTWISE
 from concretize.symbolic.poly import ONE, Poly
@@ -31,12 +32,18 @@ class Evaluator:
         self.algebra = draft.algebra
         self.covered: set[int] = set()
         self._values: dict[Request, int] = {}
+        self._addresses: dict[tuple[Layout, Point], Index] = {}
 
     def forget(self) -> None:
         self._values = {}
 
     def address(self, location: Location, point: Point) -> Index:
-        return self.algebra.combine(zip(point, location.layout.strides), location.layout.offset)
+        layout = location.layout
+        address = self._addresses.get((layout, point))
+        if address is None:
+            address = self.algebra.combine(zip(point, layout.strides), layout.offset)
+            self._addresses[layout, point] = address
+        return address
 
     def run(self, steps: Steps) -> int:
         stack: list[tuple[Request | None, Steps]] = [(None, steps)]
@@ -66,7 +73,8 @@ class Evaluator:
         """An element of a value that may broadcast to `point`."""
         shape = self.nodes[position].shape
         own = point[len(point) - len(shape) :]
-        return (yield position, tuple(ORIGIN if n == ONE else i for i, n in zip(own, shape)), mask)
+        own = tuple([ORIGIN if n.constant == 1 else i for i, n in zip(own, shape)])
+        return (yield position, own, mask)
 
     def compute(self, position: int, point: Point, mask: Mask) -> Steps:
         """An element from its operands, even if the value is stored."""

@@ -8,8 +8,9 @@ from codegen.lower.evaluate import Evaluator, Point, Steps
 from codegen.lower.index import ORIGIN, Index
 from codegen.segment.memory import Location, Memory
 from codegen.segment.space import Space
+from concretize.graph.pointwise import POINTWISE
 from concretize.normalize.verify import REDUCE
-from concretize.symbolic.poly import Poly
+from concretize.symbolic.poly import ONE, Poly
 
 
 class StageLowering:
@@ -100,13 +101,36 @@ class StageLowering:
         return value
 
 
+def _reads_at_own_point(memory: Memory, space: Space, stage: int) -> bool:
+    """A quick proof for the usual case: only pointwise ops lie between the stage and the others
+    that it reads, and each of those lies over the same loops as it does."""
+    nodes, placement = memory.graph.nodes, space.stages[stage]
+    pending, seen = [stage], {stage}
+    for position in pending:  # the list grows
+        node = nodes[position]
+        if position != stage and position in space.stages:
+            same_rank = len(node.shape) == len(space.stages[position]) == len(placement)
+            axes = zip(node.shape, space.stages[position], placement)
+            if node.op == "update" or not same_rank or any(n != ONE and a != b for n, a, b in axes):
+                return False
+        elif position != stage and position in memory.locations:
+            if memory.locations[position].version in space.stages:
+                return False
+        elif not memory.reads[position].isdisjoint(space.stages):
+            if not (node.op in POINTWISE or node.op in REDUCE or node.op in ("cast", "copy")):
+                return False
+            pending += set(node.args) - seen
+            seen.update(node.args)
+    return True
+
+
 def find_conflict(memory: Memory, space: Space, stage: int) -> str | None:
     """Why the last stage of `space` cannot run at the same points as the others, if it cannot."""
     node = memory.graph.nodes[stage]
     writes_input = (
         node.op == "update" and memory.graph.nodes[memory.locations[stage].storage].op == "input"
     )
-    if not writes_input and memory.reads[stage].isdisjoint(space.stages):
+    if not writes_input and _reads_at_own_point(memory, space, stage):
         return None
     lowering = StageLowering(memory, space)
     for member in space.stages:

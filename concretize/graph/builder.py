@@ -1,5 +1,6 @@
 """The only way to make a graph, so every graph has passed the op table's rules."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ class GraphBuilder:
             )
         if problem:
             raise DefinitionError(located(f"alias_input: {problem}.", source))
-        number = next(n for n, spec in enumerate(self.inputs) if spec.node == target)
+        number = bisect_left(self.inputs, target, key=lambda spec: spec.node)
         self._writes[target] = Write(number, node, source)
 
     def finish(self) -> Graph:

@@ -26,7 +26,7 @@ def _problem(graph: ConcreteGraph, position: int, node: Node) -> str | None:
         return "it changes its operand's type"
     equal = graph.symbols.facts.equal
     if node.op in POINTWISE or node.op in ("copy", "cast", "expand"):
-        for operand in operands:
+        for operand in (x for x in operands if x.shape and x.shape != node.shape):
             pairs = zip(reversed(operand.shape), reversed(node.shape))
             if len(operand.shape) > len(node.shape) or not all(
                 a == ONE or equal(a, b) or graph.symbols.value(a) == graph.symbols.value(b)

@@ -4,6 +4,7 @@ and its answers are memoised."""
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 from concretize.symbolic.poly import ONE, ZERO, Monomial, Poly
@@ -19,7 +20,13 @@ def exact_quotient(dividend: Poly, divisor: Poly) -> Poly | None:
         return _divide_by_term(dividend, *divisor.terms[0])
     if len(dividend.terms) == 1 or not set(divisor.symbols()) <= set(dividend.symbols()):
         return None
-    return _cancel(dividend, divisor)
+    # Most that do not divide fail at one point, which spares the half second of importing SymPy.
+    top, bottom = _at_one_point(dividend), _at_one_point(divisor)
+    return None if bottom and top % bottom else _cancel(dividend, divisor)
+
+
+def _at_one_point(poly: Poly) -> int:
+    return sum(k * prod((s + 101) ** 3 for s in monomial) for monomial, k in poly.terms)
 
 
 def _divide_by_term(dividend: Poly, divisor: Monomial, scale: int) -> Poly | None:

@@ -18,8 +18,8 @@ class Test(NamedTuple):
     def format(self, text: Callable[[Poly], str]) -> str:
         """Python, with each term on its positive side: `a < n`, not `n - a - 1 >= 0`."""
         variable, constant = self.poly.split_constant()
-        left = Poly(tuple(term for term in variable.terms if term[1] > 0))
-        right = left - variable
+        left = Poly(tuple([term for term in variable.terms if term[1] > 0]))
+        right = Poly(tuple([(monomial, -k) for monomial, k in variable.terms if k < 0]))
         relation = self.relation
         if relation == ">=" and constant == -1:
             relation, constant = ">", 0

@@ -13,8 +13,11 @@ _HUGE = 2**256
 
 
 def _times(a: Range, b: Range) -> Range:
-    corners = [x * y if x and y else 0 for x in a for y in b]
-    low, high = min(corners), max(corners)
+    if a[0] == a[1] and a[0]:  # by far the commonest case
+        low, high = (a[0] * b[0], a[0] * b[1]) if a[0] > 0 else (a[0] * b[1], a[0] * b[0])
+    else:
+        corners = [x * y if x and y else 0 for x in a for y in b]
+        low, high = min(corners), max(corners)
     if low >= -_HUGE and high <= _HUGE:
         return low, high
     return -inf if low < -_HUGE else min(low, _HUGE), inf if high > _HUGE else max(high, -_HUGE)
@@ -43,7 +46,8 @@ class Facts:
     def resolve(self, poly: Poly) -> Poly:
         """Rewrites `poly` without the symbols that equalities have eliminated. An extent that
         was decided to be 1 becomes the constant, since only the constant broadcasts."""
-        poly = self._substituted(poly)
+        if self._unified and poly.constant is None:
+            poly = self._substituted(poly)
         return ONE if self._units and poly in self._units else poly
 
     def _substituted(self, poly: Poly) -> Poly:
@@ -72,9 +76,11 @@ class Facts:
             for symbol in monomial:
                 term = _times(term, self._symbol_ranges.get(symbol, _ANY))
             low, high = low + term[0], high + term[1]
+        if not self._ranges:
+            return low, high
         core, sign, constant = _canonical(poly)
         if core in self._ranges:
-            known = _times(self._ranges[core], (sign, sign))
+            known = _times((sign, sign), self._ranges[core])
             low, high = max(low, known[0] + constant), min(high, known[1] + constant)
         return low, high
 
@@ -114,7 +120,7 @@ class Facts:
 
     def narrow(self, poly: Poly, low: float, high: float = inf) -> None:
         core, sign, constant = _canonical(poly)
-        low, high = _times((low - constant, high - constant), (sign, sign))
+        low, high = _times((sign, sign), (low - constant, high - constant))
         symbol = core.as_symbol
         if symbol is None:
             old = self._ranges.get(core, _ANY)

@@ -10,6 +10,10 @@ Monomial = tuple[int, ...]
 """Symbol numbers in ascending order, repeated for powers."""
 
 
+def _place_in_text(term: tuple[Monomial, int]) -> int:
+    return 2 if not term[0] else term[1] < 0
+
+
 class Poly:
     """Immutable. `==` compares normal forms, so it is true only where equality is certain."""
 
@@ -43,22 +47,39 @@ class Poly:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Poly) and self.terms == other.terms
+        return type(other) is Poly and self.terms == other.terms
 
-    def __add__(self, other: "Poly | int") -> "Poly":
-        other = Poly.of(other)
-        if not (self.terms and other.terms):
-            return self if self.terms else other
+    def __ne__(self, other: object) -> bool:
+        return type(other) is not Poly or self.terms != other.terms
+
+    def _shifted(self, amount: int) -> "Poly":
+        if not amount:
+            return self
+        terms = self.terms
+        if terms and not terms[0][0]:
+            amount, terms = amount + terms[0][1], terms[1:]
+        return Poly((((), amount), *terms) if amount else terms)
+
+    def _plus(self, other: "Poly | int", sign: int) -> "Poly":
+        if not isinstance(other, Poly):
+            return self._shifted(sign * other)
+        if other.constant is not None:
+            return self._shifted(sign * other.constant)
+        if self.constant is not None:
+            return (other if sign > 0 else -other)._shifted(self.constant)
         terms = dict(self.terms)
         for monomial, factor in other.terms:
-            terms[monomial] = terms.get(monomial, 0) + factor
+            terms[monomial] = terms.get(monomial, 0) + sign * factor
         return Poly.collect(terms)
+
+    def __add__(self, other: "Poly | int") -> "Poly":
+        return self._plus(other, 1)
 
     def __neg__(self) -> "Poly":
         return Poly(tuple([(monomial, -factor) for monomial, factor in self.terms]))
 
     def __sub__(self, other: "Poly | int") -> "Poly":
-        return self + -other
+        return self._plus(other, -1)
 
     def __mul__(self, other: "Poly | int") -> "Poly":
         other = Poly.of(other)
@@ -66,6 +87,8 @@ class Poly:
             return other
         if other.constant == 1 or self.constant == 0:
             return self
+        if other.constant is not None:
+            return Poly(tuple([(monomial, k * other.constant) for monomial, k in self.terms]))
         terms: dict[Monomial, int] = {}
         for left, a in self.terms:
             for right, b in other.terms:
@@ -89,17 +112,21 @@ class Poly:
         return self, 0
 
     def substitute(self, replacements: Mapping[int, "Poly"]) -> "Poly":
-        total = ZERO
+        terms: dict[Monomial, int] = {}
         for monomial, factor in self.terms:
-            kept = Poly(((tuple(s for s in monomial if s not in replacements), factor),))
-            total += kept * product(replacements[s] for s in monomial if s in replacements)
-        return total
+            term = Poly(((tuple([s for s in monomial if s not in replacements]), factor),))
+            for symbol in monomial:
+                if symbol in replacements:
+                    term *= replacements[symbol]
+            for part, k in term.terms:
+                terms[part] = terms.get(part, 0) + k
+        return Poly.collect(terms)
 
     def format(self, name: Callable[[int], str]) -> str:
         """Python text, with the added terms first and the constant last."""
         text = ""
-        for monomial, factor in sorted(self.terms, key=lambda term: (not term[0], term[1] < 0)):
-            parts = [name(symbol) for symbol in monomial]
+        for monomial, factor in sorted(self.terms, key=_place_in_text):
+            parts = list(map(name, monomial))
             if abs(factor) != 1 or not parts:
                 parts.insert(0, str(abs(factor)))
             sign = (" - " if factor < 0 else " + ") if text else ("-" if factor < 0 else "")

@@ -55,6 +55,8 @@ def _require(walk: Walk, node: Node, condition: Number) -> Number:
 def broadcast_shapes(
     walk: Walk, shapes: Sequence[Shape], failure: type[FuserError] = ShapeError
 ) -> Shape:
+    if len(set(shapes)) == 1:
+        return walk.resolved(shapes[0])
     rank = max(map(len, shapes), default=0)
     result = [ONE] * rank
     for shape in shapes:

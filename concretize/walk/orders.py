@@ -9,6 +9,8 @@ from concretize.walk.state import Tensor
 
 def pointwise_order(shape: Shape, operands: Sequence[Tensor]) -> Order:
     rank = len(shape)
+    if all(x.order == row_major(len(x.order)) for x in operands):
+        return row_major(rank)
     moving = [[axis + rank - len(x.shape) for axis in x.moving_axes] for x in operands]
     return elementwise_order(shape, moving)
 

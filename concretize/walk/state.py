@@ -62,7 +62,7 @@ class Walk(Decisions):
         self.nodes: list[Node] = []
 
     def resolved(self, polys: Sequence[Poly]) -> Shape:
-        return tuple([self.resolve(poly) for poly in polys])
+        return tuple(map(self.resolve, polys))
 
     def current(self, x: Tensor) -> Tensor:
         """`x` in terms of the symbols that are left after the latest decisions."""
