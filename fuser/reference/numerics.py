@@ -26,7 +26,9 @@ def nudge(coins: torch.Generator, node: Node, operands: Sequence[Any], value: An
         return value
     if node.op in ("sum", "mean"):
         axes, keepdim = node.attrs
-        scale = torch.linalg.vector_norm(operands[0], dim=axes or None, keepdim=keepdim)
+        # In float64 eager is its own reference and shows no error, so assume the worst.
+        order = 1 if node.dtype is torch.float64 else 2
+        scale = torch.linalg.vector_norm(operands[0], order, axes or None, keepdim)
         scale = scale * (value.numel() / max(operands[0].numel(), 1) if node.op == "mean" else 1)
     elif node.op == "cumsum" and node.attrs[0]:
         scale = operands[0].square().cumsum(node.attrs[0][0]).sqrt()

@@ -21,11 +21,6 @@ class TooLarge(Exception):
     """An outer product of these sizes would take too long."""
 
 
-def limit(count):
-    if count > 600_000:
-        raise TooLarge
-
-
 def _places(x):
     return torch.arange(x.untyped_storage().nbytes() // x.itemsize).as_strided(
         x.shape, x.stride(), x.storage_offset()
@@ -49,8 +44,12 @@ class Call:
         self.style, self.current = random.Random(self.styles[step.value.name]), step.value
         return step.draw(self)
 
+    def limit(self, count):
+        if count > (600_000 if self.scale == "threads" else 20_000):
+            raise TooLarge
+
     def record(self, value, result):
-        limit(math.prod(getattr(result, "shape", ())))
+        self.limit(math.prod(getattr(result, "shape", ())))
         self.values[value.name] = result
         for label, size in zip(value.axes or (), getattr(result, "shape", ())):
             self.sizes.setdefault(label, size)
@@ -63,7 +62,7 @@ class Call:
         for label in self.detail.sample(axes, len(axes)):
             if label not in self.sizes:
                 self.sizes[label] = self.size(math.prod(self.sizes.get(a, 1) for a in axes))
-        limit(math.prod(self.sizes[label] for label in axes))
+        self.limit(math.prod(self.sizes[label] for label in axes))
         return [self.sizes[label] for label in axes]
 
     def bound(self, size):
@@ -142,11 +141,12 @@ class Call:
         return x
 
     def indices(self, shape, size, dtype, wraps, distinct_along=None):
+        self.limit(math.prod(shape))
         if distinct_along is None:
             contents = torch.randint(max(size, 1), shape, generator=self.generator)
         else:
             full = [size if axis == distinct_along else n for axis, n in enumerate(shape)]
-            limit(math.prod(full))
+            self.limit(math.prod(full))
             ranks = torch.rand(full, generator=self.generator).argsort(distinct_along)
             contents = ranks.narrow(distinct_along, 0, shape[distinct_along]).contiguous()
         if wraps:

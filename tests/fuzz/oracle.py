@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tests.fuzz.calls import limit
 from tests.fuzz.program import NAMES, Input, Level, Step, function
 
 
@@ -22,12 +21,12 @@ class Expected:
     failure: tuple[Step, Exception] | None = None
 
 
-def _check_size(step, tensors):
+def _rough_size(step, tensors):
     shapes = [reversed(x.shape) for x in tensors]
     size = math.prod(map(max, itertools.zip_longest(*shapes, fillvalue=1)))
     if step.reads_data_to_fail and len(tensors) > 1:
         size = max(size, tensors[0].numel() * tensors[-1].numel() // 64)
-    limit(size // 4)
+    return size
 
 
 def _is_unsettled(tensors, result):
@@ -55,7 +54,7 @@ def run_eager(program, call):
             continue
         operands = [eval(x.name, NAMES, call.values) for x in step.operands]
         tensors = [x for x in operands if torch.is_tensor(x)]
-        _check_size(step, tensors)
+        call.limit(_rough_size(step, tensors) // 4)
         apply = function(step.eager, len(operands))
         with warnings.catch_warnings(action="ignore"):  # of a variance with no freedom
             try:
