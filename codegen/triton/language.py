@@ -19,6 +19,13 @@ from codegen.triton.builder import Builder
 from codegen.triton.primitives import LIBDEVICE
 
 
+def _with_its_sign(tensor: Any) -> Any:
+    """Triton's IR types have no sign, so its builder makes an int8 when asked for a uint8."""
+    if tensor.dtype.is_uint8() and tensor.handle.data.dtype == np.int8:
+        tensor.handle = TensorHandle(tensor.handle.data.view(np.uint8), tl.uint8)
+    return tensor
+
+
 class _Semantic(TritonSemantic):  # type: ignore[misc]
     def broadcast_impl_value(self, left: Any, right: Any) -> Any:
         """Skips the usual case, which otherwise takes a third of the time."""
@@ -26,6 +33,12 @@ class _Semantic(TritonSemantic):  # type: ignore[misc]
         if both_blocks_or_not and left.handle.data.shape == right.handle.data.shape:
             return left, right
         return super().broadcast_impl_value(left, right)
+
+    def cast(self, tensor: Any, type: Any, *rounding: Any, **options: Any) -> Any:
+        return _with_its_sign(super().cast(tensor, type, *rounding, **options))
+
+    def scalar_constant(self, value: Any, dtype: Any) -> Any:
+        return _with_its_sign(super().scalar_constant(value, dtype))
 
 
 BUILDER = Builder()

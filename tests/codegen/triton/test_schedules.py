@@ -152,6 +152,14 @@ def test_lanes_past_the_end_change_no_reduction(run, dtype, length):
     run(lambda x: (x.amax(1), x.amin(1), x.all(1)), x, schedule="rows")
 
 
+def test_a_cast_to_uint8_is_unsigned(run):
+    def halve(x):
+        byte = x.to(torch.uint8)
+        return byte // 2, byte > 100, byte.float(), byte >> 1, byte**3
+
+    run(halve, torch.tensor([0, 3, 127, 128, 200, 255]), schedule="pointwise")
+
+
 @pytest.mark.parametrize("length", [100, 17000])
 def test_argmax_takes_the_first_of_a_tie(run, length):
     run(lambda x: x.argmax(1), torch.randint(50, (2, length)).float(), schedule="rows")
