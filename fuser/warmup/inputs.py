@@ -63,7 +63,7 @@ def _parts(root: Varying | int) -> list[Varying | int]:
 
 def ranges_in(name: str, leaf: Any) -> Iterator[tuple[Range, str]]:
     """Each with the name of its place."""
-    places = {name: leaf} if isinstance(leaf, Varying) else {}
+    places: dict[str, Varying | int] = {name: leaf} if isinstance(leaf, Varying) else {}
     if isinstance(leaf, TensorSpec):
         places |= {f"{name}.size({axis})": n for axis, n in enumerate(leaf.shape)}
         places |= {f"{name}.stride({axis})": n for axis, n in enumerate(leaf.strides or ())}

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import fuser
 from fuser.service import kernels
 from fuser.service.service import SERVICE
+from fuser.settings import settings
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def test_the_general_kernel_serves_until_the_variant_is_ready(softmax, device, m
         return built
 
     monkeypatch.setattr(kernels, "build", build_when_allowed)
-    x = torch.randn(1024, 4, device=device)
+    x = torch.randn(2 if settings().target == "triton" else 1024, 4, device=device)
     assert softmax(x) == softmax(x) == 1
     allowed.set()
     SERVICE.kernels.background.wait()
