@@ -11,11 +11,12 @@ import torch
 from concretize.errors import UNKNOWN_SOURCE, DefinitionError, Source, TraceError, located
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.definition.fusion import FusionDefinition
+from fuser.diagnostics.traces import TraceHistory
 from fuser.service.service import SERVICE
 from fuser.tracing import private
 from fuser.tracing.entry import MISS, define
 from fuser.tracing.state import State
-from fuser.tracing.trace import Subject, Trace, make_trace
+from fuser.tracing.trace import Subject, Trace, make_trace, signature_of
 
 MAX_TRACES = 64
 """For each function. The one that was used longest ago is dropped first."""
@@ -27,7 +28,7 @@ Parameter = inspect.Parameter
 _ANY_ARGUMENTS = inspect.Signature(
     [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 )
-_PASSED_AS = {
+_PASSED_AS: dict[Any, str] = {
     Parameter.VAR_POSITIONAL: "*{0}",
     Parameter.KEYWORD_ONLY: "{0}={0}",
     Parameter.VAR_KEYWORD: "**{0}",
@@ -75,17 +76,24 @@ class Traces:
         self.subject = subject
         self.enter: Callable[..., Any] = _no_trace
         self._traces: tuple[Trace, ...] = ()
+        self.pinned: set[Trace] = set()
+        """Those that were warmed up, and so are never dropped."""
+        self._history = TraceHistory(subject, MAX_TRACES)
         self._lock = threading.RLock()
         with SERVICE.lock:
             SERVICE.caches.add(self)
 
     def clear(self) -> None:
         self._traces, self.enter = (), _no_trace
+        self.pinned.clear()
+        self._history.clear()
 
     def _promote(self, trace: Trace) -> None:
         with self._lock:
             others = (other for other in self._traces if other is not trace)
-            self._traces, self.enter = (trace, *others)[:MAX_TRACES], trace.enter
+            ordered = (trace, *others)
+            warmed = (other for other in ordered[MAX_TRACES:] if other in self.pinned)
+            self._traces, self.enter = (*ordered[:MAX_TRACES], *warmed), trace.enter
 
     def miss(self, arguments: Sequence[Any]) -> Any:
         """Serves a call that the most recent trace turned down."""
@@ -124,7 +132,8 @@ class Traces:
     def _retrace(self, arguments: Sequence[Any], state: State, earlier: Sequence[Trace]) -> Trace:
         """Every trace is made here. `signature_of(state)` is this call's signature, by name; each
         of `earlier` has its own, and its `mismatch` says why it does not serve."""
-        return make_trace(self.subject, arguments, state)
+        make = functools.partial(make_trace, self.subject, arguments, state)
+        return self._history.retrace(arguments, state, signature_of(state), earlier, make)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

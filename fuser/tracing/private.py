@@ -1,5 +1,6 @@
 """All that tracing needs of torch's private API."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -60,6 +61,21 @@ class DispatchMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
             return self._handler(func, args, kwargs or {})
+
+
+class _HiddenDispatchMode(DispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_torch_function():
+            return self._handler(func, args, kwargs or {})
+
+
+def dispatch_mode(handler: Callable[..., Any]) -> DispatchMode:
+    """If the function calls one that is compiled, Dynamo must not compile the handler."""
+    return (_HiddenDispatchMode if "torch._dynamo" in sys.modules else DispatchMode)(handler)
 
 
 @contextmanager

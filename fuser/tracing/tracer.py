@@ -54,7 +54,7 @@ class Tracer:
         self._workspaces: set[Place] = set()
         """Tensors such as the noise of `rrelu`, which autograd saves before the op fills them."""
         self._state: State | None = state
-        self._mode = private.DispatchMode(self.dispatch)
+        self._mode = private.dispatch_mode(self.dispatch)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -285,8 +285,8 @@ class Tracer:
             answer = self.layouts.is_view(base, result)
             if tracked and answer != seems_view:
                 raise refusal(
-                    "jit cannot take the gradient of a write that may or may not pass through "
-                    "`reshape` or `contiguous`. Use `clone` or `view` to say which"
+                    "jit cannot take the gradient of a write next to a `reshape` that copies, or a "
+                    "`contiguous` that does not. Write to a `clone`"
                 )
             return answer
 

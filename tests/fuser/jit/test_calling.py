@@ -134,6 +134,11 @@ def test_inside_torch_compile_it_is_inlined(traces):
     assert traces() == 0
 
 
+def test_a_compiled_function_inside_is_traced_through():
+    inner, x = torch.compile(window, backend="eager"), randn(3, 8)
+    assert_close(fuser.jit(lambda x: inner(x, 1) * 2)(x), window(x, 1) * 2)
+
+
 def test_transforms_and_meta_tensors_run_the_function_itself():
     jitted, x = fuser.jit(window), randn(2, 3, 8)
     assert_close(torch.vmap(lambda x: jitted(x, 1))(x), torch.vmap(lambda x: window(x, 1))(x))
