@@ -13,6 +13,8 @@ from concretize.graph.ir import Graph, kind_of
 from concretize.walk.walk import concretize
 from fuser.definition.ops import Ops
 from fuser.definition.values import Integer, Scalar, Tensor, Value
+from fuser.reference.script import repro_script
+from fuser.reference.validate import validate
 from fuser.service.plans import PlanCache
 from fuser.service.service import SERVICE
 
@@ -191,6 +193,17 @@ class FusionDefinition:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self._of(self._graph, self.name)  # a graph is immutable
+
+    def validate(self, inputs: Sequence[Any]) -> None:
+        """Raises unless values, types, strides, aliasing and writes all agree with eager's.
+
+        It runs on copies, so `inputs` stay as they are.
+        """
+        validate(self._graph, inputs, self.execute)
+
+    def repro_script(self, inputs: Sequence[Any]) -> str:
+        """A standalone script that defines this fusion, rebuilds `inputs` and validates it."""
+        return repro_script(self._graph, inputs)
 
     def __str__(self) -> str:
         return str(self._finished.graph if self._finished else self.ops._builder.finish())
