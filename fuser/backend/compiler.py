@@ -2,15 +2,10 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from torch.fx import GraphModule
 
-import concretize.graph
-import fuser.aten
-import fuser.definition
 from fuser.backend import private, slices
 from fuser.backend.decompositions import decompositions
 from fuser.backend.mutation import prepare_writes
@@ -20,6 +15,10 @@ from fuser.backend.program import Program
 from fuser.backend.splitter import build_program
 from fuser.backend.watching import watchable
 from fuser.diagnostics.misses import stage
+from fuser.storage.version import code_version
+
+_CODE = ("fuser/backend", "fuser/aten", "fuser/definition", "concretize/graph")
+"""All the code that makes a program, and the classes that a saved one is made of."""
 
 
 @stage("AOTAutograd")
@@ -43,7 +42,7 @@ def compile_graph(
     slices.expect_moving_bounds(module.graph)
     # The cache's own key leaves out names and lines, which a program keeps for its messages.
     lines = [source_of(node) for node in module.graph.nodes]
-    tag = _digest(repr((_code_version(), chosen, name, input_names, lines)).encode())
+    tag = _digest(repr((code_version(*_CODE), chosen, name, input_names, lines)).encode())
     return private.through_autograd(
         module,
         example_inputs,
@@ -56,14 +55,6 @@ def compile_graph(
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-@cache
-def _code_version() -> str:
-    """Covers all the code that makes a program, and the classes that a saved one is made of."""
-    packages = (fuser.backend, fuser.aten, fuser.definition, concretize.graph)
-    files = [file for p in packages for file in sorted(Path(p.__path__[0]).rglob("*.py"))]
-    return _digest(b"".join(file.read_bytes() for file in files))
 
 
 private.override_shape_rules(slices.RULES, backend=compile_graph)

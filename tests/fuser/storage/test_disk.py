@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -232,3 +233,12 @@ def test_four_processes_compile_each_kernel_once_and_a_fifth_none(cache):
 def test_the_sample_of_version_1_decodes():
     entry = entries.decode((SAMPLES / "sample.kernel").read_bytes())
     assert (entry.name, entry.target, entry.binary[:4]) == ("fused_add", "cpu", b"\x7fELF")
+
+
+def test_the_key_covers_every_module_that_a_back_end_imports():
+    root = Path(version._ROOT, "codegen")
+    sources = [f.read_text() for d in ("cpu", "triton", "kernel") for f in (root / d).rglob("*.py")]
+    imported = set(re.findall(r"from ((?:codegen|concretize)\S*) import", "".join(sources)))
+    covered = ("codegen.cpu", "codegen.triton", "codegen.kernel", "concretize.graph.pointwise")
+    shapes_no_code = {"codegen.target", "concretize.errors"}
+    assert {name for name in imported if not name.startswith(covered)} <= shapes_no_code
