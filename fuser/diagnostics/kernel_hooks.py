@@ -1,7 +1,7 @@
 """What the kernel cache tells the diagnostics."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from codegen.host.host import HostFunction
 from codegen.program import build_program
-from codegen.target import CompiledKernel, Variant
+from codegen.target import CompiledKernel
 from concretize.walk.walk import concretize
 from fuser.diagnostics import audience, misses
 from fuser.diagnostics.calls import remember
@@ -52,7 +52,7 @@ def _explain(record: Record, inputs: Sequence[Any], request: "Request") -> Cause
 
 
 @contextmanager
-def new_variant(request: "Request", variant: Variant, known: Collection[Variant]) -> Iterator[None]:
+def new_variant(request: "Request") -> Iterator[None]:
     """Surrounds the search for a variant that a running plan lacks."""
     running = _running_plan()
     if running is None:

@@ -126,7 +126,7 @@ class TraceHistory:
             new=new,
             source=Place.of(source),
             values=values,
-            advice=advice.BRANCH.format(text),
+            advice=advice.BRANCH.format(text) if values else "",
         )
 
 

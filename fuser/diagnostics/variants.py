@@ -167,6 +167,6 @@ def explain_variant(record: Record, facts: LaunchFacts, call: Call) -> Cause:
                 advice=template.format(values[0].name),
             )
             changes.append(change)
-    note = "" if changes else f"{facts.launch.about.name} was not ready for an earlier call either"
+    note = "" if changes else f"the general {facts.launch.about.name} has stood in for this variant"
     reuse = Reuse(clauses=list(dict.fromkeys(clauses)), where=writer.where)
     return Cause(changes=changes, note=note, reuse=reuse)

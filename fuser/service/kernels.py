@@ -107,7 +107,7 @@ class Variants(dict[Variant, Any]):
         request = self._request._replace(variant=tuple(map(int, variant)))
         if warmed := self._cache.pinned(request):
             return self.setdefault(variant, warmed.loaded)
-        with kernel_hooks.new_variant(request, request.variant, self):
+        with kernel_hooks.new_variant(request):
             serving = self._cache.serving(request)
             (built,) = self._cache.get([serving])
             if serving.variant == request.variant:
