@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -95,6 +95,10 @@ def through_autograd(
 
         return cacheable(compile_aten) if cache_tag else compile_aten
 
+    # Dynamo cuts a DistributedDataParallel graph into pieces. If this count moves, it calls each
+    # once on fake tensors, and the wrappers answer that call.
+    counters["aot_autograd"]["total"] += 1
+    is_piece = getattr(TracingContext.try_get(), "fakify_first_call", False)
     with trace_cache(cache_tag) as linked:
         wrapped = aot_module_simplified(
             module,
@@ -106,7 +110,7 @@ def through_autograd(
             partition_fn=min_cut_rematerialization_partition if recompute else default_partition,
             keep_inference_input_mutations=True,
         )
-    if len(linked) == 1 and linked[0].bare and is_last:
+    if len(linked) == 1 and linked[0].bare and is_last and not is_piece:
         run = linked[0].run
         return lambda *arguments: run([*arguments])
     return wrapped

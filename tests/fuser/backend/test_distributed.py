@@ -15,30 +15,37 @@ from torch.testing import assert_close
 import fuser
 
 
+class Model(nn.Module):
+    """Under DistributedDataParallel, Dynamo skips a `forward` that is torch's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.norm = nn.Embedding(50, 512), nn.LayerNorm(512)
+        self.up, self.down = nn.Linear(512, 600), nn.Linear(600, 500)
+
+    def forward(self, tokens):
+        return self.down(nn.functional.gelu(self.up(self.norm(self.words(tokens)))))
+
+
 def train(rank, rendezvous):
     timeout = timedelta(minutes=5)
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, world_size=2, rank=rank)
     torch.manual_seed(0)
-    layers = [
-        nn.Embedding(50, 16),
-        nn.LayerNorm(16),
-        nn.Linear(16, 24),
-        nn.GELU(),
-        nn.Linear(24, 50),
-    ]
-    model = nn.Sequential(*layers)
+    model = Model()
     eager = DistributedDataParallel(copy.deepcopy(model))
     # Small buckets make Dynamo cut the graph, so that communication overlaps the backward pass.
-    parallel = DistributedDataParallel(model, bucket_cap_mb=0.004)
+    parallel = DistributedDataParallel(model, bucket_cap_mb=1)
     compiled = torch.compile(parallel, backend="fuser")
     torch.manual_seed(rank)
-    for step in range(3):
+    for step in range(2):
         tokens = torch.randint(50, (2, 5 + 4 * rank + step))
         for candidate in (eager, compiled):
             candidate.zero_grad()
             candidate(tokens).logsumexp(-1).mean().backward()
         assert_close([p.grad for p in compiled.parameters()], [p.grad for p in eager.parameters()])
-    assert fuser.stats().concretizations
+    with torch.no_grad():
+        assert_close(compiled(tokens), eager(tokens))
+    assert fuser.stats().concretizations >= 4  # both passes of two pieces
     assert not fuser.stats().fallback_ops
     dist.destroy_process_group()
 
