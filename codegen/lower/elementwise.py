@@ -1,5 +1,6 @@
 """Expands the op table's pointwise rows into primitives."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -85,8 +86,16 @@ class Emitter:
             self.draft.check((divisor != 0).value, self.mask, failure)
 
     def expand(self, name: str, values: Sequence[int]) -> int:
-        terms = [Term(self, value) for value in values]
-        exponent = self.draft.literal(values[1]) if name == "pow" else None
-        if exponent in _POWERS and (self.type.is_float or exponent > 0):
-            return self._term(_POWERS[exponent](self, terms[0])).value
-        return self.apply(name, *terms).value
+        return self.apply(name, *(Term(self, value) for value in values)).value
+
+    def raise_to_number(self, values: Sequence[int], literal: float | None, is_float: bool) -> int:
+        """`pow` whose exponent is a Python number, which is `literal` if it is a constant."""
+        x, exponent = (Term(self, value) for value in values)
+        takes_roots = is_float and self.dtype is not torch.float16  # as eager's CPU kernels do
+        if literal in _POWERS and (takes_roots or abs(literal) != 0.5):
+            return self._term(_POWERS[literal](self, x)).value
+        power = self.pow(x, exponent)
+        if literal is None and takes_roots:
+            root = self.where(x == 0, self.copysign(power, x), self.where(x < 0, math.nan, power))
+            power = self.where(self.abs(exponent) == 0.5, root, power)
+        return power.value

@@ -127,7 +127,13 @@ class Evaluator:
             ):
                 wanted = type.computed
             values.append((yield from self._converted(arg, point, mask, wanted)))
-        value = Emitter(self.draft, node.attrs[0], mask, node.source).expand(node.op, values)
+        emitter = Emitter(self.draft, node.attrs[0], mask, node.source)
+        last = self.nodes[node.args[-1]]
+        if node.op == "pow" and last.op == "scalar":
+            literal = self.draft.symbols.literal(last.params[0])
+            value = emitter.raise_to_number(values, literal, last.dtype.is_floating_point)
+        else:
+            value = emitter.expand(node.op, values)
         if self.draft.type(value) is Type.BOOL:
             return self.draft.cast(value, Type.of(node.dtype))
         return value if node.op in _EXACT else self.draft.narrow(value, type)

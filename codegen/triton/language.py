@@ -116,7 +116,8 @@ def _range(*bounds: Tile | int) -> Iterator[Tile]:
         yield Tile.of(data, tl.int64 if wide else tl.int32)
 
 
-_NUMPY_NAMES = {"pow": "power", "round": "rint"} | {
+# `power` would take a square root for an exponent of 0.5, which C does not.
+_NUMPY_NAMES = {"pow": "float_power", "round": "rint"} | {
     f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 }
 
