@@ -37,6 +37,8 @@ def _of_single(walk: Walk, op: str, x: Tensor, dtype: torch.dtype, *rest: Number
             return walk.full(0, dtype, x.shape)
         case "any" | "all":
             return pointwise(walk, "ne", [x, walk.number(0)], x.dtype, dtype, order)
+        case "sum" | "mean" | "cumsum" if dtype.is_floating_point:
+            return apply("add", x, walk.number(0))  # a sum starts from 0, so -0 becomes 0
         case "log_softmax":
             return apply("sub", x, x)  # NaN for an infinity or a NaN
         case "softmax":
@@ -76,14 +78,19 @@ def _along(walk: Walk, node: Node, x: Tensor) -> Tensor:
     return walk.fresh(node.op, [x.node], node.dtype, x.shape, None, node.attrs)
 
 
-def _outer_product(walk: Walk, a: Tensor, b: Tensor) -> Tensor:
+def _outer_product(walk: Walk, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """A matmul whose inner extent is 1."""
     if len(b.shape) == 1:
         a, b = drop_axes(walk, a, [len(a.shape) - 1]), drop_axes(walk, b, [0])
     elif len(a.shape) == 1:
         b = drop_axes(walk, b, [len(b.shape) - 2])
     order = row_major(max(len(a.shape), len(b.shape)))
-    return pointwise(walk, "mul", [a, b], a.dtype, order=order)
+    if bias is None:
+        return pointwise(walk, "mul", [a, b], a.dtype, order=order)
+    wide = torch.promote_types(a.dtype, torch.float32) if a.dtype.is_floating_point else a.dtype
+    product = pointwise(walk, "mul", [a, b], wide, order=order)  # a half is rounded only once
+    total = pointwise(walk, "add", [product, bias], wide, order=order)
+    return total if wide is a.dtype else walk.fresh("cast", [total.node], a.dtype, total.shape)
 
 
 @rule("matmul")
@@ -98,8 +105,7 @@ def _matmul(walk: Walk, node: Node, a: Tensor, b: Tensor, bias: Tensor | None = 
     if inner == ZERO or ZERO in shape:
         return walk.copy(spread, order) if spread else walk.full(0, a.dtype, shape)
     if _is_single(walk, [inner]):
-        product = _outer_product(walk, walk.current(a), walk.current(b))
-        return pointwise(walk, "add", [product, bias], a.dtype, order=order) if bias else product
+        return _outer_product(walk, walk.current(a), walk.current(b), bias)
     return walk.fresh("matmul", [x.node for x in (a, b, bias) if x], a.dtype, shape)
 
 

@@ -129,6 +129,13 @@ class Walk(Decisions):
         return self.scalar_node(value)
 
     def fill(self, value: Number, dtype: torch.dtype) -> int:
+        if kind_of(dtype) == "i" and value.dtype is torch.float64:
+            # The conversion is undefined for NaN and out of range. Python's raises instead.
+            try:
+                value = Number(self.symbols.apply("trunc", value.poly), torch.int64)
+            except (OverflowError, ValueError) as error:
+                message = f"{self.value(value.poly)} does not fit {dtype_name(dtype)}"
+                raise self.error(message, ArgumentError) from error
         self._check_fits(value, dtype if kind_of(dtype) == "i" else torch.int64)
         return self.scalar_node(value)
 

@@ -73,7 +73,7 @@ def _slice_scatter(x: Tensor, values: Tensor, axes: Sequence[int], bounds: Seque
 
 
 def _in_order(x: Tensor, order: Sequence[int], copies: bool) -> Tensor:
-    moved = x.permute(order)
+    moved = x.permute(list(order))
     dense = moved.clone(memory_format=torch.contiguous_format) if copies else moved.contiguous()
     return dense.permute([order.index(axis) for axis in range(x.ndim)])
 
@@ -133,7 +133,7 @@ def apply(family: str, node: Node, operands: Sequence[Any], device: torch.device
             order, always = attrs
             return x.clone() if order is None else _in_order(x, order, always)
         case "full", (value, *sizes):
-            return torch.full(sizes, value, dtype=node.dtype, device=device)
+            return torch.full([int(size) for size in sizes], value, dtype=node.dtype, device=device)
         case "iota", (length, start, step):
             return _iota(length, start, step, node.dtype).to(device)
         case "slice", (x, *bounds):
@@ -141,9 +141,9 @@ def apply(family: str, node: Node, operands: Sequence[Any], device: torch.device
         case "select", (x, position):
             return x.select(attrs[0], position)
         case "reshape", (x, *sizes):
-            return x.reshape(sizes)
+            return x.reshape([int(size) for size in sizes])
         case "expand", (x, *sizes):
-            return x.expand(sizes)
+            return x.expand([int(size) for size in sizes])
         case "permute", (x,):
             return x.permute(attrs[0])
         case "squeeze", (x,):

@@ -36,6 +36,7 @@ class Call:
         self.detail = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
         self.has_specials = self.detail.random() < 0.2
+        self.is_irregular = self.detail.random() < 0.3
         self.values, self.sizes = {}, {UNIT: 1}
         self.buffers = []
         """Pairs of a flat tensor and the written inputs that lie in it."""
@@ -85,12 +86,14 @@ class Call:
         return self.detail.randrange(size) - size * self.style.randrange(2)
 
     def data(self, count, dtype):
-        """Small multiples of a quarter, which every float type holds, so ties are common."""
+        """Mostly small multiples of a quarter, so that ties are common."""
         whole = torch.randint(-12, 13, (count,), generator=self.generator)
         if dtype is torch.bool:
             return whole > self.detail.choice((0, 0, -12, 11))
         if dtype.is_floating_point:
-            data, specials = (whole / 4).to(dtype), (math.nan, math.inf, -math.inf, -0.0, 100.1)
+            noise = self.is_irregular and torch.rand(count, generator=self.generator).double() / 3
+            data = (whole / 4 + noise).to(dtype)
+            specials = (math.nan, math.inf, -math.inf, -0.0, 100.1)
         else:
             info = torch.iinfo(dtype)
             data, specials = whole.to(dtype), (info.min, info.max, info.max // 2)

@@ -67,3 +67,48 @@ def test_a_size_that_bounds_alone_prove_to_be_one_broadcasts(device):
     x, y = torch.randn(1, 4, device=device), torch.randn(3, 2, device=device)
     index = torch.tensor([[3, 0]], device=device)
     assert_close(fd.execute([x, y, index]), [x.gather(1, index) + y])
+
+
+def assert_same_bits(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.nan_to_num().signbit(), expected.nan_to_num().signbit())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("exponent", [0.5, -0.5])
+def test_a_number_exponent_of_a_half_takes_a_root_and_a_tensor_does_not(device, dtype, exponent):
+    with fuser.FusionDefinition() as fd:
+        x, e = fd.define_tensor([-1], dtype=dtype), fd.define_scalar(dtype=torch.float64)
+        for power in (exponent, e, fd.ops.full(x.shape, exponent, dtype)):
+            fd.add_output(x**power)
+    x = torch.tensor([-torch.inf, -1, -0.0, 0, 4, torch.inf], dtype=dtype, device=device)
+    constant, given, tensor = fd.execute([x, exponent])
+    assert_same_bits(constant, x**exponent)
+    assert_same_bits(given, x**exponent)
+    assert_same_bits(tensor, x ** torch.full_like(x, exponent))
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "cumsum"])
+def test_the_sum_of_one_negative_zero_is_zero(device, name):
+    x = -torch.zeros(3, 1, device=device)
+    (result,) = define(lambda ops, x: getattr(ops, name)(x, 1), 2).execute([x])
+    assert not result.signbit().any()
+
+
+def test_a_half_outer_product_with_a_bias_is_rounded_once(device):
+    with fuser.FusionDefinition() as fd:
+        a, bias = (fd.define_tensor([-1, -1], dtype=torch.float16) for _ in range(2))
+        fd.add_output(fd.ops.addmm(bias, a, a))
+    a = torch.full([1, 1], 1 + 2**-10, dtype=torch.float16, device=device)
+    assert fd.execute([a, -(a * a)])[0].item() == 2**-20
+
+
+@pytest.mark.parametrize("wrong", [torch.nan, torch.inf, 300.5])
+def test_a_float_fill_that_no_integer_holds_is_refused_as_in_eager(wrong):
+    with fuser.FusionDefinition() as fd:
+        x, fill = fd.define_tensor([-1], dtype=torch.int8), fd.define_scalar(dtype=torch.float64)
+        fd.add_output(fd.ops.pad(x, [1, 0], fill))
+    x = torch.ones(2, dtype=torch.int8)
+    assert fd.execute([x, -2.7])[0].tolist() == [-2, 1, 1]
+    with pytest.raises(RuntimeError, match="does not fit int8"):
+        fd.execute([x, wrong])
