@@ -1,7 +1,8 @@
 """From a concrete graph to the steps that compute it. Nothing here depends on the target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from codegen.lower.families import merge_families
 from codegen.lower.lower import Launch, lower
 from codegen.segment.grouping import Refusal, Segment, Segmentation, segment
 from codegen.segment.memory import Memory
@@ -25,12 +26,14 @@ class Program:
 
 
 def lower_all(segments: Segmentation) -> Program:
-    kept = segments.kept()
-    steps = tuple(
-        lower(segments.memory, step.space, kept) if isinstance(step, Segment) else step
-        for step in segments.steps
-    )
-    return Program(segments.memory.graph, segments.memory, steps, tuple(segments.refusals))
+    memory, kept = segments.memory, segments.kept()
+    lowered = [
+        lower(memory, s.space, kept) if isinstance(s, Segment) else s for s in segments.steps
+    ]
+    bounds = [step.bound for step in lowered if isinstance(step, Launch)]
+    merged = iter(merge_families(bounds, memory.graph.symbols))
+    steps = tuple(replace(s, bound=next(merged)) if isinstance(s, Launch) else s for s in lowered)
+    return Program(memory.graph, memory, steps, tuple(segments.refusals))
 
 
 @collector_paused()

@@ -80,6 +80,21 @@ def test_equal_layers_share_their_kernels():
     assert len(fd.compile(inputs)) == 1
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64], ids=str
+)
+def test_steps_that_differ_only_in_a_constant_share_a_kernel(dtype, device):
+    constants = (
+        (-7, 2, 3, 100, 0.1, torch.inf, torch.nan) if dtype.is_floating_point else (2, 3, -7, 99)
+    )
+
+    def program(o, *xs):
+        return [(x + 1) * constant for x, constant in zip(xs, constants)]
+
+    inputs = [(X * 9).to(dtype) for _ in constants]
+    assert len(check(program, *inputs, device=device).compile(inputs, target="cpu")) == 1
+
+
 def test_a_value_that_is_rounded_for_one_reader_is_rounded_for_all(device):
     def program(o, x):
         third = x / 3
