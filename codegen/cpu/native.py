@@ -69,6 +69,23 @@ def _machine(processor: Processor) -> Any:
     return machines[processor]
 
 
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """llvmlite holds one lock around all of LLVM. This step is most of a compile, and touches only
+    its own machine and context, so it goes around the lock and kernels compile in parallel."""
+    library = llvm.ffi.lib
+    unlocked = getattr(library.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    if unlocked is None:
+        return bytes(machine.emit_object(module))
+    with llvm.ffi.OutputString() as error:
+        buffer = unlocked(machine, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+    binary = ctypes.string_at(start, size)
+    library.LLVMPY_DisposeMemoryBuffer(buffer)
+    return binary
+
+
 def translate(source: str, processor: Processor, to_assembly: bool = False) -> Any:
     """The IR is vectorised and its invariants are hoisted, so it only needs its variables put in
     registers. The full pipeline would take several times as long."""
@@ -81,7 +98,7 @@ def translate(source: str, processor: Processor, to_assembly: bool = False) -> A
         passes.add_sroa_pass()
         passes.add_dead_code_elimination_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        return machine.emit_assembly(module) if to_assembly else machine.emit_object(module)
+        return machine.emit_assembly(module) if to_assembly else _emit_object(machine, module)
 
 
 @cache
