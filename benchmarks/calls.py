@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 import fuser
+from benchmarks.cold import from_cold
 from benchmarks.contenders import prepare
 from benchmarks.measure import check, synchronize, take_turns
 from benchmarks.workloads import window_softmax
@@ -79,4 +80,5 @@ def measure_calls(device):
         "tiny_softmax": tiny_softmax(device),
         "new_shapes": new_shapes(device),
         "new_key": new_key(device),
+        "definition": from_cold("sliced_softmax", device)[0],
     }

@@ -58,6 +58,29 @@ def _first_result(contender, device, name):
     return seconds
 
 
+def _sliced_softmax(device):
+    """`softmax(x[:, a:b] * c)` from a definition: its first call, then its steady time."""
+    import torch
+
+    import fuser
+    from benchmarks.measure import take_turns
+
+    with fuser.FusionDefinition() as fd:
+        x, scale = fd.define_tensor([-1, -1]), fd.define_scalar(dtype=torch.float64)
+        a, b = (fd.define_scalar(dtype=torch.int64) for _ in range(2))
+        fd.add_output(fd.ops.softmax(x[:, a:b] * scale, -1))
+    scores = torch.randn(1024, 1030, device=device)
+    calls = {
+        "eager": lambda: (scores[:, 3:-2] * 0.125).softmax(-1),
+        "fuser": lambda: fd.execute([scores, 0.125, 3, -2])[0],
+    }
+    start = time.perf_counter()
+    result = _finished(calls["fuser"]())
+    first = time.perf_counter() - start
+    torch.testing.assert_close(result, _finished(calls["eager"]()))
+    return {"first": first, "kernels": fuser.stats().kernels_compiled, **take_turns(calls, 2)}
+
+
 def _first_logits(contender, device):
     import torch
 
@@ -101,4 +124,5 @@ def _stream(contender, device):
 
 if __name__ == "__main__":
     measure = {"first_result": _first_result, "first_logits": _first_logits, "stream": _stream}
+    measure["sliced_softmax"] = _sliced_softmax
     print(json.dumps(measure[sys.argv[1]](*sys.argv[2:])))

@@ -66,6 +66,13 @@ def _calls(calls):
     note = (
         f"A new key whose kernel exists, in a fusion of {key['ops']} ops: {_time(key['seconds'])}."
     )
+    softmax = calls["definition"]
+    note += (
+        f"\n\n`softmax(x[:, a:b] * c)` at 1024x1025 from a `FusionDefinition`: "
+        f"{softmax['kernels']} kernel, {_time(softmax['fuser'])} against eager's "
+        f"{_time(softmax['eager'])} ({softmax['eager'] / softmax['fuser']:.2f}x). "
+        f"Its first call, in a new process with empty caches, takes {_time(softmax['first'])}."
+    )
     return _by_contender("Single calls", "call", rows) + "\n\n" + note
 
 
