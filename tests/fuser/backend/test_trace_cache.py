@@ -43,7 +43,7 @@ def test_a_second_start_traces_neither_pass(tracked, monkeypatch):
 def test_another_version_of_fuser_misses(monkeypatch):
     check(ranked, torch.randn(4, 9), 2, 6)
     restart()
-    monkeypatch.setattr(compiler, "_code_version", lambda: "another")
+    monkeypatch.setattr(compiler, "code_version", lambda *parts: "another")
     check(ranked, torch.randn(4, 9), 2, 6)
     assert hits() == 0
 
