@@ -3,6 +3,7 @@ stay symbolic. The joint graph is then cut into a forward and a backward fusion.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -36,8 +37,13 @@ class Program:
     receivers: tuple[int, ...]
     """The input that each backward output is the gradient of."""
 
+    @cached_property
+    def constant(self) -> tuple[int, ...]:
+        """The function's own outputs that have no gradient."""
+        return tuple(i for i in range(self.visible) if i not in self.differentiable)
+
     def run(self, inputs: Sequence[Any]) -> Any:
-        return _Fused.apply(self, *inputs)  # type: ignore[no-untyped-call]
+        return _apply(self, *inputs)
 
 
 class _Fused(torch.autograd.Function):
@@ -48,29 +54,40 @@ class _Fused(torch.autograd.Function):
             # Autograd forbids writing to a view that a Function returns.
             if private.is_view(outputs[position]) and position not in program.views_inputs:
                 outputs[position] = outputs[position].detach()
-        pool = (*inputs, *outputs)
-        saved = [pool[position] for position in program.saved]
-        ctx.program, ctx.count = program, len(inputs)
-        ctx.numbers = [None if isinstance(item, torch.Tensor) else item for item in saved]
-        ctx.save_for_backward(*(item if isinstance(item, torch.Tensor) else None for item in saved))
-        visible = outputs[: program.visible]
-        constant = (x for i, x in enumerate(visible) if i not in program.differentiable)
-        ctx.mark_non_differentiable(*(x for x in constant if isinstance(x, torch.Tensor)))
-        return tuple(visible)
+        pool = [*inputs, *outputs]
+        tensors, numbers = [], []
+        for slot, position in enumerate(program.saved):
+            item = pool[position]
+            if not isinstance(item, torch.Tensor):
+                numbers.append((slot, item))
+            else:
+                tensors.append(item)
+        ctx.state = program, len(inputs), numbers
+        ctx.save_for_backward(*tensors)
+        if program.constant:
+            constant = [outputs[position] for position in program.constant]
+            ctx.mark_non_differentiable(*[x for x in constant if isinstance(x, torch.Tensor)])
+        return tuple(outputs[: program.visible])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        program: Program = ctx.program
+        program, count, numbers = ctx.state
         if torch.is_grad_enabled():
             raise TraceError(
                 f"`{program.forward.name}` is a jit function, whose gradient cannot be "
                 "differentiated again. With `create_graph=True`, call its `__wrapped__`."
             )
-        inputs = [n if x is None else x for x, n in zip(ctx.saved_tensors, ctx.numbers)]
+        inputs = list(ctx.saved_tensors)
+        for slot, number in numbers:
+            inputs.insert(slot, number)
         inputs += [grads[position] for position in program.differentiable]
-        with private.without_autocast():
-            found = dict(zip(program.receivers, program.backward.execute(inputs)))
-        return (None, *map(found.get, range(ctx.count)))
+        results: list[Any] = [None] * (count + 1)
+        for receiver, grad in zip(program.receivers, program.backward.execute(inputs)):
+            results[receiver + 1] = grad
+        return tuple(results)
+
+
+_apply = private.direct_apply(_Fused)
 
 
 def _trace_backward(tracer: Tracer, results: list[Traced]) -> tuple[list[int], dict[int, int]]:

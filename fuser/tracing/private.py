@@ -240,3 +240,10 @@ class SymbolicNode:
         return repr(self.value)
 
     str = _graph_repr
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply` without its Python wrapper, which only serves functorch's transforms."""
+    base: Any = super(torch.autograd.Function, function)
+    apply: Callable[..., Any] = base.apply
+    return apply
