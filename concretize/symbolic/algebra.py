@@ -79,11 +79,19 @@ def _factors(poly: Poly) -> tuple[int, tuple[Poly, ...]]:
     return int(scale), tuple(_from_ring(symbols, f) for f, power in factors for _ in range(power))
 
 
+def _renumbered(poly: Poly, number: Callable[[int], int]) -> Poly:
+    """`number` must keep the symbols in order."""
+    return Poly(tuple((tuple(map(number, monomial)), k) for monomial, k in poly.terms))
+
+
 def factored(poly: Poly, name: Callable[[int], str]) -> str:
     """Text for people: `rows*(b - a)` rather than `rows*b - rows*a`."""
     if len(poly.terms) < 2 or all(len(monomial) < 2 for monomial, _ in poly.terms):
         return poly.format(name)
-    scale, factors = _factors(poly)
+    # Renumbered from 0, the extents of a long chain are a few polynomials, each factored once.
+    symbols = sorted(set(poly.symbols()))
+    scale, factors = _factors(_renumbered(poly, symbols.index))
+    factors = tuple(_renumbered(factor, symbols.__getitem__) for factor in factors)
     if len(factors) == 1:
         return poly.format(name)
     *rest, last = sorted(factors, key=lambda factor: len(factor.terms))
