@@ -1,12 +1,13 @@
 """Time and memory of each compiler stage, on graphs of N and 10 N ops; and the cost of a new key.
 
-    python scripts/benchmark_scaling.py [--memory] [graph ...]
+    python scripts/benchmark_scaling.py [--memory] [--divide 10] [graph ...]
 
 Times are the process's CPU time, so other work on the machine matters little.
 """
 
 import argparse
 import gc
+import os
 import sys
 import time
 import tracemalloc
@@ -98,8 +99,8 @@ def _to_result(graph: LargeGraph) -> str:
     return f"{costs['first']:.2f} s, {kernels} kernels; next call {costs['again'] * 1e3:.1f} ms"
 
 
-def _report(name: str, meter: Meter, unit: str) -> None:
-    make, size = getattr(large_graphs, name), SIZES[name]
+def _report(name: str, size: int, meter: Meter, unit: str) -> None:
+    make = getattr(large_graphs, name)
     runs = [_stages(make(size // 10), meter) for _ in range(3 if meter is _seconds else 1)]
     large = _stages(make(size), meter)
     print(f"\n{name:18}{size // 10:>9}{size:>9}  ({unit})")
@@ -108,8 +109,8 @@ def _report(name: str, meter: Meter, unit: str) -> None:
         print(f"  {stage:16}{small:9.3f}{cost:9.3f}{cost / small:7.1f}x", flush=True)
 
 
-def _new_key() -> float:
-    """The median time of a call that needs a new plan but no new kernel, in a fusion of 20 ops."""
+def _new_key() -> str:
+    """The time of a call that needs a new plan but no new kernel, in a fusion of 20 ops."""
 
     def program(ops: Any, x: Any, weight: Any, a: Any, b: Any) -> Any:
         y = ops.pad(x[:, a:b], [1, 1]) * 0.5
@@ -119,24 +120,27 @@ def _new_key() -> float:
         return ops.softmax(ops.tanh(y + 1) * 2, -1) + y
 
     x, weight, times = torch.randn(8, 64), torch.randn(8, 1), []
-    for _ in range(20):
+    for _ in range(40):
         fd = _define(LargeGraph(program, [x, weight, 0, 0]))
         for a, b in ((1, 9), (-20, 60), (3, -3), (-20, -3), (3, 99)):
             start = time.process_time()
             fd.execute([x, weight, a, b])
             times.append(time.process_time() - start)
-    return median(times)
+    return f"median {median(times) * 1e3:.1f} ms, best {min(times) * 1e3:.1f} ms"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graphs", nargs="*", help=", ".join(SIZES))
     parser.add_argument("--memory", action="store_true", help="measure memory instead of time")
+    parser.add_argument("--divide", type=int, default=1, help="make every graph this much smaller")
     arguments = parser.parse_args()
+    os.environ["FUSER_CACHE_SIZE_MB"] = "0"  # so that every kernel is really compiled
     torch.set_num_threads(1)
-    print(f"a new key whose kernels exist: {_new_key() * 1e3:.1f} ms")
+    print("a new key whose kernels exist:", _new_key())
     for name in arguments.graphs or SIZES:
-        _report(name, *((_megabytes, "MB") if arguments.memory else (_seconds, "s")))
+        size = max(SIZES[name] // arguments.divide, 200)
+        _report(name, size, *((_megabytes, "MB") if arguments.memory else (_seconds, "s")))
     if not arguments.memory and not arguments.graphs:
         print("\n500 units, definition to result:", _to_result(large_graphs.parallel_units(500)))
 
