@@ -78,6 +78,19 @@ def broadcast_shapes(
     return walk.resolved(result)
 
 
+def _decide_order(walk: Walk, shape: Shape, tensors: Sequence[Tensor]) -> Order:
+    """An axis that the first operand lacks can upset that operand's order, unless its size is 1."""
+    operands = [walk.current(x) for x in tensors]
+    order = pointwise_order(shape, operands)
+    leading = [a + len(shape) - len(x.shape) for x in operands[:1] for a in x.moving_axes]
+    if [axis for axis in order if axis in leading] == leading:
+        return order
+    for axis, extent in enumerate(shape):
+        if axis not in leading:
+            walk.is_one(extent, axis)
+    return pointwise_order(walk.resolved(shape), [walk.current(x) for x in tensors])
+
+
 def pointwise(
     walk: Walk,
     op: str,
@@ -90,7 +103,7 @@ def pointwise(
     tensors = [x for x in operands if isinstance(x, Tensor)]
     shape = broadcast_shapes(walk, [x.shape for x in tensors])
     if order is None:
-        order = pointwise_order(shape, [walk.current(x) for x in tensors])
+        order = _decide_order(walk, shape, tensors)
     args = [walk.operand(x) for x in operands]
     return walk.fresh(op, args, result or dtype, shape, order, (dtype,))
 

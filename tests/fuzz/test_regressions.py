@@ -112,3 +112,12 @@ def test_a_float_fill_that_no_integer_holds_is_refused_as_in_eager(wrong):
     assert fd.execute([x, -2.7])[0].tolist() == [-2, 1, 1]
     with pytest.raises(RuntimeError, match="does not fit int8"):
         fd.execute([x, wrong])
+
+
+def test_an_undecided_axis_of_size_one_does_not_upset_the_strides():
+    fd = define(lambda ops, x, y: x + y, 5, 5)
+    x = torch.randn(1, 4, 7, 8, 8).permute(4, 3, 0, 1, 2)
+    for size in (1, 3, 1):
+        y = torch.randn(8, 8, size, 4, 7)
+        (result,) = fd.execute([x, y])
+        assert_close(result.squeeze(2), (x + y).squeeze(2), check_stride=True)
