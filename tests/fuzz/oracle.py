@@ -29,7 +29,7 @@ def _rough_size(step, tensors):
     return size
 
 
-def _is_unsettled(tensors, result):
+def _is_unsettled(step, tensors, result):
     """Where no operand orders two axes, eager's choice turns on the strides of axes of size 1,
     which place no element, and on the CPU's habit of copying an operand to convert it."""
     if all(x.is_contiguous() for x in tensors) and result.is_contiguous():
@@ -38,7 +38,8 @@ def _is_unsettled(tensors, result):
         return False
     spread = [x for x in tensors if any(n > 1 and not s for n, s in zip(x.shape, x.stride()))]
     first = tensors[0]
-    if first.shape == result.shape and not any(x is first for x in spread):
+    is_indexed = step.eager.startswith("{0}[")
+    if first.shape == result.shape and not is_indexed and not any(x is first for x in spread):
         return False
     has_units = any(1 in x.shape for x in (*tensors, result))
     return has_units or (bool(spread) and len({x.dtype for x in (*tensors, result)}) > 1)
@@ -68,7 +69,7 @@ def run_eager(program, call):
         call.record(step.value, result)
         if torch.is_tensor(result) and (
             any(x.name in expected.unsettled for x in step.operands)
-            or (tensors and _is_unsettled(tensors, result))
+            or (tensors and _is_unsettled(step, tensors, result))
         ):
             expected.unsettled.add(name)
     return expected
