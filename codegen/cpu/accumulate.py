@@ -1,5 +1,5 @@
 """The arithmetic of reductions. Float sums and products accumulate in float64, so a long sum is
-as accurate as a short one."""
+as accurate as a short one. A sum of float64 has no wider type, and keeps its rounding errors."""
 
 import math
 
@@ -24,6 +24,7 @@ class Fold:
             Type.FLOAT64 if widens else Type.UINT8 if instr.type is Type.BOOL else instr.type
         )
         self.element = IN_MEMORY[self.type]
+        self.compensates = instr.attr == "sum" and instr.type is Type.FLOAT64
 
     def identity(self, lanes: int = 0) -> Value:
         number: float = self.kind == "prod"
@@ -37,6 +38,16 @@ class Fold:
         if self.kind in ("amax", "amin"):
             return extreme(self.f, self.kind == "amax", new, old, self.type)
         return self.f.add(old, new) if self.kind == "sum" else self.f.mul(old, new)
+
+    def rounding_error(self, new: Value, old: Value, total: Value) -> Value:
+        """Exactly what `total = old + new` lost."""
+        f = self.f
+        added = f.sub(total, old)
+        return f.add(f.sub(old, f.sub(total, added)), f.sub(new, added))
+
+    def corrected(self, total: Value, lost: Value) -> Value:
+        """The loss is NaN once the total is not finite."""
+        return self.f.select(self.f.compare("ord", lost, lost), self.f.add(total, lost), total)
 
     def operand(self, step: Step) -> Value:
         """This step's elements, with the identity in the lanes past the end."""
@@ -65,11 +76,16 @@ class RowAccumulator:
         self.in_runs = fold.kind == "sum" and fold.instr.type is Type.FLOAT32
         self._total = f.variable(fold.identity(width // 4 if self.in_runs else width), "total")
         self._run = f.variable(constant("float", 0, width), "partial") if self.in_runs else None
+        self._lost = f.variable(fold.identity(width), "lost") if fold.compensates else None
 
     def add(self, step: Step) -> None:
         f = self.fold.f
         if self._run is None:
-            self._total.set(self.fold.combine(self.fold.operand(step), self._total.get()))
+            new, old = self.fold.operand(step), self._total.get()
+            total = self.fold.combine(new, old)
+            self._total.set(total)
+            if self._lost is not None:
+                self._lost.set(f.add(self._lost.get(), self.fold.rounding_error(new, old, total)))
             return
         value = step.get(self.fold.instr.args[0])
         self._run.set(
@@ -84,7 +100,10 @@ class RowAccumulator:
             self._run.set(constant("float", 0, self.width))
 
     def total(self) -> Value:
-        return self.fold.across(self._total.get())
+        total = self._total.get()
+        if self._lost is not None:
+            total = self.fold.corrected(total, self._lost.get())
+        return self.fold.across(total)
 
 
 class RowScan:

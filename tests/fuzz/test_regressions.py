@@ -121,3 +121,15 @@ def test_an_undecided_axis_of_size_one_does_not_upset_the_strides():
         y = torch.randn(8, 8, size, 4, 7)
         (result,) = fd.execute([x, y])
         assert_close(result.squeeze(2), (x + y).squeeze(2), check_stride=True)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_float64_sum_is_within_a_few_ulps(axis):
+    with fuser.FusionDefinition() as fd:
+        fd.add_output(fd.ops.sum(fd.define_tensor([-1, -1], dtype=torch.float64), axis))
+    x = torch.full([19, 2**16], 0.1, dtype=torch.float64)
+    x[1, 7], x[2, 9] = torch.inf, torch.nan
+    expected = torch.full([19], 0.1 * 2**16, dtype=torch.float64)
+    expected[1], expected[2] = torch.inf, torch.nan
+    (result,) = fd.execute([x if axis else x.T.contiguous()])
+    assert_close(result, expected, rtol=2**-50, atol=0, equal_nan=True)

@@ -42,6 +42,8 @@ class Columns:
         self.kept = plan_reuse(analysis, self.axis, has_scratch=False)
         self.derived = [_per_column(analysis, number) for number in range(len(analysis.passes))]
         names = [("total", p) for p in analysis.find("reduce", "scan")]
+        body = analysis.kernel.body
+        names += [("lost", p) for p in analysis.find("reduce") if body[p].type is Type.FLOAT64]
         names += [
             ("value", p) for p in (*analysis.find("reduce"), *(p for d in self.derived for p in d))
         ]
@@ -114,9 +116,15 @@ class _Tile:
         }
 
     def _accumulate(self, position: int, fold: Fold, step: Step) -> Value:
-        address = self._at("total", position, fold.element, self.f.sub(step.position, self.left))
-        total = fold.combine(fold.operand(step), self.f.load(address, fold.element, step.width))
-        self.f.store(address, total)
+        f, column = self.f, self.f.sub(step.position, self.left)
+        address = self._at("total", position, fold.element, column)
+        new, old = fold.operand(step), f.load(address, fold.element, step.width)
+        total = fold.combine(new, old)
+        f.store(address, total)
+        if fold.compensates:
+            address = self._at("lost", position, fold.element, column)
+            lost = f.load(address, fold.element, step.width)
+            f.store(address, f.add(lost, fold.rounding_error(new, old, total)))
         return total
 
     def _scan(self, position: int, fold: Fold, step: Step) -> Value:
@@ -129,7 +137,8 @@ class _Tile:
         scans = {p: Fold(f, frame.body[p]) for p in analysis.find("scan")}
         with f.loop(0, self.length, width, "clear") as column:
             for position, fold in (reductions | scans).items():
-                f.store(self._at("total", position, fold.element, column), fold.identity(width))
+                for kind in ("total", "lost")[: 1 + fold.compensates]:
+                    f.store(self._at(kind, position, fold.element, column), fold.identity(width))
         sweep = PassSweep(frame, number, self.schedule.kept, {})
         frame.hoist(self.scope, sweep.roots, [*self.leaves, *sweep.leaves])
 
@@ -145,6 +154,11 @@ class _Tile:
         if reductions:
             self._join(reductions)
 
+    def _part_of(self, thread: Value, kind: str, position: int, fold: Fold, column: Value) -> Value:
+        array = self.frame.own_scratch(self.schedule.arrays[kind, position], thread)
+        address = self.f.offset(array, fold.element, column)
+        return self.f.load(address, fold.element, self.frame.width)
+
     def _join(self, reductions: dict[int, Fold]) -> None:
         """Every thread combines the totals of those that shared its tile, in one order."""
         frame, f = self.frame, self.f
@@ -155,8 +169,9 @@ class _Tile:
             totals = {p: f.variable(fold.identity(frame.width)) for p, fold in reductions.items()}
             with f.loop(first, last, hint="thread") as thread:
                 for p, fold in reductions.items():
-                    array = frame.own_scratch(self.schedule.arrays["total", p], thread)
-                    part = f.load(f.offset(array, fold.element, column), fold.element, frame.width)
+                    part = self._part_of(thread, "total", p, fold, column)
+                    if fold.compensates:
+                        part = fold.corrected(part, self._part_of(thread, "lost", p, fold, column))
                     totals[p].set(fold.combine(part, totals[p].get()))
             for p, fold in reductions.items():
                 self._write(p, column, fold.result(totals[p].get()))
