@@ -131,7 +131,9 @@ class _Layout:
         writer, analysis = self.writer, self.analysis
         self._place_program()
         for scan in analysis.find("scan"):
-            writer.assign(f"carry_{scan}", constant(0, writer.type_of(scan), writer.reduced))
+            # A float32 carry would gain a rounding error with every tile.
+            carried = Type.FLOAT64 if writer.type_of(scan).is_float else writer.type_of(scan)
+            writer.assign(f"carry_{scan}", constant(0, carried, writer.reduced))
         match self.schedule.sweep:
             case Sweep.NONE:
                 writer.perform(analysis.epilogue)
@@ -247,8 +249,8 @@ class _Layout:
             writer.perform(sweep.effects)
             for scan in (p for p in analysis.find("scan") if p in writer.values):
                 last = f"inner == start + {self.schedule.inner_block - 1}"
-                chosen = f"tl.where({last}, scan_{scan}, {literal(0, writer.type_of(scan))})"
-                writer.assign(f"carry_{scan}", writer.reduce(chosen, "add"))
+                chosen = f"tl.where({last}, partial_{scan}, {literal(0, writer.type_of(scan))})"
+                writer.assign(f"carry_{scan}", f"carry_{scan} + {writer.reduce(chosen, 'add')}")
         for reduction, names in lanes.items():
             reduction.merge(names, final)
 

@@ -235,5 +235,7 @@ class Writer:
         code = operand.code
         if operand.shape != self.tile:
             code = f"tl.broadcast_to({code}, {list(self.tile)})"
-        code = f"carry_{position} + tl.associative_scan({code}, {self.inner_dimension}, add)"
+        partial = f"partial_{position}"
+        self.assign(partial, f"tl.associative_scan({code}, {self.inner_dimension}, add)")
+        code = f"carry_{position}.to({type_name(self.type_of(position))}) + {partial}"
         return self.assign(f"scan_{position}", code, self.tile)
