@@ -29,7 +29,7 @@ REWRITES = {
     ),
     "same shape": (lambda o, x, n: o.reshape(x, [n, -1]), (4,), ["set"]),
     "empty sum": (lambda o, x, n: o.sum(o.exp(x[:, :n]), 1), (0,), ["full"]),
-    "unit sum": (lambda o, x, n: o.sum(x[:, :n], 1, True), (1,), ["slice", "set"]),
+    "unit sum": (lambda o, x, n: o.sum(x[:, :n], 1, True), (1,), ["slice", "add"]),
     "unit argmax": (lambda o, x, n: o.argmax(x[:, :n], 1), (1,), ["full"]),
     "unit var": (lambda o, x, n: o.var(x[:, :n], 1, 1, True), (1,), ["slice", "sub", "div"]),
     "unused op": (lambda o, x: [o.exp(x), o.neg(x)][1], (), ["neg"]),
