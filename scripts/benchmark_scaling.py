@@ -1,11 +1,12 @@
 """Time and memory of each compiler stage, on graphs of N and 10 N ops; and the cost of a new key.
 
-    python scripts/benchmark_scaling.py [--memory] [--divide 10] [graph ...]
+    python scripts/benchmark_scaling.py [--memory | --calls] [--divide 10] [graph ...]
 
 Times are the process's CPU time, so other work on the machine matters little.
 """
 
 import argparse
+import cProfile
 import gc
 import os
 import sys
@@ -56,6 +57,14 @@ def _megabytes(costs: dict[str, float], stage: str) -> Iterator[None]:
     yield
     costs[stage] = tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
+
+
+@contextmanager
+def _calls(costs: dict[str, float], stage: str) -> Iterator[None]:
+    """Thousands of function calls: a measure of work that is the same in every run."""
+    with cProfile.Profile() as profile:
+        yield
+    costs[stage] = sum(entry.callcount for entry in profile.getstats()) / 1e3
 
 
 def _define(graph: LargeGraph) -> fuser.FusionDefinition:
@@ -133,15 +142,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graphs", nargs="*", help=", ".join(SIZES))
     parser.add_argument("--memory", action="store_true", help="measure memory instead of time")
+    parser.add_argument("--calls", action="store_true", help="count calls instead of time")
     parser.add_argument("--divide", type=int, default=1, help="make every graph this much smaller")
     arguments = parser.parse_args()
     os.environ["FUSER_CACHE_SIZE_MB"] = "0"  # so that every kernel is really compiled
     torch.set_num_threads(1)
+    meter, unit = (_calls, "thousand calls") if arguments.calls else (_seconds, "s")
+    if arguments.memory:
+        meter, unit = _megabytes, "MB"
     print("a new key whose kernels exist:", _new_key())
     for name in arguments.graphs or SIZES:
         size = max(SIZES[name] // arguments.divide, 200)
-        _report(name, size, *((_megabytes, "MB") if arguments.memory else (_seconds, "s")))
-    if not arguments.memory and not arguments.graphs:
+        _report(name, size, meter, unit)
+    if meter is _seconds and not arguments.graphs:
         print("\n500 units, definition to result:", _to_result(large_graphs.parallel_units(500)))
 
 
