@@ -2,12 +2,15 @@
 
 import warnings
 from collections import Counter, deque
+from contextlib import suppress
 from typing import NamedTuple
 
 from concretize.errors import Source, TraceError, located
 from fuser.tracing.numbers import SYMBOLIC
 from fuser.tracing.state import Link, State
 from fuser.tracing.tensor import Traced
+
+_Named = dict[tuple[str, int], Link]
 
 
 class Effects(NamedTuple):
@@ -18,7 +21,7 @@ class Effects(NamedTuple):
     """False if the function reads what it changes, so that its next call may differ."""
 
 
-def _by_name(state: State) -> dict[tuple[str, int], Link]:
+def _by_name(state: State) -> _Named:
     seen: Counter[str] = Counter()
     named = {}
     for link in state.links:
@@ -27,11 +30,31 @@ def _by_name(state: State) -> dict[tuple[str, int], Link]:
     return named
 
 
+def _take_back(old: _Named, new: _Named) -> None:
+    """Undoes the assignments of traced values, which would break the user's eager code too."""
+    was = {link: old[key].value for key, link in new.items() if key in old}
+    tainted: set[Link | None] = set()
+    for link in reversed(new.values()):  # children before parents, and a list's last item first
+        if link not in tainted and not isinstance(link.value, (Traced, *SYMBOLIC)):
+            continue
+        parent = link.parent
+        if parent is not None and was.get(parent) is not parent.value:
+            tainted.add(parent)
+        elif link.slot and not isinstance(link.slot[0], tuple):
+            holder, key = link.slot
+            if link in was:
+                holder[key] = was[link]
+            else:
+                with suppress(LookupError):  # two links may share a slot
+                    del holder[key]
+
+
 def find_effects(before: State, after: State, where: Source) -> Effects:
     old, new = _by_name(before), _by_name(after)
     for key, link in new.items():
         replaced = link.kind == "tensor" and key in old and old[key].value is not link.value
         if replaced or isinstance(link.value, (Traced, *SYMBOLIC)):
+            _take_back(old, new)
             message = (
                 f"jit cannot trace a function that assigns to `{link.name}`, since later calls do "
                 "not run its Python. Return the value, or write it in place with `copy_`."

@@ -67,6 +67,13 @@ def _by_value(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(decided(self), *args)
 
 
+def _attribute_of_value(self: Any, name: str) -> Any:
+    """The rest of what an int or a float has, such as `real`."""
+    if name.startswith("_") or not hasattr(self.__class__, name):
+        raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+    return getattr(decided(self), name)
+
+
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow")},
     **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
@@ -91,6 +98,7 @@ _METHODS: dict[str, Any] = {
     "__array__": lambda self, *args, **kwargs: numpy.asarray(decided(self), *args, **kwargs),
     "is_integer": _by_value(lambda value: float(value).is_integer()),
     "__copy__": lambda self: self,
+    "__getattr__": _attribute_of_value,
 }
 
 # `__class__` makes `isinstance(n, int)` hold, so that code which tests it takes eager's branch.

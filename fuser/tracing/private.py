@@ -27,6 +27,14 @@ without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 forward_ad: Any = torch.autograd.forward_ad
 """Its `_current_level` is negative unless forward-mode derivatives are being taken."""
 
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+"""The attributes in which a module keeps its hooks."""
+GLOBAL_HOOKS = {
+    f"torch.nn.modules.module._global{name}": getattr(torch.nn.modules.module, f"_global{name}")
+    for name in HOOKS
+}
+"""Those that run for every module."""
+
 
 class Wrapper(torch.Tensor):
     """A tensor with no data. C++ asks `__torch_dispatch__` for its sizes and strides."""

@@ -6,12 +6,17 @@ A trace keeps that code and not the objects, so it sees their current values, se
 instance of a class, and keeps no tensor alive.
 """
 
+import array
+import copy
 import enum
 import functools
 import numbers
+import threading
 import types
-from collections import Counter, deque
+import weakref
+from collections import ChainMap, Counter, deque
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +26,7 @@ import torch
 from concretize.errors import LimitError
 from concretize.graph.ir import dtype_name
 from fuser.tracing.bytecode import is_installed, is_library, usage_of
+from fuser.tracing.private import GLOBAL_HOOKS, HOOKS
 
 MAX_LINKS = 100_000
 VALUES = (
@@ -33,9 +39,20 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 _CONTAINERS = (list, tuple, deque, dict)
+_RECORDS = (list, tuple, dict, ChainMap, threading.local)
+_WINDOWS: dict[type, Callable[[Any], Any]] = {
+    weakref.ref: lambda reference: reference(),
+    ContextVar: lambda variable: (id(variable), variable.get(...)),
+    types.MappingProxyType: dict,
+    type({}.keys()): list,
+    type({}.values()): list,
+    type({}.items()): list,
+}
+"""Types that show something held elsewhere, and how to read it."""
+_LAYERS = ("torch.nn.modules", "torch.nn.utils")
+"""Library code that reads the attributes of the user's modules."""
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _NOT_RUN_ON_INSTANCES = ("__init__", "__post_init__", "__new__", "__setstate__", "__repr__")
 
 
@@ -52,6 +69,8 @@ class Link:
     """Whether it is an argument or in a plain container that is. Numbers there are symbolic."""
     key: str = ""
     """The global or attribute that it is, if any."""
+    slot: tuple[Any, Any] | None = None
+    """The dict or list that holds it, and its key there."""
     kind: str = "object"
     """Or "tensor", "number" (symbolic), "value" (fixed) or "container" (of arguments)."""
     check: str = ""
@@ -96,7 +115,7 @@ class State:
     def release(self) -> None:
         """A link's trace may linger until the next collection of cycles, but its value need not."""
         for link in self.links:
-            link.value = None
+            link.value = link.slot = None
 
     def constant(self, value: Any) -> str:
         name = f"k{len(self.constants)}"
@@ -149,6 +168,8 @@ class State:
             link.check = f"type({link.variable}) in PLAIN_TENSORS"
         if plain:
             link.fact = f"{dtype_name(tensor.dtype)} of rank {tensor.ndim} on {tensor.device}"
+            if not link.is_argument:
+                self._follow_entries(link, vars(tensor), self.attributes)
 
     def _visit_value(self, link: Link) -> None:
         value, v = link.value, link.variable
@@ -173,15 +194,18 @@ class State:
             link.check += f" and {v}.__code__ is {self.constant(value.__code__)}"
             link.fact = value.__qualname__
             self._follow_function(value, link)
+            self._follow_entries(link, vars(value), self.attributes)
         elif type(value) in _WRAPPERS:
             for name in _WRAPPERS[type(value)]:
                 self._attribute(link, name, is_argument=inner)
         elif isinstance(value, numpy.ndarray):
             contents = self.constant((value.dtype, value.shape, value.tobytes()))
             link.check += f" and ({v}.dtype, {v}.shape, {v}.tobytes()) == {contents}"
-        elif isinstance(value, set):
-            link.check += f" and {v} == {self.constant(frozenset(value))}"
-            link.fact = f"set of {len(value)}"
+        elif isinstance(value, set | bytearray | array.array):
+            link.check += f" and {v} == {self.constant(copy.copy(value))}"
+            link.fact += f" of {len(value)}"
+        elif read := next((r for kind, r in _WINDOWS.items() if isinstance(value, kind)), None):
+            self._add(link, f"{self.constant(read)}({v})", link.name, read(value))
         else:
             if isinstance(value, _CONTAINERS):
                 self._visit_items(link, inner)
@@ -201,7 +225,8 @@ class State:
         form = "{}[{}]" if type(value) is base else self.constant(base.__getitem__) + "({}, {})"
         for key in keys:
             code, item = form.format(v, self.constant(key)), base.__getitem__(value, key)
-            self._add(link, code, f"{link.name}[{key!r}]", item, is_argument=is_argument)
+            name = f"{link.name}[{key!r}]"
+            self._add(link, code, name, item, is_argument=is_argument, slot=(value, key))
 
     def _visit_instance(self, link: Link) -> None:
         value, v, kind = link.value, link.variable, type(link.value)
@@ -214,15 +239,15 @@ class State:
             if isinstance(member, types.MemberDescriptorType) and hasattr(value, name)
         ]
         is_module = isinstance(value, torch.nn.Module)
-        is_record = isinstance(value, list | tuple | dict) or kind.__name__.endswith("Namespace")
+        is_record = isinstance(value, _RECORDS) or kind.__name__.endswith("Namespace")
         is_opaque = is_library(kind.__module__) or (own is None and not slots)
         if is_opaque and not (is_module or is_record):
             # Such as a built-in function or a generator of random numbers.
             link.check = f"{v} == {self.constant(value)}"
             link.fact = getattr(value, "__name__", link.fact)
-            for name in ("__wrapped__", "data"):
-                if name in (own or ()):
-                    self._attribute(link, name)
+            self._follow_entries(link, own or {}, self.attributes | {"__wrapped__"})
+            if kind is types.BuiltinMethodType and isinstance(value.__self__, (*_CONTAINERS, set)):
+                self._attribute(link, "__self__")
             return
         self._follow_class(kind, instantiated=False)
         for name in slots:
@@ -237,12 +262,19 @@ class State:
         wanted = {name for name in own if everything or name in self.attributes} - set(hidden)
         self._follow_entries(link, own, wanted | {"training"} & self.attributes)
         if is_module:
-            self._follow_entries(link, own, _HOOKS)
+            self._follow_entries(link, own, HOOKS)
+            self._follow_global_hooks()
             for group in _MEMBERS:
                 if everything:
                     link.check += f" and len({v}.{group}) == {len(own[group])}"
                 names = own[group] if everything else self.attributes
                 self._follow_entries(link, own[group], names, group)
+
+    def _follow_global_hooks(self) -> None:
+        for name, hooks in GLOBAL_HOOKS.items():
+            if name not in self._fixed:
+                self._fixed.add(name)
+                self._add(None, self.constant(hooks), name, hooks)
 
     def _follow_entries(
         self, link: Link, entries: Any, names: Iterable[str], through: str = "__dict__"
@@ -250,7 +282,7 @@ class State:
         for name, value in list(entries.items()):
             if name in names and not _is_fixed_module(value):
                 code = f"{link.variable}.{through}[{name!r}]"
-                self._add(link, code, f"{link.name}.{name}", value, key=name)
+                self._add(link, code, f"{link.name}.{name}", value, key=name, slot=(entries, name))
 
     def _follow_class(self, kind: type, instantiated: bool) -> None:
         """Methods are taken as fixed, but what they read is not. Nor are a class's variables."""
@@ -287,7 +319,7 @@ class State:
             wrapped = vars(function)["__wrapped__"]
             self._add(link, f"{holder}.__wrapped__", function.__name__, wrapped)
         is_jit = "_jit_function" in function.__globals__
-        if is_jit or (is_library(module) and not module.startswith("torch.nn.modules")):
+        if is_jit or (is_library(module) and not module.startswith(_LAYERS)):
             return
         usage = usage_of(function.__code__)
         self.attributes |= usage.attributes
@@ -316,7 +348,8 @@ class State:
         if not installed or issubclass(
             type(value), (torch.Tensor, torch.nn.Module, numbers.Number)
         ):
-            self._add(None, f"{self.constant(scope)}[{name!r}]", name, value, key=name)
+            code = f"{self.constant(scope)}[{name!r}]"
+            self._add(None, code, name, value, key=name, slot=(scope, name))
         elif isinstance(value, types.FunctionType):  # a package's registries lead everywhere
             self._waiting.append(functools.partial(self._follow_fixed, value))
 

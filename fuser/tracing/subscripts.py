@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from concretize.errors import ArgumentError, OutOfRangeError, located
+from concretize.errors import ArgumentError, IndexTypeError, OutOfRangeError, TraceError, located
 from fuser.definition.source import users_line
 
 aten = torch.ops.aten
@@ -14,7 +14,18 @@ _MASKS = (torch.bool, torch.uint8)
 
 
 def _integer(item: Any) -> Any:
-    return item if item is None or isinstance(item, torch.SymInt) else operator.index(item)
+    if item is None or isinstance(item, torch.SymInt):
+        return item
+    if isinstance(item, torch.Tensor):
+        message = (
+            "jit cannot trace a slice whose bound is a tensor, since its length would depend on "
+            "data. Pass an int, or index with `start + torch.arange(length)`."
+        )
+        raise TraceError(located(message, users_line()))
+    if isinstance(item, float) or not hasattr(item, "__index__"):
+        message = f"an index or a slice's bound must be an int, not {item.__class__.__name__}."
+        raise IndexTypeError(located(message, users_line()))
+    return operator.index(item)
 
 
 def _normalized(item: Any, device: torch.device) -> Any:

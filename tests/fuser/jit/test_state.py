@@ -1,8 +1,13 @@
 """What a function reads besides its arguments is never frozen."""
 
+import array
+import collections
+import contextvars
 import dataclasses
 import functools
 import gc
+import queue
+import threading
 import types
 import weakref
 
@@ -144,8 +149,10 @@ def test_keeping_a_traced_tensor_is_an_error():
 
     with pytest.raises(fuser.FuserError, match=r"assigns to `state.total`"):
         fuser.jit(accumulate)(randn(3))
+    hidden = queue.SimpleQueue()
+    fuser.jit(lambda x: hidden.put(x + 1))(randn(3))
     with pytest.raises(fuser.FuserError, match="left behind"):
-        state.total + 1
+        hidden.get() + 1
     with pytest.raises(fuser.FuserError, match="changes its argument `items`"):
         fuser.jit(lambda items: items.append(items[0] + 1))([randn(3)])
 
@@ -201,3 +208,145 @@ def test_settings_are_part_of_the_trace():
         torch.set_default_dtype(torch.float32)
     with torch.inference_mode():
         assert_close(fuser.jit(function)(a, a), function(a, a))
+
+
+def _ten_times(module, values, *outputs):
+    return (values[0] * 10,)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_full_backward_hook,
+        nn.Module.register_full_backward_pre_hook,
+        lambda _, hook: nn.modules.module.register_module_forward_pre_hook(hook),
+        lambda _, hook: nn.modules.module.register_module_forward_hook(lambda m, x, y: y * 10),
+        lambda _, hook: nn.modules.module.register_module_full_backward_pre_hook(hook),
+    ],
+)
+def test_a_hook_is_seen_when_it_comes_and_when_it_goes(register):
+    module, x = nn.ReLU(), torch.ones(2, requires_grad=True)
+    jitted = fuser.jit(module)
+
+    def gradient():
+        return torch.autograd.grad(jitted(x).sum(), x)[0].tolist()
+
+    assert gradient() == [1, 1]
+    with register(module, _ten_times):
+        assert gradient() == [10, 10]
+    assert gradient() == [1, 1]
+
+
+def test_a_weak_reference_is_followed():
+    x, scale = randn(3), randn(3)
+    reference = weakref.ref(scale)
+    jitted = fuser.jit(lambda x: x if reference() is None else x * reference())
+    assert_close(jitted(x), x * scale)
+    del scale
+    gc.collect()
+    assert_close(jitted(x), x)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_recurrent_layers_which_hold_weak_references_to_their_weights(kind):
+    layer = kind(4, 4)
+    jitted = fuser.jit(layer)
+    for x in (randn(2, 3, 4), randn(3, 1, 4)):
+        assert_close(jitted(x), layer(x))
+
+
+@pytest.mark.parametrize("make", [bytearray, functools.partial(array.array, "i")])
+def test_a_change_to_an_array_is_seen(make):
+    x, scales = randn(3), make([2])
+    jitted = fuser.jit(lambda x: x * scales[0])
+    jitted(x)
+    scales[0] = 5
+    assert_close(jitted(x), x * 5)
+
+
+@pytest.mark.parametrize(
+    ("window", "read"),
+    [
+        (types.MappingProxyType, lambda seen: seen["scale"]),
+        (collections.ChainMap, lambda seen: seen["scale"]),
+        (dict.values, lambda seen: sum(seen)),
+        (dict.items, lambda seen: dict(seen)["scale"]),
+        (lambda config: config.get, lambda seen: seen("scale")),
+    ],
+)
+def test_a_change_is_seen_through_a_window_on_a_dict(window, read, traces):
+    x, config = randn(3), {"scale": 2}
+    seen = window(config)
+    jitted = fuser.jit(lambda x: x * read(seen))
+    for scale in (2, 2, 5):
+        config["scale"] = scale
+        assert_close(jitted(x), x * scale)
+    assert traces() == 2
+
+
+@pytest.mark.parametrize("make", [threading.local, lambda: randn(2), lambda: lambda: None])
+def test_an_attribute_is_seen_whatever_holds_it(make, traces):
+    x, holder = randn(3), make()
+    jitted = fuser.jit(lambda x: x * holder.scale)
+    for scale in (2, 2, 5):
+        holder.scale = scale
+        assert_close(jitted(x), x * scale)
+    assert traces() == 2
+
+
+def test_a_new_learning_rate_is_seen():
+    x, optimizer = randn(3), torch.optim.SGD([nn.Parameter(randn(3))])
+    jitted = fuser.jit(lambda x: x * optimizer.param_groups[0]["lr"])
+    for rate in (1.0, 0.1):
+        optimizer.param_groups[0]["lr"] = rate
+        assert_close(jitted(x), x * rate)
+
+
+def test_a_context_variable_is_seen(traces):
+    x, scale = randn(3), contextvars.ContextVar("scale", default=2)
+    jitted = fuser.jit(lambda x: x * scale.get())
+    assert_close(jitted(x), x * 2)
+    token = scale.set(5)
+    assert_close(jitted(x), x * 5)
+    scale.reset(token)
+    assert_close(jitted(x), x * 2)
+    assert traces() == 2
+
+
+def test_a_parametrized_weight_is_computed_from_its_originals():
+    x, layer = randn(2, 4), nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
+    jitted, parameters = fuser.jit(layer), list(layer.parameters())
+    for _ in range(2):
+        assert_close(jitted(x), layer(x))
+        assert_close(*(torch.autograd.grad(f(x).sum(), parameters) for f in (jitted, layer)))
+        layer.parametrizations.weight.original0.data.mul_(2)
+
+
+def test_a_refused_assignment_is_taken_back():
+    x, kept = randn(3), randn(3)
+    holder = types.SimpleNamespace(tables={}, last=kept, seen=[kept])
+
+    def spill(x):
+        holder.tables["rope"] = (x.cos(), x.sin())
+        holder.last = holder.new = x + 1
+        holder.seen.extend([x, x])
+
+    with pytest.raises(fuser.FuserError, match="assigns to"):
+        fuser.jit(spill)(x)
+    assert vars(holder) == {"tables": {}, "last": kept, "seen": [kept]}
+
+
+def test_a_cache_that_was_filled_eagerly_can_be_read():
+    x, tables = randn(3), {}
+
+    @fuser.jit
+    def shifted(x):
+        if "steps" not in tables:
+            tables["steps"] = torch.arange(3)
+        return x + tables["steps"]
+
+    with pytest.raises(fuser.FuserError, match="assigns to"):
+        shifted(x)
+    shifted.__wrapped__(x)
+    assert_close(shifted(x), x + torch.arange(3))

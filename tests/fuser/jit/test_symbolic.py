@@ -151,3 +151,18 @@ INDEXED = {
 @pytest.mark.parametrize("name", INDEXED)
 def test_indexing(name, like_eager):
     like_eager(INDEXED[name], lambda: [(randn(3, n, n), torch.tensor([1, -1])) for n in (4, 5)])
+
+
+def test_a_number_has_the_attributes_of_its_type(like_eager):
+    like_eager(
+        lambda x, n: x * n.real + n.imag + hasattr(n, "denominator") + hasattr(n, "shape"),
+        lambda: [(randn(3), n) for n in (2, 5, 0.5)],
+    )
+
+
+def test_a_bound_that_is_no_int_is_named_with_its_line():
+    jitted = fuser.jit(lambda x, a: x[a:])
+    with pytest.raises(TypeError, match=r"must be an int, not float\.\n  test_symbolic"):
+        jitted(randn(4), 1.5)
+    with pytest.raises(fuser.FuserError, match=r"bound is a tensor.*arange"):
+        jitted(randn(4), torch.tensor(1))
