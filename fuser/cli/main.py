@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from concretize.errors import FuserError
 
@@ -17,8 +18,14 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, as for every other failure."""
+        self.exit(2, f"{self.prog}: {message}. See --help.\n")
+
+
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m fuser")
+    parser = _Parser(prog="python -m fuser")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -26,7 +33,12 @@ def main(argv: Sequence[str]) -> int:
             module = importlib.import_module(f"fuser.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and arguments.command == "show":  # argparse ends a list of inputs at the first option
+        arguments = commands.choices["show"].parse_intermixed_args(argv[1:])
+        arguments.command = "show"
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         return int(arguments.run(arguments) or 0)
     except (FuserError, OSError) as error:

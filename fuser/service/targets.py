@@ -10,14 +10,14 @@ from fuser.settings import settings
 
 
 def target_named(name: str) -> Target:
-    if name == "cpu":
+    if str(name) == "cpu":
         from codegen.cpu.target import host_target
 
         return host_target()
     from codegen.triton import named_target
 
     try:
-        return named_target(name)
+        return named_target(str(name))
     except ValueError as error:
         choices = '"cpu", "cuda:sm_90", "hip:gfx942" or their like'
         raise ArgumentError(f"`target` must be {choices}, but is {name!r}.") from error

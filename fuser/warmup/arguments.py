@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from concretize.errors import InputError
 from fuser.warmup.inputs import Geometry, Input, device_of, exists, input_at, ranges_in
 from fuser.warmup.quantities import Formula, all_of
 from fuser.warmup.ranges import TensorSpec, Varying
@@ -25,7 +26,12 @@ def named_leaves(named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def by_parameter(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs).arguments)
+    signature = inspect.signature(function, follow_wrapped=False)
+    try:
+        return dict(signature.bind(*args, **kwargs).arguments)
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise InputError(f"warm_up takes the arguments of a call ({names}): {error}.") from None
 
 
 def space_of(leaves: Mapping[str, Any]) -> Space:

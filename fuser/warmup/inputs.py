@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from concretize.errors import ArgumentError
 from fuser.warmup.quantities import Quantity, all_of, apply
 from fuser.warmup.ranges import Arithmetic, Range, TensorSpec, Varying
 from fuser.warmup.space import Point, Space
@@ -117,4 +118,9 @@ def on_meta(inputs: Sequence[Input]) -> list[Any]:
 def device_of(leaf: TensorSpec | torch.Tensor) -> torch.device:
     """A meta tensor stands for one on the default device."""
     device = torch.device(leaf.device or "meta")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ArgumentError(
+            f"warm_up loads kernels on their device, but torch cannot use {device} here. "
+            "`FusionDefinition.compile` takes a target that is absent."
+        )
     return torch.get_default_device() if device.type == "meta" else device

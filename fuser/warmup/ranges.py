@@ -84,6 +84,13 @@ class TensorSpec:
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, torch.dtype):
             raise ArgumentError(f"a TensorSpec's `dtype` must be a dtype, but is {self.dtype!r}.")
+        if self.requires_grad and not (self.dtype.is_floating_point or self.dtype.is_complex):
+            raise ArgumentError(f"a TensorSpec of {self.dtype} cannot require a gradient.")
+        try:
+            torch.device(self.device or "meta")
+        except (RuntimeError, TypeError):
+            message = f"a TensorSpec's `device` must be a device, but is {self.device!r}."
+            raise ArgumentError(message) from None
         self._check("shape")
         if self.strides is not None:
             self._check("strides")

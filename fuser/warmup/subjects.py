@@ -79,7 +79,12 @@ def warm(
     subject: Any, args: Sequence[Any], kwargs: dict[str, Any], max_plans: int
 ) -> tuple[int, int]:
     """Gives the numbers of plans and of kernels."""
+    if not isinstance(max_plans, int) or max_plans < 1:
+        raise ArgumentError(f"`max_plans` must be a positive int, but is {max_plans!r}.")
     leaves, explore = _explorer(subject, args, kwargs)
+    for leaf in leaves.values():
+        if isinstance(leaf, TensorSpec):
+            device_of(leaf)  # fails now, and not once for each point of the ranges
     console = Console(stderr=True)
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     progress = Progress(

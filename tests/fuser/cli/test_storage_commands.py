@@ -172,3 +172,24 @@ def test_doctor_reports_and_leaves_the_cache_alone(cli, machine):
     for text in (torch.__version__, "ran a test fusion", "Threads", str(root), "of 64 MB"):
         assert text in out
     assert not root.exists()
+
+
+@pytest.mark.parametrize(
+    "command", ["", "nope", "cache", "cache info more", "demo --calls x", "show a.json --nope"]
+)
+def test_a_mistake_in_the_command_gets_one_line(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith("See --help.")
+
+
+def test_show_takes_options_anywhere(cli):
+    expected = cli("show", WINDOW, "8x64", 2, -1, "--target", "cpu")
+    assert cli("show", WINDOW, "--target", "cpu", "8x64", 2, -1) == expected
+    assert cli("show", WINDOW, "8x64", "--target", "cpu", 2, -1) == expected
+
+
+def test_a_target_that_is_no_name_is_refused():
+    with pytest.raises(fuser.FuserError, match="`target` must be"):
+        fuser.FusionDefinition.load(WINDOW).compile([torch.randn(4, 20), 2, -1], target=90)

@@ -151,3 +151,18 @@ def test_a_model_with_a_graph_break_is_run_and_then_restored(dynamo):
 def test_another_backend_is_refused(dynamo):
     with pytest.raises(fuser.FuserError, match='no graph of backend="fuser"'):
         fuser.warm_up(torch.compile(window, backend="eager"), TensorSpec([2, 4]), 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda f: fuser.warm_up(f, TensorSpec([2])), r"a call \(x, n\): missing .* 'n'"),
+        (lambda f: fuser.warm_up(f, TensorSpec([2]), 1, max_plans=None), "positive int"),
+        (lambda f: fuser.warm_up(f, TensorSpec([2], device="cuda:99"), 1), "cannot use cuda:99"),
+        (lambda f: TensorSpec([2], device="gpu"), "must be a device"),
+        (lambda f: TensorSpec([2], torch.int64, requires_grad=True), "cannot require a gradient"),
+    ],
+)
+def test_a_mistake_in_the_arguments_is_named(compiled, call, message):
+    with pytest.raises(fuser.FuserError, match=message):
+        call(compiled(lambda x, n: x[:n] + 1))
