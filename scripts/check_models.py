@@ -51,11 +51,17 @@ def error(actual: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> floa
     return (squares / sum(float(b.square().sum()) for b in exact)) ** 0.5
 
 
+def next_token_loss(logits: torch.Tensor, labels: torch.Tensor, **unused: Any) -> torch.Tensor:
+    """The library's own loss rounds to float32, which would put eager's error in the reference."""
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
 def check_training(model: Any) -> bool:
     compiled, wide = (
         torch.compile(model, backend="fuser", dynamic=True),
         copy.deepcopy(model).double(),
     )
+    wide.loss_function = next_token_loss  # only the causal models call it
     passed = True
     for shape in SHAPES:
         tokens = torch.randint(1000, 4000, shape)

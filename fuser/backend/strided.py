@@ -31,7 +31,8 @@ def _order_if_dense(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def _positions(fusion: Fusion, x: Node, geometry: Any) -> Tensor:
     ops = fusion.ops
-    sizes, strides, offset = map_arg((*geometry, None)[:3], fusion.value)
+    given: Any = map_arg((*geometry, None)[:3], fusion.value)
+    sizes, strides, offset = given
     offset = private.literal(example(x).storage_offset()) if offset is None else offset
     if offset is None:
         raise Unsupported("its offset is not given")
