@@ -15,6 +15,7 @@ from fuser.definition.ops import Ops
 from fuser.definition.values import Integer, Scalar, Tensor, Value
 from fuser.reference.script import repro_script
 from fuser.reference.validate import validate
+from fuser.diagnostics.explanation import Explanation, explain
 from fuser.service.plans import PlanCache
 from fuser.service.service import SERVICE
 
@@ -104,14 +105,21 @@ class FusionDefinition:
         return Scalar(self.ops, self.ops._position(value))
 
     def define_vector(
-        self, values: int | Sequence[Integer], dtype: torch.dtype = torch.int64
+        self, values: int | Sequence[Integer] = (), dtype: torch.dtype = torch.int64, size: int = 0
     ) -> list[Scalar]:
         """A shape. Given a length, it is that many int inputs, which a call may pass as a list."""
+        values = size or values
         if isinstance(values, int):
             return [self.define_scalar(dtype=dtype) for _ in range(values)]
         return [self.ops._wrap(self.ops._position(value)) for value in values]
 
-    def add_output(self, value: Value, alias_input: Tensor | None = None) -> None:
+    def add_output(
+        self,
+        value: Value,
+        alias_input: Tensor | None = None,
+        *,
+        stride_order: Sequence[int] | None = None,
+    ) -> None:
         """Returns `value` from each call, or with `alias_input`, writes it there instead."""
         ops = self.ops
         ops._check_open()
@@ -119,6 +127,8 @@ class FusionDefinition:
             raise ops._refuse(
                 f"an output must be a value of this fusion, not {type(value).__name__}"
             )
+        if stride_order is not None and isinstance(value, Tensor):
+            value = ops.stride_order(value, stride_order)
         if alias_input is None:
             ops._builder.output(ops._position(value))
         else:
@@ -155,6 +165,10 @@ class FusionDefinition:
     def concretize(self, inputs: Sequence[Any]) -> Concretization:
         """Decides every branch for `inputs`. Nothing is compiled, and meta tensors will do."""
         return concretize(self._graph, inputs)
+
+    def explain(self, inputs: Sequence[Any]) -> Explanation:
+        """Whether this call would hit, and how it would run. Nothing is compiled or cached."""
+        return explain(self._plans, inputs)
 
     def compile(self, inputs: Sequence[Any], target: str | None = None) -> list[CompiledKernel]:
         """The kernels that `inputs` would launch, each once, in order of first launch.
