@@ -18,7 +18,7 @@ def write_guard(call: Concretization, device: torch.device, integers: Integers) 
     """Binds the inputs, their sizes and their pointers. Gives the dtypes that it names."""
     graph, lines = call.dynamic, integers.lines
     written = {write.input for write in graph.writes}
-    empty = {f.node for f in call.key.fields if f.outcome.startswith("empty on")}
+    read = {n.attrs[0] for n in call.graph.nodes if n.op == "input" and not n.is_empty}
     on_device = "{}.is_cpu" if device.type == "cpu" else "{}.device == device"
     lines.append(_refuse_unless("type(inputs) is tuple or type(inputs) is list"))
     lines.append(f"[{', '.join(input_name(n) for n in range(len(graph.inputs)))}] = inputs")
@@ -48,7 +48,7 @@ def write_guard(call: Concretization, device: torch.device, integers: Integers) 
             fixed = [f"{size} == {n}" for size, n in zip(sizes, spec.shape) if n >= 0]
             lines += [_refuse_unless(" and ".join(fixed))] if fixed else []
         lines.append(f"{input_pointer(number)} = {name}.data_ptr()")
-        if spec.node not in empty and 0 not in spec.shape:
+        if number in read:
             pointers.append(input_pointer(number))
     for number, clause in enumerate(call.key.guard):
         test = integers.test(clause)

@@ -54,8 +54,10 @@ def _split_to_avoid_division(draft: Draft, space: Space) -> Space | None:
 
 def _worth_unrolling(draft: Draft, space: Space) -> int | None:
     """The innermost loop of a `stack` along the last axis. Unrolled, it needs no masks."""
-    body, loop = draft.body, next(reversed(space.loops), None)
-    if loop is None or space.inner or (space.loops[loop].constant or inf) > _MAX_UNROLLED:
+    if not space.loops or space.inner:
+        return None
+    body, loop = draft.body, list(space.loops)[-1]
+    if (space.loops[loop].constant or inf) > _MAX_UNROLLED:
         return None
     live = [body[position] for position in live_positions(body)]
     if any(instr.op == "store" and instr.attr.store.scattered for instr in live):

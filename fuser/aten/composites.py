@@ -6,8 +6,10 @@ Only `fuser.jit` meets them: AOTAutograd has taken them apart before the backend
 import math
 from typing import Any
 
+import torch
+
 from fuser.aten.precision import rounded_once, widened
-from fuser.aten.table import Decide, lowers
+from fuser.aten.table import Decide, Unsupported, lowers
 from fuser.definition.ops import Ops
 from fuser.definition.values import Number, Tensor
 
@@ -65,6 +67,15 @@ def _narrow(ops: Ops, x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     fits = (size >= first + length) & (first >= 0) & (length >= 0)
     ops._add("require", [fits], "narrow: the range must lie inside the axis")
     return ops._tensor("slice", [x, first, first + length, 1], (ops._axis(dim, x.ndim),))
+
+
+@lowers("one_hot")
+def _one_hot(ops: Ops, x: Tensor, classes: Any) -> Any:
+    if isinstance(classes, int) and classes < 0:
+        raise Unsupported("the number of classes depends on the data")
+    labels = ops.iota(classes)
+    checked = ops._tensor("index", [labels, x], (0,), False)  # raises for a label out of range
+    return ops.cast(ops.unsqueeze(checked, -1) == labels, torch.int64)
 
 
 @lowers("chunk", decides=True)

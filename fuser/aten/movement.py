@@ -156,6 +156,7 @@ def _unfold(ops: Ops, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     if not x.ndim:
         return copied(ops, ops.unsqueeze(x, 0)[:size])
     axis = ops._axis(dim, x.ndim)
+    ops._add("require", [x.size(axis) >= size], "unfold: the window must fit inside the axis")
     starts = ops.iota((x.size(axis) - size) // step + 1, 0, step)
     windows = ops.index(x, [*[None] * axis, ops.unsqueeze(starts, 1) + ops.iota(size)])
     order = [other for other in range(x.ndim + 1) if other != axis + 1]

@@ -13,9 +13,9 @@ from concretize.graph.ir import Graph, kind_of
 from concretize.walk.walk import concretize
 from fuser.definition.ops import Ops
 from fuser.definition.values import Integer, Scalar, Tensor, Value
+from fuser.diagnostics.explanation import Explanation, explain
 from fuser.reference.script import repro_script
 from fuser.reference.validate import validate
-from fuser.diagnostics.explanation import Explanation, explain
 from fuser.service.plans import PlanCache
 from fuser.service.service import SERVICE
 

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -118,8 +119,6 @@ def run_fusions(calls: int) -> RenderableType:
     for column in ("calls equal to eager", "keys", "kernels compiled", "eager", "fuser", "speed"):
         table.add_column(column, justify="right")
     table.add_row("sliding window", *_sweep(window, _window, _window_inputs, calls))
-    heads = _sweep(
-        _define_heads(), lambda *x: _heads(*x, reshape=torch.reshape), _heads_inputs, calls
-    )  # type: ignore[misc]
+    heads = _sweep(_define_heads(), partial(_heads, reshape=torch.reshape), _heads_inputs, calls)
     table.add_row("nanoGPT heads", *heads)
     return Group(*_before_and_after(window), "", table, "")

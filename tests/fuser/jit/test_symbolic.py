@@ -166,3 +166,21 @@ def test_a_bound_that_is_no_int_is_named_with_its_line():
         jitted(randn(4), 1.5)
     with pytest.raises(fuser.FuserError, match=r"bound is a tensor.*arange"):
         jitted(randn(4), torch.tensor(1))
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda x: x.unfold(0, 5, 1) + 0, torch.randn(9), torch.randn(4)),
+        (lambda x: torch.nn.functional.one_hot(x, 5), torch.tensor([4, 0]), torch.tensor([5, 0])),
+    ],
+    ids=["unfold", "one_hot"],
+)
+def test_what_eager_refuses_is_refused(function, good, bad):
+    jitted = fuser.jit(function)
+    assert torch.equal(jitted(good), function(good))
+    with pytest.raises(RuntimeError):
+        function(bad)
+    with pytest.raises(RuntimeError) as refusal:
+        jitted(bad)
+    assert isinstance(refusal.value, fuser.FuserError)
