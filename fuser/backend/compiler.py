@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fuser.aten.corrections import SHAPE_RULES
 from fuser.backend import private, slices
 from fuser.backend.decompositions import decompositions
 from fuser.backend.mutation import prepare_writes
@@ -57,5 +58,5 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-private.override_shape_rules(slices.RULES, backend=compile_graph)
+private.override_shape_rules(slices.RULES | SHAPE_RULES, backend=compile_graph)
 private.report_frames(backend=compile_graph)

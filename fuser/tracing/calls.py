@@ -12,6 +12,7 @@ import torch
 
 from concretize.graph.ir import Call
 from concretize.graph.ops import OPS
+from fuser.aten.corrections import SHAPE_RULES
 from fuser.aten.matrices import is_library_call
 from fuser.definition.ops import Ops
 from fuser.definition.values import Tensor, Value
@@ -75,7 +76,8 @@ class _Invocation:
             named[name] = pytree.tree_map_only(torch.Tensor, torch.clone, named.get(name))
             written += [x for x in pytree.tree_leaves(named[name]) if x is not None]
         arguments = [named.pop(name) for name in self._schema.names[: len(positional)]]
-        return self._op(*arguments, **named), written
+        op = SHAPE_RULES.get(self._op, self._op) if meta else self._op
+        return op(*arguments, **named), written
 
     def __call__(self, *operands: Any) -> list[Any]:
         return pytree.tree_leaves(self.run(operands))

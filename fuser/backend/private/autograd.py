@@ -1,6 +1,7 @@
 """Drives AOTAutograd, and steps around its run-time wrappers where they have nothing to do."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,21 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
+from torch.fx.node import _side_effectful_functions
 
 from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, can_cache, trace_cache
+
+
+@contextmanager
+def _keeping_error_checks() -> Iterator[None]:
+    """torch 2.11 drops linalg's check as dead code, since it returns nothing."""
+    check, kept = torch.ops.aten._linalg_check_errors.default, _side_effectful_functions
+    added = {check} - kept
+    kept |= added
+    try:
+        yield
+    finally:
+        kept -= added
 
 
 def _input_number(node: Node) -> int | None:
@@ -99,7 +113,7 @@ def through_autograd(
     # once on fake tensors, and the wrappers answer that call.
     counters["aot_autograd"]["total"] += 1
     is_piece = getattr(TracingContext.try_get(), "fakify_first_call", False)
-    with trace_cache(cache_tag) as linked:
+    with trace_cache(cache_tag) as linked, _keeping_error_checks():
         wrapped = aot_module_simplified(
             module,
             example_inputs,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
+from hashlib import sha256
 from types import FunctionType, SimpleNamespace
 from typing import Any, Protocol
 from unittest.mock import patch
@@ -25,6 +26,7 @@ from torch.fx import GraphModule
 log = logging.getLogger("fuser.backend")
 
 _LINKED: ContextVar[list["Compiled"] | None] = ContextVar("linked", default=None)
+_CHECKSUM = sha256().digest_size
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _SETTINGS = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
 """A backward pass that is built lazily would be built after these settings have ended."""
@@ -72,12 +74,16 @@ class Compiled(OutputCode):
                 _Pickler(buffer).dump(self.program)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise BypassAOTAutogradCache(f"a constant cannot be saved: {error}") from error
-        self.program, self.run = buffer.getvalue(), None
+        saved = buffer.getvalue()
+        self.program, self.run = sha256(saved).digest() + saved, None
 
     def post_compile(self, *unused: Any, **also_unused: Any) -> None:
         if isinstance(self.program, bytes):
+            checksum, saved = self.program[:_CHECKSUM], self.program[_CHECKSUM:]
+            if sha256(saved).digest() != checksum:
+                raise BypassAOTAutogradCache("the saved program is damaged")
             with torch.utils._python_dispatch._disable_current_modes():
-                self.program = pickle.loads(self.program)
+                self.program = pickle.loads(saved)
         assert not isinstance(self.program, bytes)
         self.run = self.program.link()
         if self.backward:  # it may be called from code that Dynamo is watching

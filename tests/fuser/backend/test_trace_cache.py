@@ -1,5 +1,7 @@
 """Programs wait in AOTAutogradCache. Resetting Dynamo stands for a new process."""
 
+import struct
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -60,3 +62,16 @@ def test_an_entry_cut_short_is_traced_again(tmp_path):
     restart()
     check(ranked, torch.randn(4, 9), 2, 6)
     assert hits() == 0
+
+
+def test_a_changed_constant_in_an_entry_is_traced_again(tmp_path):
+    def scaled(x):
+        return x * 1.2345
+
+    check(scaled, torch.randn(4, 9))
+    (entry,) = (path for path in (tmp_path / "aotautograd").rglob("*") if path.is_file())
+    right, wrong = struct.pack(">d", 1.2345), struct.pack(">d", 5.4321)
+    assert right in entry.read_bytes()
+    entry.write_bytes(entry.read_bytes().replace(right, wrong))
+    restart()
+    check(scaled, torch.randn(4, 9))

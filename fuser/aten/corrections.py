@@ -1,0 +1,20 @@
+"""Shape rules that a supported release of torch gets wrong."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _attention_on_cpu(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch 2.11 says that the logsumexp is float32, even for float64 operands."""
+    from torch._meta_registrations import meta__scaled_dot_product_flash_attention_for_cpu as stock
+
+    attention, logsumexp = stock(query, *args, **kwargs)
+    return attention, logsumexp.to(torch.promote_types(query.dtype, torch.float32))
+
+
+SHAPE_RULES: dict[Any, Callable[..., Any]] = {}
+if torch.__version__ < "2.13":
+    _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    SHAPE_RULES[_ATTENTION] = _attention_on_cpu
