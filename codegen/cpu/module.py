@@ -1,10 +1,11 @@
 """A kernel's LLVM module: the body that each thread runs, and the entry point that starts them.
 
-`i32 entry(ptr arguments)` takes the pointers, the sizes and the scalars in 8-byte slots. It gives
+`i32 entry_point(ptr arguments)` takes the pointers, the sizes and the scalars in 8-byte slots. It gives
 0, the number of a check that failed, or -1 if memory ran out.
 """
 
 from codegen.cpu.access import ZEROS_DEFINITION
+from codegen.cpu.binding import write_binding
 from codegen.cpu.frame import ONE, PARAMETERS, ZERO, Frame, argument, product
 from codegen.cpu.llvm import Function, Value, constant
 from codegen.cpu.reuse import cost_of
@@ -18,7 +19,7 @@ from codegen.kernel.ir import Kernel
 from codegen.kernel.liveness import checks_only
 from codegen.target import Description
 
-ENTRY = "entry_point"
+_ENTRY = "entry_point"
 _WORK_FOR_THREADS = 300_000
 """In additions. Below this, waking the other threads costs more than they save."""
 _SPLIT_LENGTH = 16_384
@@ -143,8 +144,11 @@ def write_module(
     header = [
         "; " + line.encode("ascii", "replace").decode().translate(_CONTROL) for line in about.header
     ]
-    entry = f.text(f"i32 @{ENTRY}(ptr %arguments)")
-    return "\n".join([*header, *module.functions, entry, *module.declarations.values(), ""])
+    entry = f.text(f"internal i32 @{_ENTRY}(ptr %arguments)")
+    binding = write_binding(module.function(), kernel, _ENTRY)
+    return "\n".join(
+        [*header, *module.functions, entry, binding, *module.declarations.values(), ""]
+    )
 
 
 _CONTROL = dict.fromkeys(range(32), " ")

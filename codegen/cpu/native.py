@@ -12,6 +12,8 @@ import llvmlite
 import llvmlite.binding as llvm
 import torch
 
+from codegen.cpu.binding import BINDING, bind
+
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _TORCH_THREADS = "_ZN2at15get_num_threadsEv"  # at::get_num_threads()
 _LIBRARY_NUMBERS = itertools.count()
@@ -107,12 +109,10 @@ def _jit() -> Any:
     return llvm.create_lljit_compiler()
 
 
-def load(binary: bytes, symbol: str) -> Any:
-    """A function from packed arguments to a status. It releases the GIL, and owns its code."""
+def load(binary: bytes) -> Any:
+    """A function from a launch's arguments to a status. It releases the GIL, and owns its code."""
     builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
     for name, address in thread_functions().items():
         builder.import_symbol(name, address)
-    library = builder.export_symbol(symbol).link(_jit(), f"kernel{next(_LIBRARY_NUMBERS)}")
-    function: Any = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(library[symbol])
-    function.library = library
-    return function
+    library = builder.export_symbol(BINDING).link(_jit(), f"kernel{next(_LIBRARY_NUMBERS)}")
+    return bind(library[BINDING], library)

@@ -1,11 +1,10 @@
 """The CPU as a target."""
 
-import struct
 from functools import cache
 from typing import Any
 
 from codegen.cpu import native
-from codegen.cpu.module import ENTRY, write_module
+from codegen.cpu.module import write_module
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Kernel
 from codegen.target import Arguments, CompiledKernel, Description, Fact, Variant
@@ -48,16 +47,13 @@ class CpuTarget:
         return str(native.translate(compiled.source, self.processor, to_assembly=True))
 
     def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
-        function = native.load(compiled.binary, ENTRY)
-        scalars = "".join("d" if type.is_float else "q" for type in kernel.scalars)
-        function.pack = struct.Struct(f"{len(kernel.pointers) + kernel.sizes}q{scalars}").pack
-        return function
+        return native.load(compiled.binary)
 
     def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
         return [], {}
 
     def launch(self, kernel: Kernel, loaded: str, arguments: Arguments) -> str:
-        return f"{loaded}({loaded}.pack({', '.join(name for part in arguments for name in part)}))"
+        return f"{loaded}({', '.join(name for part in arguments for name in part)})"
 
 
 @cache

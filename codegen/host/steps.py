@@ -14,7 +14,7 @@ from codegen.target import Arguments, Target
 from concretize.concrete.ir import Node, Output
 from concretize.concrete.layout import same_layout
 from concretize.graph.ir import dtype_name
-from concretize.symbolic.poly import ZERO
+from concretize.symbolic.poly import ONE, ZERO
 
 
 class StepWriter:
@@ -65,7 +65,7 @@ class StepWriter:
         self.lines.append(f"{pointer} = {tensor}.data_ptr()")
         count, limit = self.symbols.product(node.shape), HUGE_BUFFER // node.dtype.itemsize
         if self.device.type == "cpu" and (count.constant is None or count.constant >= limit):
-            name = self.integers.name(count)
+            name = " * ".join(self.integers.name(n) for n in node.shape if n != ONE)
             size = f"{name} * {node.dtype.itemsize}"
             self.lines.append(f"if {name} >= {limit}: use_huge_pages({pointer}, {size})")
 

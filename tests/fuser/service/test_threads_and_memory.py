@@ -87,7 +87,7 @@ def native_code(monkeypatch):
 
     def tracked(*arguments):
         function = load(*arguments)
-        alive.add(function.library)
+        alive.add(function.__self__[0])  # the library that it keeps
         return function
 
     monkeypatch.setattr(native, "load", tracked)

@@ -32,7 +32,6 @@ def test_the_general_kernel_serves_until_the_variant_is_ready(softmax, device, m
         built = build(request)
         loaded = built.loaded
         built.loaded = lambda *arguments: launches.append(1) or loaded(*arguments)
-        built.loaded.pack = getattr(loaded, "pack", None)
         return built
 
     monkeypatch.setattr(kernels, "build", build_when_allowed)
