@@ -1,7 +1,7 @@
 """A kernel's LLVM module: the body that each thread runs, and the entry point that starts them.
 
-`i32 entry_point(ptr arguments)` takes the pointers, the sizes and the scalars in 8-byte slots. It gives
-0, the number of a check that failed, or -1 if memory ran out.
+`i32 entry_point(ptr arguments)` takes the pointers, the sizes and the scalars in 8-byte slots.
+It gives 0, the number of a check that failed, or -1 if memory ran out.
 """
 
 from codegen.cpu.access import ZEROS_DEFINITION
