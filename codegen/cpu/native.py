@@ -106,7 +106,9 @@ def translate(source: str, processor: Processor, to_assembly: bool = False) -> A
 @cache
 def _jit() -> Any:
     _initialize()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps an object's sections together. The default linker maps each on its own, and
+    # aborts the process if code and constants land more than 2 GB apart.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def load(binary: bytes) -> Any:
