@@ -46,7 +46,7 @@ def node_values(
         else:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 family = OPS[node.op].family
-                value = apply(family, _in_float64(node) if wide else node, operands, device)
+                value = apply(family, _in_float64(node) if wide else node, operands, device, wide)
         value = _retyped(value, torch.float64) if wide else value
         values[position] = value = hook(node, operands, value) if hook else value
         for arg in {position, *node.args}:

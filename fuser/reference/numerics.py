@@ -26,9 +26,7 @@ def nudge(coins: torch.Generator, node: Node, operands: Sequence[Any], value: An
         return value
     if node.op in ("sum", "mean"):
         axes, keepdim = node.attrs
-        # In float64 eager is its own reference and shows no error, so assume the worst.
-        order = 1 if node.dtype is torch.float64 else 2
-        scale = torch.linalg.vector_norm(operands[0], order, axes or None, keepdim)
+        scale = torch.linalg.vector_norm(operands[0], 2, axes or None, keepdim)
         scale = scale * (value.numel() / max(operands[0].numel(), 1) if node.op == "mean" else 1)
     elif node.op == "cumsum" and node.attrs[0]:
         scale = operands[0].square().cumsum(node.attrs[0][0]).sqrt()
@@ -65,5 +63,5 @@ def inaccuracy(actual: Tensor, eager: Tensor, exact: Tensor, *nudged: Tensor) ->
     return (
         f"differs in {int(wrong.sum())} of {wrong.numel()} elements. The first, at {list(at)}, "
         f"is {actual[at].item()}, but eager gives {eager[at].item()}, "
-        f"and {exact[at].item()} when it computes in float64.{allowance}"
+        f"and a float64 reference gives {exact[at].item()}.{allowance}"
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from concretize.graph.ir import Node
 from concretize.graph.pointwise import POINTWISE
 from concretize.graph.scalars import SCALAR_OPS
+from fuser.reference.summation import along_rows
 
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "trunc_div": partial(torch.div, rounding_mode="trunc"),
@@ -78,23 +79,30 @@ def _in_order(x: Tensor, order: Sequence[int], copies: bool) -> Tensor:
     return dense.permute([order.index(axis) for axis in range(x.ndim)])
 
 
-def _reduction(node: Node, x: Tensor, *correction: float) -> Tensor:
+def _on_rows(op: str, rows: Tensor, accurate: bool, *correction: float) -> Tensor:
+    if accurate and rows.dtype is torch.float64:
+        return along_rows(op, rows, *correction)
+    options = {"correction": correction[0]} if correction else {}
+    result: Tensor = getattr(torch, op)(rows, -1, **options)
+    return result
+
+
+def _reduction(node: Node, accurate: bool, x: Tensor, *correction: float) -> Tensor:
     axes, keepdim = node.attrs
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     rows = x.permute([*kept, *axes]).flatten(len(kept)) if axes else x.unsqueeze(-1)
-    options = {"correction": correction[0]} if correction else {}
-    result: Tensor = getattr(torch, node.op)(rows, -1, **options).contiguous()
+    result = _on_rows(node.op, rows, accurate, *correction).contiguous()
     if keepdim:
         return result.view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
     return result
 
 
-def _along(node: Node, x: Tensor) -> Tensor:
+def _along(node: Node, accurate: bool, x: Tensor) -> Tensor:
     (axes,) = node.attrs
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
     moved = x.permute(order)
     rows = moved.flatten(x.ndim - len(axes)) if axes else x.unsqueeze(-1)
-    result: Tensor = getattr(torch, node.op)(rows, -1).reshape(moved.shape)
+    result = _on_rows(node.op, rows, accurate).reshape(moved.shape)
     return result.permute([order.index(axis) for axis in range(x.ndim)]).contiguous()
 
 
@@ -111,8 +119,10 @@ def _iota(length: int, start: float, step: float, dtype: torch.dtype) -> Tensor:
     return (int(start) + int(step) * torch.arange(length)).to(dtype)
 
 
-def apply(family: str, node: Node, operands: Sequence[Any], device: torch.device) -> Any:
-    """The value of any node but an input."""
+def apply(
+    family: str, node: Node, operands: Sequence[Any], device: torch.device, accurate: bool
+) -> Any:
+    """The value of any node but an input. With `accurate`, float64 sums are better than eager's."""
     attrs, aten = node.attrs, torch.ops.aten
     match family, operands:
         case "constant", ():
@@ -159,9 +169,9 @@ def apply(family: str, node: Node, operands: Sequence[Any], device: torch.device
         case "cat", _:
             return torch.cat(list(operands), attrs[0])
         case "reduction", _:
-            return _reduction(node, *operands)
+            return _reduction(node, accurate, *operands)
         case "along", (x,):
-            return _along(node, x)
+            return _along(node, accurate, x)
         case "matmul", (a, b):
             return torch.matmul(a, b)
         case "matmul", (a, b, bias):

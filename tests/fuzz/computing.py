@@ -165,7 +165,7 @@ def reduction(b, x=None, keepdim=None):
     dtype = x.dtype if name in ("var", "std") else _eager_dtype(eager, operands)
     if dtype is None:
         return None
-    rule, level = slack.summed(1), Level.ROUGH
+    rule, level = slack.summed(1, axes), Level.ROUGH
     if name in ("amax", "amin"):
         rule, level = slack.extreme(axes, keepdim), Level.UNSIGNED_ZERO
     elif name == "prod":
@@ -193,7 +193,9 @@ def along(b):
     x = b.pick() if name == "cumsum" else _floating(b, b.pick())
     axis = b.axis(x) if x.rank else 0
     call = f"{name}({{0}}, {axis})"
-    rule = slack.summed(1) if name == "cumsum" else slack.softmax(axis, name == "log_softmax")
+    rule = slack.softmax(axis, name == "log_softmax")
+    if name == "cumsum":
+        rule = slack.summed(1, [axis])
     dtype = _eager_dtype("torch." + call, [x])
     return b.step("torch." + call, "ops." + call, [x], dtype, x.axes, rule, Level.ROUGH)
 

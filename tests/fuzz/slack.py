@@ -9,6 +9,8 @@ import math
 
 import torch
 
+from fuser.reference.summation import accurately, along_rows
+
 ULPS = 4
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -92,15 +94,17 @@ def pointwise(singular=False, cancels=False, conditions=0):
     return rule
 
 
-def summed(count):
-    """For an op that is linear in each of its first `count` operands, with positive weights."""
+def summed(count, axes=None):
+    """For an op that is linear in each of its first `count` operands, with positive weights.
+    `axes` are those of a plain sum."""
 
     def rule(function, operands, slacks, result):
         data, rest = [torch.as_tensor(x).double() for x in operands[:count]], operands[count:]
         sizes = [_finite(x) for x in data]
         terms = function(*sizes, *rest)
         widest = function(*(x + _or_zeros(s, x) for x, s in zip(sizes, slacks)), *rest)
-        exact, info = function(*data, *rest), torch.finfo(result.dtype)
+        info = torch.finfo(result.dtype)
+        exact = function(*data, *rest) if axes is None else accurately(function, *data, axes)
         slack = (widest - terms) + 4 * ULPS * _eps(result.dtype) * widest
         largest = torch.finfo(torch.promote_types(result.dtype, torch.float32)).max
         unknown = (terms > info.max / 2) | (sum(x.sum() for x in sizes) > largest / 2)
@@ -158,7 +162,10 @@ def softmax(axis, logarithm):
         x = operands[0].double()
         if not x.numel():
             return x
-        exact, shift = function(x), 2 * _or_zeros(slacks[0], x).amax(axis, True)
+        rows = torch.atleast_1d(x).movedim(axis, -1)
+        exact = along_rows("log_softmax" if logarithm else "softmax", rows)
+        exact = exact.movedim(-1, axis).reshape(x.shape)
+        shift = 2 * _or_zeros(slacks[0], x).amax(axis, True)
         shift = shift + _eps(result.dtype) * (4 * ULPS + _finite(x - x.amax(axis, True)))
         slack = shift if logarithm else shift.expm1() * (_finite(exact) + 1e-300)
         return _rounded(slack + _eager_error(result, exact), result, exact)
