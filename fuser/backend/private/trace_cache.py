@@ -126,7 +126,8 @@ def _key_details(tag: str, module: GraphModule, inputs: Any, config: Any, *unuse
         tags=(tag, torch.compiler.config.cache_key_tag),
         versions=(str(torch.__version__), torch.version.git_version, sys.version),
         module=module,
-        inputs=list(inputs),
+        # Guards say which values a trace serves. torch 2.14 would hash an int's value too.
+        inputs=[("int", str(x)) if isinstance(x, torch.SymInt) else x for x in inputs],
         config=config,
         settings=_settings(autograd_config).save_config(),
         modes=(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
