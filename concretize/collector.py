@@ -9,10 +9,11 @@ from contextlib import contextmanager
 def collector_paused() -> Iterator[None]:
     """A pass allocates many tuples that stay alive, and each full collection would visit them all
     and every object of torch's too. Reference counts still free everything but cycles."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # by the user, or by another thread that will enable it again
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
