@@ -54,6 +54,31 @@ if __name__ == "__main__":
     assert [int(number) for number in loader] == [0, 1, 2, 3]
 """
 
+AFTER_MAIN = """
+import os, threading, torch, fuser
+
+@fuser.jit
+def two_kernels(x):
+    return x.softmax(-1), x[1:].sum(0)
+
+def serve():
+    threading.main_thread().join()
+    for shape in (5, 70), (1024, 4):
+        x = torch.randn(shape)
+        torch.testing.assert_close(two_kernels(x)[0], x.softmax(-1))
+    print("served")
+
+os.environ["FUSER_BACKGROUND_COMPILE"] = "1"
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_thread_compiles_after_the_main_thread_has_ended():
+    done = subprocess.run(
+        [sys.executable, "-c", AFTER_MAIN], cwd=ROOT, check=True, capture_output=True, text=True
+    )
+    assert done.stdout == "served\n", done.stderr
+
 
 def test_importing_loads_no_compiler_and_changes_nothing_in_torch():
     subprocess.run([sys.executable, "-c", IMPORT], cwd=ROOT, check=True)

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from codegen.kernel.ir import Kernel
 from codegen.lower.lower import Launch
 from codegen.target import CompiledKernel, Description, Target, Variant
 from concretize.errors import CompileError, Source, located
+from fuser.service.background import start
 from fuser.settings import settings
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def build_all(requests: Sequence[Request], advance: Callable[[], object]) -> lis
         return done
     _on_disk(requests[0])  # so that the threads do not each open the cache
     with ThreadPoolExecutor(workers, "fuser-compile") as pool:
-        futures = [pool.submit(build, request) for request in requests]
+        futures = [start(pool, partial(build, request)) for request in requests]
         try:
             for future in as_completed(futures):
                 future.result()
