@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from codegen.host.host import HostFunction
@@ -26,7 +25,6 @@ _RECORD = "plan_record"
 _MAX_CALLS = 32
 
 _refusal: ContextVar[Callable[[], Exception] | None] = ContextVar("fuser refusal", default=None)
-_from_disk: set[tuple[Any, ...]] = set()
 
 
 def attach(run: HostFunction, record: Record) -> None:
@@ -35,11 +33,12 @@ def attach(run: HostFunction, record: Record) -> None:
     run.__globals__[_RECORD] = record
 
 
-def _running_plan() -> tuple[Record, Sequence[Any]] | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _RECORD not in frame.f_globals:
+def _running_plan() -> tuple[Record, Sequence[Any]]:
+    frame = sys._getframe(1)
+    while _RECORD not in frame.f_globals:
+        assert frame.f_back is not None, "only a plan looks up variants"
         frame = frame.f_back
-    return None if frame is None else (frame.f_globals[_RECORD], frame.f_locals["inputs"])
+    return frame.f_globals[_RECORD], frame.f_locals["inputs"]
 
 
 def _explain(record: Record, inputs: Sequence[Any], request: "Request") -> Cause:
@@ -54,13 +53,7 @@ def _explain(record: Record, inputs: Sequence[Any], request: "Request") -> Cause
 @contextmanager
 def new_variant(request: "Request") -> Iterator[None]:
     """Surrounds the search for a variant that a running plan lacks."""
-    running = _running_plan()
-    if running is None:
-        with Miss(Level.VARIANT, request.about.name) as miss:
-            miss.note(lambda: Cause(note="built ahead of any call"))
-            yield
-        return
-    record, inputs = running
+    record, inputs = _running_plan()
     explain = partial(_explain, record, inputs, request)
     with Miss(Level.VARIANT, record.function) as miss:
         miss.note(explain)
@@ -74,31 +67,33 @@ def new_variant(request: "Request") -> Iterator[None]:
 
 
 @contextmanager
-def building(missing: Sequence["Request"], wanted: int) -> Iterator[None]:
-    """Surrounds the compiling, or loading from disk, of the kernels that are not in memory.
+def warming(is_miss: bool) -> Iterator[None]:
+    """Surrounds warm-up's building of all its kernels, which comes before any of its plans."""
+    with Miss(Level.VARIANT, "warm_up") as miss:
+        if is_miss:
+            miss.confirm(lambda: Cause(note="built ahead of any call"))
+        yield
+
+
+@contextmanager
+def building(missing: Sequence["Request"], wanted: int) -> Iterator[list["Request"]]:
+    """Surrounds the compiling, or loading from disk, of the kernels that are not in memory. Add
+    those that came from disk to the list that it gives.
 
     Inside `new_variant` under `no_recompiles` it raises, so enter it before changing anything.
     """
     refusal = _refusal.get()
     if missing and refusal and misses.is_forbidden():
         raise refusal()
-    try:
-        with misses.stage("compile"):
-            yield
-        loaded = [request for request in missing if request[:3] in _from_disk]
-    finally:
-        _from_disk.difference_update(request[:3] for request in missing)
+    loaded: list[Request] = []
+    with misses.stage("compile"):
+        yield loaded
     if miss := misses.current():
         miss.compiled += len(missing) - len(loaded)
         miss.loaded += len(loaded)
         miss.reused += wanted - len(missing)
     for request in loaded:
         misses.aside(Level.DISK_HIT, f"{request.about.name} was loaded from the disk cache")
-
-
-def disk_hit(request: "Request") -> None:
-    """One of the kernels being built came from disk. Any thread may say so."""
-    _from_disk.add(request[:3])
 
 
 def built(kernel: CompiledKernel) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from codegen.target import Variant
@@ -44,11 +44,11 @@ class KernelCache:
             wanted.setdefault(request[:3], request)
         with self._lock:
             missing = [request for request in wanted.values() if not self._find(request)]
-            with kernel_hooks.building(missing, len(wanted)):
+            with kernel_hooks.building(missing, len(wanted)) as from_disk:
                 for request, built in zip(missing, build_all(missing, advance)):
                     self._add(request, built)
                     if built.from_disk:
-                        kernel_hooks.disk_hit(request)
+                        from_disk.append(request)
             found = [self._pinned.get(identity) or self._built[identity] for identity in wanted]
             for identity in wanted:
                 if identity in self._built:
@@ -57,13 +57,10 @@ class KernelCache:
                 kernel_hooks.evicted(self._built.popitem(last=False)[1].compiled.name)
         return found
 
-    def pin(self, requests: Iterable[Request], advance: Callable[[], object]) -> None:
+    def pin(self, wanted: Mapping[Identity, Request], advance: Callable[[], object]) -> None:
         """Builds and loads these kernels, and keeps them until `clear`."""
-        wanted = list(requests)
-        with self._lock:
-            for identity, built in zip(
-                dict.fromkeys(r[:3] for r in wanted), self.get(wanted, advance)
-            ):
+        with self._lock, kernel_hooks.warming(not all(map(self.holds, wanted.values()))):
+            for identity, built in zip(wanted, self.get(wanted.values(), advance)):
                 _ = built.loaded
                 self._pinned[identity] = built
                 self._built.pop(identity, None)

@@ -1,19 +1,28 @@
 """The arguments of `warm_up`, with ranges and specs anywhere in their lists, tuples and dicts."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from concretize.errors import InputError
+from concretize.errors import ArgumentError, InputError
 from fuser.warmup.inputs import Geometry, Input, device_of, exists, input_at, ranges_in
 from fuser.warmup.quantities import Formula, all_of
 from fuser.warmup.ranges import TensorSpec, Varying
-from fuser.warmup.space import Point, Space
+from fuser.warmup.space import Point, Search, Space
 
-_PLACEHOLDERS = (TensorSpec, Varying)
+
+def _is_placeholder(leaf: Any) -> bool:
+    return isinstance(leaf, TensorSpec | Varying)
+
+
+def _fields(leaf: Any) -> Iterable[Any]:
+    if isinstance(leaf, slice):
+        return leaf.start, leaf.stop, leaf.step
+    return [*getattr(leaf, "__dict__", {}).values()]
 
 
 def named_leaves(named: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,6 +43,21 @@ def by_parameter(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         raise InputError(f"warm_up takes the arguments of a call ({names}): {error}.") from None
 
 
+@contextmanager
+def noting_hidden_ranges(leaves: Mapping[str, Any]) -> Iterator[None]:
+    """An object may hold a range for reasons of its own, so that is only said after a failure."""
+    try:
+        yield
+    except Exception as error:
+        for name, leaf in leaves.items():
+            if not _is_placeholder(leaf) and any(map(_is_placeholder, _fields(leaf))):
+                error.add_note(
+                    f"`{name}`, of type {type(leaf).__name__}, holds a Range or a TensorSpec. "
+                    "warm_up fills them in only inside lists, tuples and dicts."
+                )
+        raise
+
+
 def space_of(leaves: Mapping[str, Any]) -> Space:
     names: dict[Any, str] = {}
     for name, leaf in leaves.items():
@@ -44,20 +68,23 @@ def space_of(leaves: Mapping[str, Any]) -> Space:
 
 def inputs_at(leaves: Mapping[str, Any], space: Space, point: Point) -> dict[str, Input]:
     """Of those leaves that stand for something."""
-    return {n: input_at(x, space, point) for n, x in leaves.items() if isinstance(x, _PLACEHOLDERS)}
+    return {n: input_at(x, space, point) for n, x in leaves.items() if _is_placeholder(x)}
 
 
 def possible(leaves: Mapping[str, Any], space: Space) -> Formula:
     """The points at which no size is negative."""
     point = {varying: varying.low for varying in space.names}
-    return all_of(map(exists, inputs_at(leaves, space, point).values())).truth
+    within = all_of(map(exists, inputs_at(leaves, space, point).values())).truth
+    if next(iter(Search(space, within)), None) is None:
+        raise ArgumentError("a TensorSpec has a negative size or stride all through these ranges.")
+    return within
 
 
 def realize(arguments: Any, space: Space, point: Point) -> Any:
     """With a number for each range, and a tensor that nothing has written for each spec."""
 
     def real(leaf: Any) -> Any:
-        if not isinstance(leaf, _PLACEHOLDERS):
+        if not _is_placeholder(leaf):
             return leaf
         given = input_at(leaf, space, point)
         if not isinstance(given, Geometry):

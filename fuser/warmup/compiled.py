@@ -18,7 +18,7 @@ from concretize.errors import ArgumentError, LimitError
 from concretize.graph.ir import Graph
 from fuser.backend.private import regions
 from fuser.backend.watching import Trace, watching
-from fuser.warmup.arguments import by_parameter, named_leaves, possible, realize
+from fuser.warmup.arguments import by_parameter, named_leaves, realize
 from fuser.warmup.inputs import Geometry, Input, input_at, ranges_in
 from fuser.warmup.quantities import Formula, Quantity, all_of
 from fuser.warmup.ranges import Range, TensorSpec, Varying
@@ -72,7 +72,6 @@ class _Explorer:
         self._subject, self._args, self._kwargs = subject, args, kwargs
         self._survey, self._space = survey, survey.space
         self._leaves = leaves_of(subject, args, kwargs)
-        self._within = possible(self._leaves, self._space)
         self._entered: list[tuple[Trace, list[Input]]] = []
         """By the latest call, each with its graph's inputs."""
         self._effects = ExitStack()
@@ -190,11 +189,11 @@ class _Explorer:
             survey.check_held(serves.held, "Dynamo's guards on it have no formula")
         self._seen.add(id(trace))
         region = space.region(serves, point)
-        self._explore(trace, fixed, known, z3.And(self._within, region))
+        self._explore(trace, fixed, known, z3.And(survey.possible, region))
         return region
 
     def run(self) -> None:
-        search = Search(self._space, self._within)
+        search = Search(self._space, self._survey.possible)
         search.preferences = typical = self._space.typical()
         with regions.tracing_ahead(MAX_TRACES), self._effects:
             for point in search:

@@ -118,6 +118,8 @@ def on_meta(inputs: Sequence[Input]) -> list[Any]:
 def device_of(leaf: TensorSpec | torch.Tensor) -> torch.device:
     """A meta tensor stands for one on the default device."""
     device = torch.device(leaf.device or "meta")
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise ArgumentError(f"warm_up builds kernels for cpu and cuda, not for {device}.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ArgumentError(
             f"warm_up loads kernels on their device, but torch cannot use {device} here. "

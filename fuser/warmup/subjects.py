@@ -1,5 +1,6 @@
 """Warms up each kind of subject: names its ranges, finds what they reach, then compiles it."""
 
+import importlib
 import logging
 import sys
 import threading
@@ -16,7 +17,7 @@ from concretize.walk.inputs import plain_inputs
 from fuser.definition.fusion import FusionDefinition
 from fuser.tracing.function import Traces
 from fuser.warmup import traced
-from fuser.warmup.arguments import possible, space_of
+from fuser.warmup.arguments import noting_hidden_ranges, possible, space_of
 from fuser.warmup.inputs import device_of, input_at
 from fuser.warmup.ranges import TensorSpec
 from fuser.warmup.survey import Survey
@@ -50,8 +51,9 @@ def _definition(
         space = survey.space
         plans = fd._plans if device is None else fd._plans_on(torch.device(device))
         place = torch.device(device or next(iter(devices), "cpu"))
-        within = possible(named, space)
-        survey.explore(plans, place, within, lambda p: [input_at(x, space, p) for x in leaves])
+        survey.explore(
+            plans, place, survey.possible, lambda p: [input_at(x, space, p) for x in leaves]
+        )
 
     return named, explore
 
@@ -85,6 +87,8 @@ def warm(
     for leaf in leaves.values():
         if isinstance(leaf, TensorSpec):
             device_of(leaf)  # fails now, and not once for each point of the ranges
+    # A miss may need SymPy, and its import takes as long as dozens of plans.
+    importlib.import_module("sympy")
     console = Console(stderr=True)
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     progress = Progress(
@@ -94,8 +98,9 @@ def warm(
         disable=not console.is_terminal,
         redirect_stdout=False,
     )
-    with _SOLVER_LOCK, progress:
-        survey = Survey(space_of(leaves), max_plans, progress)
+    with _SOLVER_LOCK, progress, noting_hidden_ranges(leaves):
+        space = space_of(leaves)
+        survey = Survey(space, possible(leaves, space), max_plans, progress)
         explore(survey)
         if survey.failure is not None and not survey.succeeded:
             raise survey.failure

@@ -70,8 +70,10 @@ def _identity(fact: Quantity) -> Any:
 
 
 class Survey:
-    def __init__(self, space: Space, max_plans: int, progress: Progress) -> None:
+    def __init__(self, space: Space, possible: Formula, max_plans: int, progress: Progress) -> None:
         self.space, self._max_plans, self._progress = space, max_plans, progress
+        self.possible = possible
+        """The points at which no size is negative."""
         self._task = progress.add_task("Finding plans", total=None)
         self._plans: dict[tuple[PlanCache, torch.device, Key], _Plan] = {}
         self.failure: Exception | None = None
@@ -259,7 +261,7 @@ class Survey:
                 requests.setdefault(request[:3], request)
             progress.advance(task)
         progress.reset(task, total=len(requests), description="Compiling kernels")
-        SERVICE.kernels.pin(requests.values(), lambda: progress.advance(task))
+        SERVICE.kernels.pin(requests, lambda: progress.advance(task))
         progress.reset(task, total=count, description="Linking plans")
         for (plans, device, _), plan in self._plans.items():
             plans.warm(plan.example, device)

@@ -11,12 +11,13 @@ import z3
 from concretize.errors import TraceError, located
 from fuser.tracing.function import Traces
 from fuser.tracing.gradients import Program
-from fuser.tracing.state import State
+from fuser.tracing.state import Link, State
 from fuser.tracing.terms import Term, needed_for
 from fuser.tracing.trace import Trace
-from fuser.warmup.arguments import by_parameter, inputs_at, named_leaves, possible, realize
-from fuser.warmup.inputs import Geometry, Input, dense_strides
+from fuser.warmup.arguments import by_parameter, inputs_at, named_leaves, realize
+from fuser.warmup.inputs import Geometry, Input, dense_strides, ranges_in
 from fuser.warmup.quantities import Quantity, all_of, apply, opaque
+from fuser.warmup.ranges import TensorSpec, Varying
 from fuser.warmup.regions import Reader
 from fuser.warmup.space import Point, Search, Space
 from fuser.warmup.survey import Reach, Survey
@@ -84,13 +85,44 @@ class _Terms:
         return now if term.value is True else apply("eq", now, Quantity(term.value))
 
 
+def _leaf_names(links: Sequence[Link]) -> dict[Link, str]:
+    """The arguments, as `named_leaves` names them: it has `p.x` where jit has `p[0]`."""
+    names: dict[Link, str] = {}
+    for link in filter(lambda link: link.is_argument, links):  # parents come first
+        if link.parent is None:
+            names[link] = link.name
+        elif link.slot and hasattr(link.parent.value, "_fields"):
+            names[link] = f"{names[link.parent]}.{link.parent.value._fields[link.slot[1]]}"
+        else:
+            names[link] = names[link.parent] + link.name.removeprefix(link.parent.name)
+    return names
+
+
 class _Call:
     """What a trace reads, with the arguments that vary left open."""
 
-    def __init__(self, state: State, leaves: Mapping[str, Any], space: Space) -> None:
+    def __init__(
+        self, state: State, leaves: Mapping[str, Any], real: Mapping[str, Any], space: Space
+    ) -> None:
+        """`real` has what stood for each of `leaves` in the call."""
         self._leaves, self._space = leaves, space
         links = [link for link in state.links if link.kind in ("tensor", "number")]
-        self._variables = {link.name: link.variable for link in links if link.is_argument}
+        numbers = _leaf_names(state.links)
+        tensors = {id(x): name for name, x in real.items() if isinstance(leaves[name], TensorSpec)}
+        self._names = {
+            link.variable: tensors.get(id(link.value), "")
+            if link.kind == "tensor"
+            else numbers[link]
+            for link in links
+        }
+        """Of the leaf behind each variable."""
+        self.held = frozenset(
+            varying
+            for name, leaf in leaves.items()
+            if isinstance(leaf, Varying) and name not in self._names.values()
+            for varying, _ in ranges_in(name, leaf)
+        )
+        """The ranges behind ints that jit fixes, as it does those in an OrderedDict."""
         self._fixed: dict[str, Input] = {
             link.variable: Geometry.of(link.value)
             if link.kind == "tensor"
@@ -100,7 +132,9 @@ class _Call:
 
     def at(self, point: Point) -> dict[str, Input]:
         varying = inputs_at(self._leaves, self._space, point)
-        return self._fixed | {self._variables[name]: given for name, given in varying.items()}
+        return self._fixed | {
+            v: varying[name] for v, name in self._names.items() if name in varying
+        }
 
     def inputs(self, trace: Trace, point: Point) -> list[Input]:
         inputs = self.at(point)
@@ -125,17 +159,15 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
     traces: Traces = subject._traces
     function, space, leaves = traces.subject, survey.space, leaves_of(subject, args, kwargs)
     bound = inspect.signature(getattr(subject, "__func__", subject), follow_wrapped=False)
-    within = possible(leaves, space)
-    search = Search(space, within)
+    search = Search(space, survey.possible)
     search.preferences = space.typical()
     for point in search:
-        given = inspect.BoundArguments(
-            bound, realize(_arguments(subject, args, kwargs), space, point)
-        )
+        real = realize(_arguments(subject, args, kwargs), space, point)
+        given = inspect.BoundArguments(bound, real)
         given.apply_defaults()
         arguments = list(given.arguments.values())
         state = State(function.function, function.parameters, arguments)
-        call = _Call(state, leaves, space)
+        call = _Call(state, leaves, named_leaves(real), space)
         try:
             trace = traces.find(arguments, state)
         except Exception as error:  # noqa: BLE001  whatever the function raises for these inputs
@@ -150,10 +182,11 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
         has_tensors = any(isinstance(origin, str) for origin in outline.origins)
         plans = fd._plans if has_tensors else fd._plans_on(outline.device)
         terms = _Terms(call.at(point))
-        region = survey.region(all_of(map(terms.unchanged, outline.guards)), point, function.name)
+        serves = all_of([*map(terms.unchanged, outline.guards), Quantity(True, held=call.held)])
+        region = survey.region(serves, point, function.name)
         search.exclude(region)
         inputs = partial(call.inputs, trace)
-        reaches = survey.explore(plans, outline.device, z3.And(within, region), inputs)
+        reaches = survey.explore(plans, outline.device, z3.And(survey.possible, region), inputs)
         if outline.gradients:
             for reach, spread in itertools.product(reaches, (False, True)):
                 inputs = partial(_backward_inputs, outline.gradients, reach, spread)

@@ -1,4 +1,6 @@
 import itertools
+from collections import OrderedDict, deque, namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -80,6 +82,35 @@ def test_branches_on_sizes_keywords_and_containers(compiled):
             assert_close(model(pair, scale=2.0), branchy(pair, scale=2.0))
 
 
+Pair = namedtuple("Pair", ["x", "start"])
+
+
+@pytest.mark.parametrize(
+    ("pack", "first", "second"),
+    [
+        (Pair, 0, 1),
+        (lambda x, start: deque([x, start]), 0, 1),
+        (lambda x, start: OrderedDict(x=x, start=start), "x", "start"),
+    ],
+    ids=["namedtuple", "deque", "OrderedDict"],
+)
+def test_every_kind_of_container_may_hold_ranges(compiled, pack, first, second):
+    def tail(packed):
+        return packed[0][first][packed[0][second] :] * 2
+
+    model = compiled(tail)
+    fuser.warm_up(model, [pack(TensorSpec([Range(1, 50)]), Range(0, 3))])
+    calls = itertools.product((1, 2, 3, 50), range(4))
+    assert_warm(model, tail, [([pack(torch.randn(n), start)],) for n, start in calls])
+
+
+def test_a_range_inside_another_object_is_named_if_the_call_fails(compiled):
+    options = SimpleNamespace(start=Range(0, 3))
+    fuser.warm_up(compiled(lambda x, options: x + 1), TensorSpec([4]), options)
+    with pytest.raises(Exception, match="`options`, of type SimpleNamespace, holds a Range"):
+        fuser.warm_up(compiled(lambda x, options: x[options.start :]), TensorSpec([4]), options)
+
+
 def test_the_backward_pass_is_warmed_too(compiled):
     def gated(x):
         return x[:, 1:].sigmoid() * 2
@@ -159,6 +190,8 @@ def test_another_backend_is_refused(dynamo):
         (lambda f: fuser.warm_up(f, TensorSpec([2])), r"a call \(x, n\): missing .* 'n'"),
         (lambda f: fuser.warm_up(f, TensorSpec([2]), 1, max_plans=None), "positive int"),
         (lambda f: fuser.warm_up(f, TensorSpec([2], device="cuda:99"), 1), "cannot use cuda:99"),
+        (lambda f: fuser.warm_up(f, TensorSpec([2], device="mps"), 1), "cpu and cuda, not for mps"),
+        (lambda f: fuser.warm_up(f, TensorSpec([Range(1, 4) - 9]), 1), "negative size"),
         (lambda f: TensorSpec([2], device="gpu"), "must be a device"),
         (lambda f: TensorSpec([2], torch.int64, requires_grad=True), "cannot require a gradient"),
     ],

@@ -236,3 +236,22 @@ def test_a_mistake_is_named(attempt, message):
 def test_importing_fuser_loads_no_solver_and_no_compiler():
     code = "import sys, fuser; print({'z3', 'llvmlite', 'triton'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_no_call_after_warm_up_waits_for_sympy_to_be_imported():
+    warm = "fuser.warm_up(fuser.jit(lambda x: x), fuser.TensorSpec([2]))"
+    code = f"import sys, fuser; {warm}; print('sympy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True\n"
+
+
+def test_a_watch_counts_the_kernels_of_a_warm_up_and_no_recompiles_forbids_them(fresh):
+    fd, ranges = define(window), (TensorSpec([4, Range(2, 9)]), 0, 9)
+    with pytest.raises(fuser.RecompileError), fuser.no_recompiles():
+        fuser.warm_up(fd, *ranges)
+    assert fuser.stats().kernels_compiled == 0
+    with fuser.watch() as report:
+        warmed = fuser.warm_up(fd, *ranges)
+    assert sum(event.kernels_compiled for event in report.events) == warmed.kernels > 0
+    with fuser.watch() as report, fuser.no_recompiles():
+        assert fuser.warm_up(fd, *ranges) == warmed
+    assert not report.events
