@@ -1,10 +1,11 @@
 """A plan's conditions as Python over the user's names, written as a person would write them."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from concretize.graph.ir import Graph
-from concretize.graph.scalars import SCALAR_OPS
+from concretize.graph.scalars import NAMESPACE, SCALAR_OPS
 from concretize.symbolic.conditions import Clause, Condition, Test
 from concretize.symbolic.poly import Poly
 from concretize.symbolic.symbols import Symbols
@@ -13,6 +14,8 @@ from fuser.diagnostics.events import Reuse
 
 _LONGEST_INLINE = 60
 _IS_CALL = re.compile(r"[\w.]+\(.*\)")
+_GLOBAL = re.compile(r"(?<![\w.])[a-z]+(?=[(.])")
+"""A built-in function or a module, in a scalar op's template."""
 
 
 class _Bound(NamedTuple):
@@ -28,6 +31,7 @@ class Writer:
     def __init__(self, graph: Graph, symbols: Symbols) -> None:
         self._graph, self._symbols = graph, symbols
         self._names: dict[int, str] = {}
+        self._taken = {re.split(r"\W", spec.name)[0] for spec in graph.inputs}
         self.where: dict[str, str] = {}
         """The expressions that were too long to repeat, in the order in which to compute them."""
 
@@ -38,18 +42,26 @@ class Writer:
         text = self._format(poly)
         return text if poly.as_symbol is not None or text.isdigit() else f"({text})"
 
+    def _global(self, found: re.Match[str]) -> str:
+        """Python that reaches it even if an argument has its name, as `len` or `max` may."""
+        name = found[0]
+        if name not in self._taken:
+            return name
+        return f"__import__({name!r})" if name in NAMESPACE else f"__import__('builtins').{name}"
+
+    def _applied(self, op: str, args: Sequence[Poly]) -> str:
+        template = _GLOBAL.sub(self._global, SCALAR_OPS[op].template)
+        if _IS_CALL.fullmatch(SCALAR_OPS[op].template):
+            return template.format(*map(self._format, args))
+        return f"({template.format(*map(self._atom, args))})"
+
     def _define(self, symbol: int) -> str:
         op, args, attr = self._symbols.definitions[symbol]
         if op == "overlap":
             return f"overlapping({', '.join(self._graph.inputs[n].name for n in attr[0])})"
         if not args:
             return self._symbols.names[symbol]
-        if op == "alias":
-            text = self._atom(args[0])
-        elif _IS_CALL.fullmatch(template := SCALAR_OPS[op].template):
-            text = template.format(*map(self._format, args))
-        else:
-            text = f"({template.format(*map(self._atom, args))})"
+        text = self._atom(args[0]) if op == "alias" else self._applied(op, args)
         if len(text) <= _LONGEST_INLINE:
             return text
         self.where[f"_e{symbol}"] = text

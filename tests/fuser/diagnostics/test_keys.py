@@ -1,5 +1,6 @@
 """Every kind of key field is explained, by name, line and value."""
 
+import math
 from typing import NamedTuple
 
 import pytest
@@ -285,3 +286,16 @@ def test_the_stated_condition_holds_exactly_when_the_plan_is_reused(body, first,
     near = [(*first[:n], other[n], *first[n + 1 :]) for other in others for n in range(4)]
     for inputs in (first, *near, *others):
         assert holds(event.reuse, **dict(zip("xabc", inputs))) == is_served(fd, inputs)
+
+
+@pytest.mark.parametrize("name", ["len", "range", "min", "math"])
+def test_the_condition_holds_for_an_argument_with_the_name_of_a_built_in(name):
+    def body(fd, x, n):
+        return x[: fd.ops.minimum(n, fd.ops.floor(n / 2))][n:] * 2
+
+    fd, x = define(body, **{"x": 1, name: int}), r(40)
+    (event,) = events_of(fd.execute, [x, 6])
+    assert "__import__" in str(event.reuse)
+    for n in range(1, 45):
+        scope = {"math": math, "x": x, name: n}
+        assert holds(event.reuse, **scope) == is_served(fd, [x, n])
