@@ -28,8 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _versions() -> Rows:
     yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     for package in _PACKAGES:
-        try:
-            yield package, metadata.version(package)
+        try:  # torch's metadata can lack the part that names its build, such as +cu130
+            yield package, torch.__version__ if package == "torch" else metadata.version(package)
         except metadata.PackageNotFoundError:
             yield package, "not installed"
 

@@ -2,9 +2,12 @@
 
 import argparse
 import importlib
+import io
+import os
+import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from concretize.errors import FuserError
 
@@ -19,9 +22,20 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # argparse would take -1e-3 and -inf for options.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
+
     def error(self, message: str) -> NoReturn:
         """One line, as for every other failure."""
         self.exit(2, f"{self.prog}: {message}. See --help.\n")
+
+
+def _cause(error: FuserError | OSError) -> str:
+    if isinstance(error, OSError) and error.strerror and error.filename is not None:
+        return f"{error.filename!r}: {error.strerror}."
+    return str(error).partition("\n")[0]
 
 
 def main(argv: Sequence[str]) -> int:
@@ -39,8 +53,15 @@ def main(argv: Sequence[str]) -> int:
         arguments.command = "show"
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if arguments.command != "explain" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a script's own output is left alone
     try:
-        return int(arguments.run(arguments) or 0)
+        status = int(arguments.run(arguments) or 0)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (FuserError, OSError) as error:
-        print(f"fuser {arguments.command}: {str(error).splitlines()[0]}", file=sys.stderr)
+        print(f"fuser {arguments.command}: {_cause(error)}", file=sys.stderr)
         return 1

@@ -46,6 +46,11 @@ class _Transformer(nn.Module):
         return F.log_softmax(self.head(x), -1)
 
 
+def _kernels() -> int:
+    """Counting those from the disk cache, so that a second run shows what the first did."""
+    return stats().kernels_compiled + stats().disk_hits
+
+
 def run_transformer() -> Table:
     """Raises if a result differs from eager's."""
     table = Table(
@@ -57,12 +62,12 @@ def run_transformer() -> Table:
         compiled = torch.compile(model, backend="fuser", dynamic=True, fullgraph=True)
         for shape in _BATCHES:
             tokens = torch.randint(_WORDS, shape)
-            before, start = stats().kernels_compiled, time.perf_counter()
+            before, start = _kernels(), time.perf_counter()
             result = compiled(tokens)
             seconds, expected = time.perf_counter() - start, model(tokens)
             torch.testing.assert_close(result, expected)
             table.add_row(
-                *map(str, (*shape, stats().kernels_compiled - before)),
+                *map(str, (*shape, _kernels() - before)),
                 f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms",
                 f"{(result - expected).abs().max():.1e}",
             )

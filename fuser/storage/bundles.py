@@ -70,6 +70,8 @@ def _entries(file: BinaryIO) -> Iterator[tuple[entries.Entry, bytes]]:
 
 
 def _import(cache: DiskCache, file: BinaryIO, makers: Container[str]) -> Imported:
+    if not file.seekable():
+        raise FormatError("a bundle is read twice, so it must be a file and not a pipe")
     if os.fstat(file.fileno()).st_size > MAX_BYTES:
         raise FormatError(f"it is larger than {MAX_BYTES >> 30} GB")
     sizes = [len(data) for entry, data in _entries(file) if entry.maker in makers]

@@ -22,6 +22,8 @@ _MANY = Field(max_length=MAX_NODES, fail_fast=True)
 _Position = Annotated[int, Field(ge=0, lt=MAX_NODES)]
 _Size = Annotated[int, Field(ge=-1, lt=2**63)]
 _OPAQUE = ("call", "result")
+_NONE = ("constant", (), (None,))
+"""The node that stands for an operand that was left out."""
 
 
 @with_config(_STRICT)
@@ -181,11 +183,7 @@ def _replay(fusion: _Fusion) -> GraphBuilder:
         return sources[item["source"]] if "source" in item else UNKNOWN_SOURCE
 
     def value(position: int) -> int:
-        if position >= len(builder.nodes) or builder.nodes[position][:3] == (
-            "constant",
-            (),
-            (None,),
-        ):
+        if position >= len(builder.nodes) or builder.nodes[position][:3] == _NONE:
             raise FormatError(f"there is no value at node {position}.")
         return position
 

@@ -1,3 +1,4 @@
+import io
 import os
 import struct
 from pathlib import Path
@@ -193,3 +194,39 @@ def test_show_takes_options_anywhere(cli):
 def test_a_target_that_is_no_name_is_refused():
     with pytest.raises(fuser.FuserError, match="`target` must be"):
         fuser.FusionDefinition.load(WINDOW).compile([torch.randn(4, 20), 2, -1], target=90)
+
+
+@pytest.fixture
+def scaled(tmp_path):
+    with fuser.FusionDefinition(name="échelle") as fd:
+        fd.add_output(fd.define_tensor([-1]) * fd.define_scalar())
+    fd.save(tmp_path / "scaled.json")
+    return tmp_path / "scaled.json"
+
+
+@pytest.mark.parametrize("number", ["-1e-3", "-inf", "-.5"])
+def test_show_takes_any_negative_float(number, scaled, cli):
+    assert "Kernel 1 of 1" in cli("show", scaled, 8, number)
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(scaled, monkeypatch):
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["show", str(scaled)]) == 0
+    assert rb"\xe9chelle" in stdout.buffer.getvalue()
+
+
+def test_a_reader_that_stops_early_gets_no_complaint(monkeypatch, capsys):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as stdout, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", stdout)
+        assert main(["show", str(WINDOW)]) == 1
+    assert not capsys.readouterr().err
+
+
+def test_a_folder_or_a_pipe_in_place_of_a_bundle_is_named(refusal, machine, tmp_path):
+    machine("cache")
+    assert refusal("cache", "import", tmp_path) == f"fuser cache: '{tmp_path}': Is a directory."
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(pipe, "r+b", buffering=0):
+        assert "not a pipe" in refusal("cache", "import", pipe)
