@@ -30,6 +30,7 @@ never gets a negative exponent. Bools only meet `bitwise_*`, `eq`, `ne`, `where`
 reductions `amax` and `amin`.
 """
 
+import ctypes
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -79,6 +80,14 @@ class Type(Enum):
 
 _TYPES = {getattr(torch, type.value): type for type in Type if type is not Type.INDEX}
 _DTYPES = {type: dtype for dtype, type in _TYPES.items()} | {Type.INDEX: torch.int64}
+
+
+def to_float32(number: int | float) -> float:
+    """The nearest float32, which may be infinite."""
+    if isinstance(number, int) and (spare := number.bit_length() - 53) > 0:
+        # Python would round to float64 first. An odd last bit stands for those that it drops.
+        number = (number >> spare | bool(number % (1 << spare))) << spare
+    return ctypes.c_float(number).value
 
 
 class Store(NamedTuple):

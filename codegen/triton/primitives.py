@@ -1,10 +1,9 @@
 """How Triton spells the kernel IR's types, constants and primitives."""
 
 import math
-import struct
 from collections.abc import Sequence
 
-from codegen.kernel.ir import Type
+from codegen.kernel.ir import Type, to_float32
 from concretize.graph.pointwise import MATH_FUNCTIONS
 
 SIGNATURE_TYPES = {
@@ -45,6 +44,12 @@ LIBDEVICE = {
 FUNCTIONS = {
     "add": """(a, b):
     return a + b""",
+    "add_compensated": """(total, lost, term):
+    # Kahan's sum: `lost` is what `total` lacks. A total that is not finite lacks nothing.
+    term = term + lost
+    new = total + term
+    lost = term - (new - total)
+    return new, tl.where(tl.abs(lost) < float("inf"), lost, 0.0)""",
     "multiply": """(a, b):
     return a * b""",
     "maximum": """(a, b):
@@ -120,8 +125,7 @@ def literal(value: int | float, type: Type) -> str:
             return _number(value, type)
         if 1e-37 < abs(value) < 1e38:
             short = float(f"{value:.7g}")
-            same = struct.pack("f", short) == struct.pack("f", value)
-            return _number(short if same else value, type)
+            return _number(short if to_float32(short) == to_float32(value) else value, type)
     if type in (Type.INT32, Type.INT64) and abs(value) < 2**31:
         return _number(value, type)
     return constant(value, type)

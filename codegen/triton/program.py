@@ -233,7 +233,7 @@ class _Layout:
         lanes = {
             reduction: [
                 writer.assign(f"{s.name}_lanes", constant(s.initial, s.type, writer.tile)).code
-                for s in reduction.states
+                for s in (*reduction.states, *reduction.aids)
             ]
             for reduction in self._reductions_of(sweep)
         }

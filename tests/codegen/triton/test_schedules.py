@@ -203,6 +203,38 @@ def test_64_bit_variants(run, monkeypatch, function, shape, name):
     assert "# i64" in run(function, torch.randn(shape), schedule=name).source
 
 
+LONG_SUMS = {
+    "equal terms": (lambda x: x.sum(0), lambda n: torch.full((n,), 0.1, dtype=torch.float64)),
+    "a rising maximum": (
+        lambda x: (x - x.amax(0)).exp().sum(0),
+        lambda n: torch.linspace(0, 3, n, dtype=torch.float64),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(10_000, 128), (200_000, 3)], ids=["looped", "split"])
+@pytest.mark.parametrize("name", LONG_SUMS)
+def test_a_long_sum_does_not_drift(device, few_processors, name, shape, dtype):
+    function, column = LONG_SUMS[name]
+    terms = column(shape[0]).to(dtype)
+    wide = terms.double()
+    exact = math.fsum((wide if name == "equal terms" else (wide - wide.max()).exp()).tolist())
+    x = terms[:, None].repeat(1, shape[1])
+    results = fuser.jit(function)(x.to(device)), function(x)
+    ours, eagers = ((y.double() - exact).abs().max().item() for y in results)
+    assert ours <= 2 * eagers + 2 * torch.finfo(dtype).eps * exact
+
+
+def test_a_long_sum_keeps_infinities_and_nan(run):
+    x = torch.ones(300, 40)
+    x[0, 0] = x[1, 1] = math.inf
+    x[65, 1] = x[299, 2] = -math.inf
+    x[70, 3] = math.nan
+    x[:, 4] = 3e38
+    run(lambda x: x.sum(0), x, schedule="looped_columns")
+
+
 def test_a_split_sum_gives_the_same_bits_each_time(device):
     x = torch.randn(20000, device=device)
     total = fuser.jit(lambda x: x.square().sum())
