@@ -14,8 +14,9 @@ import torch
 from mpmath import mp
 
 from codegen.cpu.math import is_inlined
+from codegen.cpu.native import Processor
 from concretize.graph.pointwise import MATH_FUNCTIONS
-from scripts.math_harness import BINARY, ELEMENTS, HOST, WITHOUT_FMA, Machine, compiled
+from scripts.math_harness import BINARY, ELEMENTS, HOST, WITHOUT_FMA, compiled
 
 Inputs = list[torch.Tensor]
 CHUNK = 1 << 16
@@ -65,7 +66,7 @@ def samples(name: str, dtype: torch.dtype, count: int, seed: int = 0) -> Inputs:
     return [x, y]
 
 
-def float32_error(name: str, inputs: Inputs, machine: Machine = HOST) -> float:
+def float32_error(name: str, inputs: Inputs, machine: Processor = HOST) -> float:
     """Against eager's float64 result. Infinity counts as 2^128, and a wrong NaN as infinite."""
     actual = compiled(name, torch.float32, machine=machine)(*inputs).double()
     exact = eager(name, *(x.double() for x in inputs))
@@ -91,7 +92,7 @@ def _exact(name: str, *args: float) -> Any:
     return getattr(mp, name)(*args)
 
 
-def float64_error(name: str, inputs: Inputs, machine: Machine = HOST) -> float:
+def float64_error(name: str, inputs: Inputs, machine: Processor = HOST) -> float:
     """Against mpmath, or against eager where both give the same zero, infinity or NaN."""
     actual = compiled(name, torch.float64, machine=machine)(*inputs)
     # A strided input takes eager's scalar code, which overflows no sooner than it must.
@@ -108,7 +109,7 @@ def float64_error(name: str, inputs: Inputs, machine: Machine = HOST) -> float:
     return worst
 
 
-def speed(name: str, dtype: torch.dtype, machine: Machine) -> str:
+def speed(name: str, dtype: torch.dtype, machine: Processor) -> str:
     """Nanoseconds per element on data in cache, for this function and for eager."""
     low = 1 if name == "acosh" else 0
     inputs = list(torch.rand(1 + (name in BINARY), CHUNK, dtype=dtype) + low)
@@ -117,7 +118,7 @@ def speed(name: str, dtype: torch.dtype, machine: Machine) -> str:
     return " | ".join(f"{seconds / CHUNK * 1e9:.2f}" for seconds in times)
 
 
-def accuracy(name: str, dtype: torch.dtype, machine: Machine, stride: int, count: int) -> str:
+def accuracy(name: str, dtype: torch.dtype, machine: Processor, stride: int, count: int) -> str:
     if dtype is torch.float64:
         worst = float64_error(name, samples(name, dtype, count), machine)
     else:

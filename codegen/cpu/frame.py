@@ -17,7 +17,9 @@ PARAMETERS = (
     "ptr %arguments, ptr %status, ptr %scratch, i64 %room, i1 %split, i64 %thread, i64 %threads"
 )
 """Each thread has `room` bytes of `scratch`. If `split`, the threads share each reduction."""
-STATUS, SCRATCH = Value("ptr", 0, "%status"), Value("ptr", 0, "%scratch")
+ARGUMENTS, STATUS, SCRATCH = (
+    Value("ptr", 0, name) for name in ("%arguments", "%status", "%scratch")
+)
 ROOM, THREAD, THREADS = (Value("i64", 0, name) for name in ("%room", "%thread", "%threads"))
 SPLIT = Value("i1", 0, "%split")
 ZERO, ONE = constant("i64", 0), constant("i64", 1)
@@ -26,7 +28,7 @@ _WIDE = (Type.FLOAT64, Type.INT64)
 
 
 def argument(f: Function, slot: int, element: str, hint: str) -> Value:
-    return f.load(f.offset(Value("ptr", 0, "%arguments"), "i64", slot), element, hint=hint)
+    return f.load(f.offset(ARGUMENTS, "i64", slot), element, hint=hint)
 
 
 def product(f: Function, values: Iterable[Value]) -> Value:
@@ -60,6 +62,10 @@ class Frame:
                     f, count + kernel.sizes + instr.attr, element, "scalar"
                 )
 
+    def tensor(self, number: int) -> tuple[Value, Type]:
+        """A pointer, and the type of its elements."""
+        return self.pointers[number], self.kernel.pointers[number]
+
     def own_scratch(self, offset: Value | int, thread: Value = THREAD) -> Value:
         return self.f.offset(SCRATCH, "i8", self.f.add(self.f.mul(thread, ROOM), offset))
 
@@ -80,6 +86,15 @@ class Frame:
 
     def barrier(self) -> None:
         self.f.call("GOMP_barrier", "void", 0)
+
+    @contextmanager
+    def after_reductions(self) -> Iterator[None]:
+        """Where the threads have split a reduction, only the first runs this block."""
+        f = self.f
+        with f.when(SPLIT, rarely=True):
+            self.barrier()  # the others may still read what an in-place store overwrites
+        with f.when(f.binary("or", f.binary("xor", SPLIT, 1), f.compare("eq", THREAD, 0))):
+            yield
 
     @contextmanager
     def count(self, extents: Sequence[Value], start: Value, stop: Value) -> Iterator[list[Value]]:
@@ -143,9 +158,8 @@ class Frame:
         """An instruction that has no effect. A load's operands must be scalars."""
         f, instr = self.f, self.body[position]
         if instr.op == "load":
-            return load_one(
-                f, self.pointers[instr.attr], args[0], self.kernel.pointers[instr.attr], *args[1:]
-            )
+            pointer, type = self.tensor(instr.attr)
+            return load_one(f, pointer, args[0], type, *args[1:])
         if instr.op == "affine":
             total = args[0]
             for term, factor in zip(args[1::2], args[2::2]):
@@ -166,9 +180,6 @@ class Frame:
             if instr.op == "check":
                 self.fail_if(self.f.binary("xor", args[0], 1), instr.attr)
             else:
-                pointer, type = (
-                    self.pointers[instr.attr.pointer],
-                    self.kernel.pointers[instr.attr.pointer],
-                )
+                pointer, type = self.tensor(instr.attr.pointer)
                 mask = args[2] if len(args) > 2 else None
                 store_one(self.f, pointer, args[0], type, args[1], mask, instr.attr.accumulate)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from codegen.kernel.ir import to_float32
+
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64}
 BITS |= {"half": 16, "float": 32, "double": 64}
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
@@ -43,11 +45,8 @@ Operand = Value | int | float
 
 def constant(element: str, number: int | float, lanes: int = 0) -> Value:
     if element in ("float", "double"):
-        if element == "float" and abs(number) >= 2.0**128 - 2.0**103:
-            number *= float("inf")
-        elif element == "float":
-            (number,) = struct.unpack("f", struct.pack("f", number))
-        text = "0x" + struct.pack(">d", number).hex().upper()
+        rounded = to_float32(number) if element == "float" else number
+        text = "0x" + struct.pack(">d", rounded).hex().upper()
     elif element == "i1":
         text = "true" if number else "false"
     else:

@@ -6,7 +6,7 @@ It gives 0, the number of a check that failed, or -1 if memory ran out.
 
 from codegen.cpu.access import ZEROS_DEFINITION
 from codegen.cpu.binding import write_binding
-from codegen.cpu.frame import ONE, PARAMETERS, ZERO, Frame, argument, product
+from codegen.cpu.frame import ARGUMENTS, ONE, PARAMETERS, ZERO, Frame, argument, product
 from codegen.cpu.llvm import Function, Value, constant
 from codegen.cpu.reuse import cost_of
 from codegen.cpu.schedules.columns import Columns
@@ -25,7 +25,9 @@ _WORK_FOR_THREADS = 300_000
 _SPLIT_LENGTH = 16_384
 _ACCESS_COST = 2
 _CONTEXT = ("ptr", "ptr", "ptr", "i64", "i1")
-_ARGUMENTS, _NULL = Value("ptr", 0, "%arguments"), Value("ptr", 0, "null")
+_NULL = Value("ptr", 0, "null")
+_CONTROL = dict.fromkeys(range(32), " ")
+"""Control characters, which could end a comment."""
 
 
 def _schedule(analysis: Analysis, across_rows: bool) -> Schedule:
@@ -110,7 +112,7 @@ def _run(
         scratch = f.offset(
             memory, "i8", f.binary("and", f.sub(0, f.convert("ptrtoint", memory, "i64")), 63)
         )
-    shared = (_ARGUMENTS, status, scratch, f.add(ZERO, room), split)
+    shared = (ARGUMENTS, status, scratch, f.add(ZERO, room), split)
     if threaded:
         module.add_worker(name)
         with f.when(several):
@@ -149,6 +151,3 @@ def write_module(
     return "\n".join(
         [*header, *module.functions, entry, binding, *module.declarations.values(), ""]
     )
-
-
-_CONTROL = dict.fromkeys(range(32), " ")

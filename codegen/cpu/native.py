@@ -111,10 +111,15 @@ def _jit() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def load(binary: bytes) -> Any:
-    """A function from a launch's arguments to a status. It releases the GIL, and owns its code."""
+def link(binary: bytes, symbol: str) -> Any:
+    """Loads an object file. The result maps `symbol` to its address, and owns the code."""
     builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
     for name, address in thread_functions().items():
         builder.import_symbol(name, address)
-    library = builder.export_symbol(BINDING).link(_jit(), f"kernel{next(_LIBRARY_NUMBERS)}")
+    return builder.export_symbol(symbol).link(_jit(), f"kernel{next(_LIBRARY_NUMBERS)}")
+
+
+def load(binary: bytes) -> Any:
+    """A function from a launch's arguments to a status. It releases the GIL, and owns its code."""
+    library = link(binary, BINDING)
     return bind(library[BINDING], library)

@@ -110,13 +110,11 @@ class Sweep:
             return value if isinstance(value, Value) else step.vector(value)
 
         if instr.op == "load":
-            type, masks = frame.kernel.pointers[instr.attr], map(scalar_or_vector, args[1:])
-            values[position] = step.load(frame.pointers[instr.attr], values[args[0]], type, *masks)
+            pointer, type = frame.tensor(instr.attr)
+            masks = map(scalar_or_vector, args[1:])
+            values[position] = step.load(pointer, values[args[0]], type, *masks)
         elif instr.op == "store":
-            pointer, type = (
-                frame.pointers[instr.attr.pointer],
-                frame.kernel.pointers[instr.attr.pointer],
-            )
+            pointer, type = frame.tensor(instr.attr.pointer)
             mask = scalar_or_vector(args[2]) if len(args) > 2 else None
             step.store(
                 pointer, values[args[0]], type, step.get(args[1]), mask, instr.attr.accumulate

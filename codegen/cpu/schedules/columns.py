@@ -71,9 +71,7 @@ class Columns:
                 tile.derive(self.derived[number])
                 tile.sweep_rows(number, inner, rows)
             if analysis.epilogue:
-                with f.when(SPLIT):
-                    frame.barrier()  # the others may still read what an in-place store overwrites
-                with f.when(f.binary("or", f.binary("xor", SPLIT, 1), f.compare("eq", THREAD, 0))):
+                with frame.after_reductions():
                     Sweep(frame, tile.scope, self.axis, analysis.epilogue, tile.leaves).run(
                         left, right
                     )

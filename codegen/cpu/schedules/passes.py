@@ -1,6 +1,6 @@
 """The sweep of one pass of a reduction, with the values that it keeps or reads back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from codegen.cpu.access import Linear
@@ -30,12 +30,8 @@ class PassSweep:
         frame, store = self.frame, self.kept[value].store
         if store is None:
             return self.scratch_rows[value], Linear(ZERO, 1), frame.body[value].type
-        pointer = frame.body[store].attr.pointer
-        return (
-            frame.pointers[pointer],
-            step.values[frame.body[store].args[0]],
-            frame.kernel.pointers[pointer],
-        )
+        pointer, type = frame.tensor(frame.body[store].attr.pointer)
+        return pointer, step.values[frame.body[store].args[0]], type
 
     def _read(self, value: int, step: Step) -> Value:
         return step.load(*self._place(value, step))
@@ -49,6 +45,6 @@ class PassSweep:
         scope: Scope,
         axis: int,
         leaves: Mapping[int, Hook],
-        scans: Mapping[int, Callable[[Step], Value]],
+        scans: Mapping[int, Hook],
     ) -> Sweep:
         return Sweep(self.frame, scope, axis, self.roots, {**leaves, **self.leaves}, scans)

@@ -4,7 +4,7 @@ the passes; where rows are few and long, the threads split each one."""
 from collections.abc import Sequence
 
 from codegen.cpu.accumulate import FLOAT32_RUN, Fold, RowAccumulator, RowScan
-from codegen.cpu.frame import SPLIT, THREAD, THREADS, Frame, Scope, product
+from codegen.cpu.frame import SPLIT, THREADS, Frame, Scope, product
 from codegen.cpu.llvm import Function, Value
 from codegen.cpu.reuse import plan_reuse
 from codegen.cpu.schedules.passes import PassSweep
@@ -107,7 +107,5 @@ class Rows:
                     span,
                 )
             if analysis.epilogue:
-                with f.when(SPLIT, rarely=True):
-                    frame.barrier()  # the others may still read what an in-place store overwrites
-                with f.when(f.binary("or", f.binary("xor", SPLIT, 1), f.compare("eq", THREAD, 0))):
+                with frame.after_reductions():
                     frame.perform(scope, analysis.epilogue)

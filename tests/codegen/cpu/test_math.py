@@ -5,16 +5,17 @@ import pytest
 import torch
 
 from codegen.cpu.math import LIBM_SYMBOLS, is_inlined
+from codegen.cpu.native import Processor, translate
 from concretize.graph.pointwise import MATH_FUNCTIONS
 from scripts.math_accuracy import bit_patterns, eager, float32_error, float64_error, samples
-from scripts.math_harness import BINARY, ELEMENTS, HOST, WITHOUT_FMA, Machine, build, compiled
+from scripts.math_harness import BINARY, ELEMENTS, HOST, WITHOUT_FMA, compiled, source
 
 NAMES = sorted(MATH_FUNCTIONS)
 FLOATS = (torch.float32, torch.float64)
 X86 = "x86_64-unknown-linux-gnu"
-AVX2 = Machine(X86, "haswell", frozenset({"avx2", "fma"}))
-AVX512 = Machine(X86, "skylake-avx512", frozenset({"avx2", "fma", "avx512f"}))
-NEON = Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
+AVX2 = Processor(X86, "haswell", frozenset({"avx2", "fma"}))
+AVX512 = Processor(X86, "skylake-avx512", frozenset({"avx2", "fma", "avx512f"}))
+NEON = Processor("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
 TIGHTER_ULPS = {"exp": 1.0, "exp2": 1.0, "log": 1.0, "pow": 0.6, "fmod": 0.0}
 
 every_function = pytest.mark.parametrize("name", NAMES)
@@ -115,7 +116,7 @@ def test_integer_pow_wraps(dtype, lanes):
     ids=["avx2", "avx512", "neon"],
 )
 def test_compiles_for_each_instruction_set_and_calls_only_libm(name, machine, element, lanes):
-    assembly = machine.create().emit_assembly(build(name, element, lanes, machine))
+    assembly = translate(source(name, element, lanes, machine), machine, to_assembly=True)
     called = set(re.findall(r"(?:\$(?=\w+,)|(?:callq|\bbl)\t|:got:|:abs_g3:)([a-z]\w+)", assembly))
     assert called <= LIBM_SYMBOLS
     assert called or is_inlined(name, element, machine.features)
