@@ -13,7 +13,8 @@ from concretize.errors import Source
 MAX_NODES = 1_000_000
 MAX_RANK = 32
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = frozenset((torch.bool, *INTEGERS, *FLOATS))
 """What kernels compute with. A tensor of another type can only be passed to a `call`."""

@@ -10,10 +10,13 @@ from concretize.errors import ArgumentError, DivisionError, FuserError, ShapeErr
 from concretize.graph.ir import Node, kind_of
 from concretize.symbolic.conditions import eq, ge, ne
 from concretize.symbolic.poly import ONE, Shape
+from concretize.walk.fills import check_int
 from concretize.walk.orders import pointwise_order, preserved_order
 from concretize.walk.state import Number, Tensor, Walk, rule
 
 _DIVISIONS = ("div", "floor_divide", "remainder")
+_NEVER_WRAPPED = {"where": 1, "pow": 1, "maximum": 0, "minimum": 0}
+"""From which operand on eager refuses an int that the tensors' type cannot hold."""
 
 
 @rule("constant")
@@ -111,10 +114,12 @@ def pointwise(
 @rule("pointwise")
 def _pointwise(walk: Walk, node: Node, *operands: Tensor | Number) -> Tensor:
     (dtype,) = node.attrs
-    last = operands[-1]
-    is_integer_power = node.op == "pow" and kind_of(dtype) == "i" and isinstance(last, Number)
-    if is_integer_power and not walk.requires(ge(last.poly, 0)):  # type: ignore[union-attr]
-        raise walk.error("integers cannot be raised to a negative integer power", ArgumentError)
+    for number in operands[_NEVER_WRAPPED.get(node.op, len(operands)) :]:
+        if isinstance(number, Number) and kind_of(dtype) == "i":
+            if node.op == "pow" and not walk.requires(ge(number.poly, 0)):
+                message = "integers cannot be raised to a negative integer power"
+                raise walk.error(message, ArgumentError)
+            check_int(walk, number.poly, dtype)
     return pointwise(walk, node.op, operands, dtype, node.dtype)
 
 

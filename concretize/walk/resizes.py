@@ -47,7 +47,8 @@ def _pad(walk: Walk, node: Node, x: Tensor, value: Number, *widths: Number) -> T
     order = suggested_order([x])
     if "all fill" in branches or x.is_empty:
         return walk.full(value, x.dtype, shape, order)
-    return walk.fresh("pad", [x.node, walk.fill(value, x.dtype)], x.dtype, shape, order, (), lefts)
+    fill = walk.fill(value, x.dtype, shape)
+    return walk.fresh("pad", [x.node, fill], x.dtype, shape, order, (), lefts)
 
 
 def _is_placeholder(x: Tensor) -> bool:

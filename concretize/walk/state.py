@@ -7,12 +7,11 @@ import torch
 
 from concretize.concrete.ir import Node
 from concretize.concrete.layout import Layout, Order, dense, row_major, view_layout
-from concretize.errors import ArgumentError
-from concretize.graph.ir import Graph, dtype_name, kind_of
+from concretize.graph.ir import Graph, kind_of
 from concretize.graph.ops import NUMBER_TYPES
-from concretize.symbolic.conditions import ge, le
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.walk.decisions import Decisions
+from concretize.walk.fills import check_int, checked_fill
 
 
 class Tensor(NamedTuple):
@@ -44,7 +43,7 @@ class Number(NamedTuple):
 
 
 Rule = Callable[..., Any]
-"""Takes the walk, the dynamic node, its operands' values and its attributes."""
+"""Takes the walk, the dynamic node, and its operands' values."""
 RULES: dict[str, Rule] = {}
 
 
@@ -125,28 +124,18 @@ class Walk(Decisions):
         """The node through which a kernel reads `value`."""
         if isinstance(value, Tensor):
             return value.node
-        self._check_fits(value, torch.int64)
-        return self.scalar_node(value)
-
-    def fill(self, value: Number, dtype: torch.dtype) -> int:
-        if kind_of(dtype) == "i" and value.dtype is torch.float64:
-            # The conversion is undefined for NaN and out of range. Python's raises instead.
-            try:
-                value = Number(self.symbols.apply("trunc", value.poly), torch.int64)
-            except (OverflowError, ValueError) as error:
-                message = f"{self.value(value.poly)} does not fit {dtype_name(dtype)}"
-                raise self.error(message, ArgumentError) from error
-        self._check_fits(value, dtype if kind_of(dtype) == "i" else torch.int64)
-        return self.scalar_node(value)
-
-    def _check_fits(self, value: Number, dtype: torch.dtype) -> None:
         if value.dtype is torch.int64:
-            limits = torch.iinfo(dtype)
-            if not self.requires(
-                ge(value.poly, limits.min or -limits.max), le(value.poly, limits.max)
-            ):
-                message = f"{self.value(value.poly)} does not fit {dtype_name(dtype)}"
-                raise self.error(message, ArgumentError)
+            check_int(self, value.poly, torch.int64)
+        return self.scalar_node(value)
+
+    def fill(self, value: Number, dtype: torch.dtype, shape: Sequence[Poly]) -> int:
+        """The node of a number that becomes the elements of a tensor."""
+        is_float = value.dtype is torch.float64
+        if value.dtype is not torch.bool:
+            value = Number(checked_fill(self, value.poly, is_float, dtype, shape), value.dtype)
+        if is_float and kind_of(dtype) == "i":
+            return self.scalar_node(Number(self.symbols.apply("trunc", value.poly), torch.int64))
+        return self.operand(value)
 
     def full(
         self,
@@ -156,4 +145,6 @@ class Walk(Decisions):
         order: Order | None = None,
     ) -> Tensor:
         number = value if isinstance(value, Number) else self.number(value)
-        return self.fresh("full", [self.fill(number, dtype)], dtype, shape, order)
+        return self.fresh(
+            "full", [self.fill(number, dtype, self.resolved(shape))], dtype, shape, order
+        )

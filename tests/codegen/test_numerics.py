@@ -5,9 +5,10 @@ from math import inf, nan
 import pytest
 import torch
 
+from codegen.kernel.ir import to_float32
 from concretize.graph.ir import FLOATS, INTEGERS
 from concretize.graph.pointwise import POINTWISE
-from tests.eager import EAGER, check, define
+from tests.eager import EAGER, assert_like_eager, check, define
 
 SPECIAL = [nan, inf, -inf, 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.5, 3.0, 1.5, 100.0, -100.0]
 # Of two zeros, eager's vector and scalar code pick different ones.
@@ -113,6 +114,28 @@ def test_float_floor_division_follows_python_where_the_quotient_rounds_up(device
     a, b = torch.tensor([1.0, -1.0, 6.0, 1e20])[:, None], torch.tensor([0.1, -0.1, 0.3, 3.0])
     check(lambda o, a, b: [a // b, a % b], a.double(), b.double(), device=device)
     check(lambda o, a, b: [a // b], a, b, device=device)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8, torch.int32], ids=str)
+def test_a_fill_is_refused_in_just_the_calls_where_eager_refuses_it(dtype):
+    def program(o, n, value):
+        return o.full([n], value, dtype)
+
+    fd = define(program, 2, 1.0)
+    for value in (1.0, 255.5, -0.5, 65504.0, 65505.0, -3.39e38, 1e39, inf, -inf, nan):
+        for length in (1, 2):
+            try:
+                program(EAGER, length, value)
+            except RuntimeError:
+                with pytest.raises(RuntimeError, match="does not fit"):
+                    fd.execute([length, value])
+            else:
+                assert_like_eager(fd, program, length, value)
+
+
+@pytest.mark.parametrize("number", [2**60 + 2**36 + 1, -(2**60) - 2**36 - 1, 2**60 + 2**36, 1e39])
+def test_a_constant_is_rounded_to_float32_once(number):
+    assert to_float32(number) == (torch.zeros(1) + number).item()
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
