@@ -62,9 +62,10 @@ class Key:
         return hash(self.fields)
 
     def __str__(self) -> str:
+        flags = {s for s, d in enumerate(self.symbols.definitions) if d.op == "contiguous"}
         lines = [
             f"{f.source.place}  {f.op}, {f.subject}: {f.outcome}"
-            f"   ({format_condition(f.condition, self.symbols.text)})"
+            f"   ({format_condition(f.condition, self.symbols.text, flags)})"
             for f in self.fields
         ]
         return "\n".join(lines) or "no decisions"

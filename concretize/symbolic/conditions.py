@@ -1,6 +1,6 @@
 """Conditions on a call's integers: an `and` of `or`s of comparisons with zero."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from concretize.symbolic.poly import Poly
@@ -15,8 +15,13 @@ class Test(NamedTuple):
     def holds(self, value: int) -> bool:
         return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
-    def format(self, text: Callable[[Poly], str]) -> str:
-        """Python, with each term on its positive side: `a < n`, not `n - a - 1 >= 0`."""
+    def format(self, text: Callable[[Poly], str], flags: Container[int] = ()) -> str:
+        """Python, with each term on its positive side: `a < n`, not `n - a - 1 >= 0`.
+
+        `flags` are the symbols that are bools.
+        """
+        if self.poly.as_symbol in flags and self.relation != ">=":
+            return "not " * (self.relation == "==") + text(self.poly)
         variable, constant = self.poly.split_constant()
         left = Poly(tuple([term for term in variable.terms if term[1] > 0]))
         right = Poly(tuple([(monomial, -k) for monomial, k in variable.terms if k < 0]))
@@ -62,13 +67,13 @@ def either(*clauses: Clause) -> Clause:
     return tuple(test for clause in clauses for test in clause)
 
 
-def format_clause(clause: Clause, text: Callable[[Poly], str]) -> str:
-    return " or ".join(test.format(text) for test in clause)
+def format_clause(clause: Clause, text: Callable[[Poly], str], flags: Container[int] = ()) -> str:
+    return " or ".join(test.format(text, flags) for test in clause)
 
 
-def format_condition(condition: Condition, text: Callable[[Poly], str]) -> str:
+def format_condition(
+    condition: Condition, text: Callable[[Poly], str], flags: Container[int] = ()
+) -> str:
+    texts = [format_clause(clause, text, flags) for clause in condition]
     alone = len(condition) == 1
-    return " and ".join(
-        format_clause(c, text) if alone or len(c) == 1 else f"({format_clause(c, text)})"
-        for c in condition
-    )
+    return " and ".join(t if alone or len(c) == 1 else f"({t})" for c, t in zip(condition, texts))

@@ -119,6 +119,23 @@ def test_concretizing_compiles_nothing_and_prints_simplified_extents(fresh):
     assert fuser.stats().kernels_compiled == 0
 
 
+def test_a_key_prints_contiguity_as_a_person_would_write_it():
+    fd = define(lambda o, x: -x, X)
+    assert "(x0.is_contiguous())" in str(fd.concretize([X]).key)
+    assert "(not x0.is_contiguous() and " in str(fd.concretize([X.T]).key)
+
+
+def test_whether_a_float_fill_fits_is_no_part_of_the_guard():
+    computed, constant = (
+        define(program, X).concretize([X]).key
+        for program in (
+            lambda o, x: o.pad(x, [1, 1], 1 / x.size(0)),
+            lambda o, x: o.pad(x, [1, 1]),
+        )
+    )
+    assert len(computed.guard) == len(constant.guard)
+
+
 def test_reset_forgets_plans_kernels_and_counts(fresh):
     fd = define(window, X, 0, 0)
     for _ in range(2):
