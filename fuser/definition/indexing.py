@@ -30,6 +30,14 @@ class IndexingOps(MovementOps):
             return values
         return self.full([], values, self._node(like).dtype)
 
+    def _along(self, op: str, dim: int, operands: Sequence[Tensor], *attrs: Any) -> Tensor:
+        """Eager lets a tensor of rank 0 stand for a vector in the ops that index along an axis."""
+        ranked = [x if self._rank(x) else self.unsqueeze(x, 0) for x in operands]
+        axis = self._axis(dim, ranked[0].ndim)
+        result = self._tensor(op, ranked, (axis,) if op == "index" else axis, *attrs)
+        model = operands[-1 if op == "gather" else 0]
+        return result if model.ndim else self.set(self.squeeze(result, 0))
+
     def _indices(self, indices: Sequence[Tensor | None]) -> tuple[list[Tensor], tuple[int, ...]]:
         present = {a: i for a, i in enumerate(self._list(indices, "indices")) if i is not None}
         return list(present.values()), tuple(present)
@@ -43,8 +51,7 @@ class IndexingOps(MovementOps):
     def index_select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         if self._rank(index) > 1:
             raise self._refuse("index_select: the index must be a vector")
-        vector = index if index.ndim else self.unsqueeze(index, 0)
-        return self._tensor("index", [x, vector], (self._axis(dim, self._rank(x)),), False)
+        return self._along("index", dim, [x, index], False)
 
     def embedding(self, input: Tensor, weight: Tensor) -> Tensor:
         if self._rank(weight) != 2:
@@ -53,7 +60,7 @@ class IndexingOps(MovementOps):
 
     @_also_index_first
     def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
-        return self._tensor("gather", [x, index], self._axis(dim, self._rank(x)))
+        return self._along("gather", dim, [x, index])
 
     def index_put(
         self,
@@ -69,10 +76,15 @@ class IndexingOps(MovementOps):
     def scatter(self, x: Tensor, dim: int, index: Tensor, src: Tensor | Number) -> Tensor:
         if not isinstance(src, Tensor):
             src = self.full(self.shape(index), src, self._node(x).dtype)
-        return self._tensor("scatter", [x, src, index], self._axis(dim, self._rank(x)), False)
+        return self._along("scatter", dim, [x, src, index], False)
 
     def scatter_add(self, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-        return self._tensor("scatter", [x, src, index], self._axis(dim, self._rank(x)), True)
+        """Half types are summed in float32, as in eager."""
+        dtype = self._node(x).dtype
+        if self._node(src).dtype is dtype:
+            x, src = self._widened(x), self._widened(src)
+        result: Tensor = self.cast(self._along("scatter", dim, [x, src, index], True), dtype)
+        return result
 
     def slice_scatter(
         self,
@@ -115,6 +127,8 @@ class IndexingOps(MovementOps):
                 if any(bound is not None for bound in (item.start, item.stop, item.step)):
                     slices[axis] = item
                 axis += 1
+            elif isinstance(item, Tensor) and not item.ndim:  # as an int, it goes first
+                x = self._tensor("index", [x, item], (axis,), True)
             elif isinstance(item, Tensor):
                 tensors[axis], axis = item, axis + 1
             elif isinstance(item, bool):

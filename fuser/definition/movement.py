@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from concretize.graph.ir import kind_of
+from concretize.graph.ir import HALVES, kind_of
 from fuser.definition.recorder import Dims, Recorder
 from fuser.definition.values import Integer, Number, Scalar, Tensor
 
@@ -56,6 +56,9 @@ class MovementOps(Recorder):
         if dtype is torch.bool:
             return self._pointwise("ne", x, 0)
         return self._pointwise(_CONVERSIONS[kind_of(dtype)], x)
+
+    def _widened(self, x: Tensor) -> Any:
+        return self.cast(x, torch.float32) if self._node(x).dtype in HALVES else x
 
     def set(self, x: Tensor) -> Tensor:
         """A copy, as `clone` makes."""

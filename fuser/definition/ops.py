@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from concretize.graph.ir import HALVES
 from concretize.graph.ops import REDUCTIONS
 from concretize.graph.pointwise import POINTWISE
+from concretize.graph.promotion import result_type
 from fuser.definition.indexing import IndexingOps
 from fuser.definition.recorder import Dims
 from fuser.definition.values import Number, Operand, Tensor, Value
@@ -25,14 +27,25 @@ class Ops(IndexingOps):
 
         def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
-    def _scaled(self, x: Operand, alpha: Number) -> Any:
-        return x if type(alpha) is int and alpha == 1 else self._pointwise("mul", x, alpha)
+    def _with_alpha(self, op: str, a: Operand, b: Operand, alpha: Number) -> Any:
+        """`alpha` scales in the result's type, and takes no part in choosing it."""
+        if type(alpha) is int and alpha == 1:
+            return self._pointwise(op, a, b)
+        if not isinstance(a, Tensor) and not isinstance(b, Tensor):
+            return self._pointwise(op, a, self._pointwise("mul", b, alpha))
+        dtype = result_type([self._node(a), self._node(b)])
+        if self._node(alpha).dtype.is_floating_point and not dtype.is_floating_point:
+            raise self._refuse(f"{op}: `alpha` cannot be a float where the operands are not")
+        if dtype is torch.bool:
+            return self._pointwise(op, a, self.logical_and(b, alpha))
+        a, b = (self._widened(self.cast(x, dtype)) if isinstance(x, Tensor) else x for x in (a, b))
+        return self.cast(self._pointwise(op, a, self.mul(b, alpha)), dtype)
 
     def add(self, a: Operand, b: Operand, *, alpha: Number = 1) -> Any:
-        return self._pointwise("add", a, self._scaled(b, alpha))
+        return self._with_alpha("add", a, b, alpha)
 
     def sub(self, a: Operand, b: Operand, *, alpha: Number = 1) -> Any:
-        return self._pointwise("sub", a, self._scaled(b, alpha))
+        return self._with_alpha("sub", a, b, alpha)
 
     def div(self, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Any:
         if rounding_mode not in _DIVISIONS:
@@ -51,13 +64,18 @@ class Ops(IndexingOps):
     def where(self, condition: Operand, a: Operand, b: Operand) -> Any:
         return self._pointwise("where", condition, a, b)
 
-    def masked_fill(self, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-        fill = self.cast(value, x.dtype) if isinstance(value, Tensor) else value
-        return self.contiguous(self.where(mask, self._as_values(fill, x), x))  # type: ignore[arg-type]
+    def masked_fill(self, x: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
+        if isinstance(value, Tensor):
+            fill = self.cast(value, x.dtype)
+        else:  # only a single element may overflow a half type
+            fill = self.full(x.shape if x.dtype in HALVES else [], value, x.dtype)
+        return self.contiguous(self.where(mask, fill, x))
 
     def clamp(self, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Any:
         if min is None and max is None:
             raise self._refuse("clamp: `min` and `max` cannot both be None")
+        if isinstance(x, Tensor) and min is not None and max is not None:
+            x = self.cast(x, result_type([self._node(operand) for operand in (x, min, max)]))
         raised = x if min is None else self._pointwise("maximum", x, min)
         return raised if max is None else self._pointwise("minimum", raised, max)
 
@@ -75,10 +93,6 @@ class Ops(IndexingOps):
         soft = self.log1p(self.exp(scaled)) / beta
         return self.cast(self.where(scaled > threshold, wide, soft), x.dtype)
 
-    def _widened(self, x: Tensor) -> Any:
-        half = self._node(x).dtype in (torch.float16, torch.bfloat16)
-        return self.cast(x, torch.float32) if half else x
-
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return self._tensor("matmul", [a, b])
 
@@ -86,8 +100,15 @@ class Ops(IndexingOps):
         return self._tensor("matmul", [a, b, bias])
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        product = self.matmul(x, self.transpose(weight, 0, -1))
-        result: Tensor = product if bias is None else product + bias
+        columns = self.transpose(weight, 0, -1)
+        if bias is None:
+            return self.matmul(x, columns)
+        if self._node(x).dtype in HALVES and x.ndim and columns.ndim == 2 and self._rank(bias) < 2:
+            # The product must not be rounded before the bias is added.
+            *leading, inner = x.shape
+            rows = self.addmm(bias, self.reshape(x, [math.prod(leading), inner]), columns)
+            return self.reshape(rows, [*leading, rows.size(1)])
+        result: Tensor = self.matmul(x, columns) + bias
         return result
 
     def _reduce(
