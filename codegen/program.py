@@ -1,9 +1,10 @@
 """From a concrete graph to the steps that compute it. Nothing here depends on the target."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from codegen.lower.families import merge_families
-from codegen.lower.lower import Launch, lower
+from codegen.lower.lower import Launch
+from codegen.lower.repeats import lower_each
 from codegen.segment.grouping import Refusal, Segment, Segmentation, segment
 from codegen.segment.memory import Memory
 from concretize.collector import collector_paused
@@ -26,13 +27,12 @@ class Program:
 
 
 def lower_all(segments: Segmentation) -> Program:
-    memory, kept = segments.memory, segments.kept()
-    lowered = [
-        lower(memory, s.space, kept) if isinstance(s, Segment) else s for s in segments.steps
-    ]
-    bounds = [step.bound for step in lowered if isinstance(step, Launch)]
-    merged = iter(merge_families(bounds, memory.graph.symbols))
-    steps = tuple(replace(s, bound=next(merged)) if isinstance(s, Launch) else s for s in lowered)
+    memory = segments.memory
+    spaces = [step.space for step in segments.steps if isinstance(step, Segment)]
+    launches = iter(
+        merge_families(lower_each(memory, spaces, segments.kept()), memory.graph.symbols)
+    )
+    steps = tuple(next(launches) if isinstance(s, Segment) else s for s in segments.steps)
     return Program(memory.graph, memory, steps, tuple(segments.refusals))
 
 

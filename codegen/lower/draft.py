@@ -24,6 +24,14 @@ class Buffer(NamedTuple):
     store: Store | None = None
 
 
+class Argument(NamedTuple):
+    """The `attr` of a draft's scalar."""
+
+    value: Poly
+    node: int | None = None
+    """The scalar node, where repeats of the segment pass other values for it."""
+
+
 class Failure(NamedTuple):
     """The `attr` of a draft's check: the error to raise."""
 

@@ -4,10 +4,10 @@ Each rule is a generator: it yields the elements that it needs and is sent their
 costs a list entry rather than a stack frame.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 
 from codegen.kernel.ir import Type
-from codegen.lower.draft import Draft, Failure, Mask
+from codegen.lower.draft import Argument, Draft, Failure, Mask
 from codegen.lower.elementwise import Emitter
 from codegen.lower.index import ORIGIN, Index
 from codegen.segment.memory import Location, Memory
@@ -27,9 +27,10 @@ _EXACT = frozenset(("where", "maximum", "minimum", "neg", "abs", "relu"))
 
 
 class Evaluator:
-    def __init__(self, memory: Memory, draft: Draft, read: Reader) -> None:
+    def __init__(self, memory: Memory, draft: Draft, read: Reader, passed: Container[int]) -> None:
+        """The scalar nodes in `passed` become arguments, even if they are constants."""
         self.memory, self.nodes, self.draft, self.read = memory, memory.graph.nodes, draft, read
-        self.algebra = draft.algebra
+        self.algebra, self.passed = draft.algebra, passed
         self.covered: set[int] = set()
         self._values: dict[Request, int] = {}
         self._addresses: dict[tuple[Layout, Point], Index] = {}
@@ -80,6 +81,8 @@ class Evaluator:
         """An element from its operands, even if the value is stored."""
         node = self.nodes[position]
         self.covered.add(position)
+        if node.op == "scalar":
+            return self._scalar(node, position if position in self.passed else None)
         rule = self._pointwise if node.op in POINTWISE else getattr(self, "_" + node.op)
         steps: Steps = rule(node, point, mask)
         return steps
@@ -89,13 +92,16 @@ class Evaluator:
         same = Type.of(self.nodes[position].dtype) is type
         return value if same else self.draft.cast(value, type)
 
-    def _scalar(self, node: Node, point: Point, mask: Mask) -> Steps:
+    def _scalar(self, node: Node, passed: int | None) -> Steps:
         yield from ()
         type, literal = Type.of(node.dtype), self.draft.symbols.literal(node.params[0])
-        if literal is not None:
+        if literal is not None and passed is None:
             return self.draft.const(literal, type)
-        passed = Type.FLOAT64 if type.is_float else Type.INT64
-        return self.draft.cast(self.draft.add("scalar", passed, attr=node.params[0]), type)
+        wide, argument = (
+            Type.FLOAT64 if type.is_float else Type.INT64,
+            Argument(node.params[0], passed),
+        )
+        return self.draft.cast(self.draft.add("scalar", wide, attr=argument), type)
 
     def _cast(self, node: Node, point: Point, mask: Mask) -> Steps:
         return self._converted(node.args[0], point, mask, Type.of(node.dtype))
@@ -203,7 +209,7 @@ class Evaluator:
                 picks.append(point[pick.which] if pick.kind == "axis" else ORIGIN)
                 continue
             raw = yield from self._converted(indices[pick.which], point, mask, Type.INT64)
-            size = draft.add("scalar", Type.INT64, attr=extent)
+            size = draft.add("scalar", Type.INT64, attr=Argument(extent))
             zero = draft.const(0, Type.INT64)
             if node.attrs[1]:
                 negative = draft.add("lt", Type.BOOL, raw, zero)
@@ -215,7 +221,7 @@ class Evaluator:
             message = f"an index is out of range for axis {axis}"
             draft.check(ok, mask, Failure(OutOfRangeError, message, node.source))
             valid = draft.both(valid, ok)
-            # A value of its own for each extent, since the algebra keeps one range for each.
+            # Not shared between extents, since the algebra keeps one range for each value.
             position = draft.add("cast", Type.INDEX, draft.add("where", Type.INT64, ok, raw, zero))
             self.algebra.extents[position] = extent
             picks.append(Index.of(position))

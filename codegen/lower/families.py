@@ -5,10 +5,10 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from codegen.kernel.ir import Instr, Kernel, Type
-from codegen.lower.finish import Bound
+from codegen.lower.lower import Launch
 from concretize.symbolic.symbols import Symbols
 
-_MAX_SPECIALIZED = 3
+MAX_SPECIALIZED = 3
 """Up to this many keep their constants, which LLVM and Triton can fold."""
 
 
@@ -36,20 +36,22 @@ def _generalized(kernel: Kernel, varying: Container[int]) -> Kernel:
     return replace(kernel, scalars=tuple(scalars), body=tuple(body))
 
 
-def merge_families(bounds: Sequence[Bound], symbols: Symbols) -> list[Bound]:
+def merge_families(launches: Sequence[Launch], symbols: Symbols) -> list[Launch]:
     families: dict[Kernel, list[Kernel]] = {}
-    for kernel in dict.fromkeys(bound.kernel for bound in bounds):
+    for kernel in dict.fromkeys(launch.bound.kernel for launch in launches):
         families.setdefault(_without_constants(kernel), []).append(kernel)
     merged: dict[Kernel, tuple[Kernel, list[int]]] = {}
     for family in families.values():
-        if len(family) > _MAX_SPECIALIZED:
+        if len(family) > MAX_SPECIALIZED:
             columns = zip(*(kernel.body for kernel in family))
             varying = [position for position, column in enumerate(columns) if len(set(column)) > 1]
             merged |= dict.fromkeys(family, (_generalized(family[0], varying), varying))
 
-    def rebound(bound: Bound) -> Bound:
+    def rebound(launch: Launch) -> Launch:
+        bound = launch.bound
         general, varying = merged[bound.kernel]
         constants = (symbols.number(bound.kernel.body[position].literal) for position in varying)
-        return replace(bound, kernel=general, scalars=(*bound.scalars, *constants))
+        scalars, passed = (*bound.scalars, *constants), bound.passed + (None,) * len(varying)
+        return replace(launch, bound=replace(bound, kernel=general, scalars=scalars, passed=passed))
 
-    return [rebound(bound) if bound.kernel in merged else bound for bound in bounds]
+    return [rebound(launch) if launch.bound.kernel in merged else launch for launch in launches]

@@ -6,7 +6,7 @@ from typing import Any
 
 from codegen.kernel.ir import Instr, Kernel, Type
 from codegen.kernel.liveness import live_positions
-from codegen.lower.draft import Buffer, Draft, Failure
+from codegen.lower.draft import Argument, Buffer, Draft, Failure
 from codegen.lower.index import Index
 from codegen.segment.space import Space
 from concretize.symbolic.poly import ONE, Poly
@@ -22,6 +22,8 @@ class Bound:
     pointers: tuple[Buffer, ...]
     sizes: tuple[Poly, ...]
     scalars: tuple[Poly, ...]
+    passed: tuple[int | None, ...]
+    """The `Argument.node` of each scalar."""
     failures: tuple[Failure, ...]
 
 
@@ -52,7 +54,7 @@ class _Finisher:
         self.body: dict[Instr, int] = {}
         self.new: dict[int, int] = {}
         self.pointers: dict[Buffer, int] = {}
-        self.scalars: dict[tuple[Poly, Type], int] = {}
+        self.scalars: dict[tuple[Argument, Type], int] = {}
         self.failures: dict[Failure, int] = {}
         self._parameters: dict[Poly, int] = {}
 
@@ -116,5 +118,7 @@ def finish(draft: Draft, space: Space) -> Bound:
     elements = tuple(buffer.element for buffer in out.pointers)
     scalar_types = tuple(type for _, type in out.scalars)
     kernel = Kernel(len(outer), len(inner), elements, len(out.sizes), scalar_types, tuple(out.body))
-    scalars = tuple(poly for poly, _ in out.scalars)
-    return Bound(kernel, tuple(out.pointers), tuple(out.sizes), scalars, tuple(out.failures))
+    scalars = tuple(argument.value for argument, _ in out.scalars)
+    passed = tuple(argument.node for argument, _ in out.scalars)
+    pointers, failures = tuple(out.pointers), tuple(out.failures)
+    return Bound(kernel, pointers, tuple(out.sizes), scalars, passed, failures)

@@ -80,17 +80,18 @@ def _describe(nodes: list[Node]) -> Description:
     return Description("fused_" + name, tuple(header))
 
 
-def lower(memory: Memory, space: Space, kept: Container[int]) -> Launch:
-    lowering = lower_stages(memory, space, kept)
+def lower(memory: Memory, space: Space, kept: Container[int], passed: Container[int]) -> Launch:
+    """The stages in `kept` reach memory, and the scalars in `passed` become arguments."""
+    lowering = lower_stages(memory, space, kept, passed)
     for _ in range(_MAX_SPLITS):
         finer = _split_to_avoid_division(lowering.draft, space)
-        attempt = finer and lower_stages(memory, finer, kept)
+        attempt = finer and lower_stages(memory, finer, kept, passed)
         if not finer or not attempt or attempt.conflict:
             break
         space, lowering = finer, attempt
     unrolled = _worth_unrolling(lowering.draft, space)
     if unrolled is not None and not lowering.conflict:
-        attempt = lower_unrolled(memory, space, kept, unrolled)
+        attempt = lower_unrolled(memory, space, kept, passed, unrolled)
         if not attempt.conflict:
             loops = {n: extent for n, extent in space.loops.items() if n != unrolled}
             space, lowering = replace(space, loops=loops), attempt

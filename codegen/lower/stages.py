@@ -14,10 +14,10 @@ from concretize.symbolic.poly import ONE, Poly
 
 
 class StageLowering:
-    def __init__(self, memory: Memory, space: Space) -> None:
+    def __init__(self, memory: Memory, space: Space, passed: Container[int] = ()) -> None:
         self.memory, self.space, self.nodes = memory, space, memory.graph.nodes
         self.draft = Draft(memory.graph.symbols)
-        self.evaluator = Evaluator(memory, self.draft, self._read)
+        self.evaluator = Evaluator(memory, self.draft, self._read, passed)
         self.conflict: str | None = None
         self._loops = {n: self.draft.loop(n, extent) for n, extent in space.loops.items()}
         self._produced: dict[int, tuple[Index, int]] = {}
@@ -141,16 +141,20 @@ def find_conflict(memory: Memory, space: Space, stage: int) -> str | None:
     return lowering.conflict
 
 
-def lower_stages(memory: Memory, space: Space, kept: Container[int]) -> StageLowering:
-    lowering = StageLowering(memory, space)
+def lower_stages(
+    memory: Memory, space: Space, kept: Container[int], passed: Container[int]
+) -> StageLowering:
+    lowering = StageLowering(memory, space, passed)
     for stage in space.stages:
         lowering.produce(stage, stage in kept)
     return lowering
 
 
-def lower_unrolled(memory: Memory, space: Space, kept: Container[int], loop: int) -> StageLowering:
+def lower_unrolled(
+    memory: Memory, space: Space, kept: Container[int], passed: Container[int], loop: int
+) -> StageLowering:
     """`loop` must have a constant extent."""
-    lowering = StageLowering(memory, space)
+    lowering = StageLowering(memory, space, passed)
     for position in range(space.loops[loop].constant or 0):
         lowering.fix(loop, position)
         for stage in space.stages:
