@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from hashlib import sha256
+from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any, Protocol
 from unittest.mock import patch
@@ -19,6 +19,7 @@ from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
+from torch._inductor.codecache import sha256_hash
 from torch._inductor.output_code import OutputCode
 from torch._ops import OpOverload
 from torch.fx import GraphModule
@@ -26,7 +27,7 @@ from torch.fx import GraphModule
 log = logging.getLogger("fuser.backend")
 
 _LINKED: ContextVar[list["Compiled"] | None] = ContextVar("linked", default=None)
-_CHECKSUM = sha256().digest_size
+_FOLDER = "_get_tmp_dir_for_key"
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _SETTINGS = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
 """A backward pass that is built lazily would be built after these settings have ended."""
@@ -74,16 +75,12 @@ class Compiled(OutputCode):
                 _Pickler(buffer).dump(self.program)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise BypassAOTAutogradCache(f"a constant cannot be saved: {error}") from error
-        saved = buffer.getvalue()
-        self.program, self.run = sha256(saved).digest() + saved, None
+        self.program, self.run = buffer.getvalue(), None
 
     def post_compile(self, *unused: Any, **also_unused: Any) -> None:
         if isinstance(self.program, bytes):
-            checksum, saved = self.program[:_CHECKSUM], self.program[_CHECKSUM:]
-            if sha256(saved).digest() != checksum:
-                raise BypassAOTAutogradCache("the saved program is damaged")
             with torch.utils._python_dispatch._disable_current_modes():
-                self.program = pickle.loads(saved)
+                self.program = pickle.loads(self.program)
         assert not isinstance(self.program, bytes)
         self.run = self.program.link()
         if self.backward:  # it may be called from code that Dynamo is watching
@@ -104,6 +101,7 @@ def can_cache(module: GraphModule) -> bool:
     subgraphs, constants, hooks, annotations or ops that are defined outside torch."""
     needed = [(autograd_config, name) for name in _SETTINGS]
     needed += [(autograd_cache, "AOTAutogradCacheDetails")]
+    needed += [(autograd_cache.AOTAutogradCache, _FOLDER)]
     if not all(hasattr(owner, name) for owner, name in needed):
         log.info("This torch's AOTAutogradCache holds only Inductor's code.")
         return False
@@ -141,6 +139,20 @@ def _key_details(tag: str, module: GraphModule, inputs: Any, config: Any, *unuse
     )
 
 
+def _checked_folder(folder_of: Callable[..., str], key: str) -> str:
+    """A key's folder, without its damaged entries. torch names each entry by its checksum, but
+    unpickles it unchecked."""
+    folder = folder_of(key)
+    try:
+        for entry in Path(folder).glob("[!.]*"):  # the hidden files are being written
+            if entry.name != sha256_hash(entry.read_bytes()):
+                log.info("The saved trace %s is damaged, and will be traced again.", entry)
+                entry.unlink(missing_ok=True)
+    except OSError as error:
+        raise BypassAOTAutogradCache(f"the saved traces cannot be checked: {error}") from error
+    return folder
+
+
 def _settings(module: Any) -> Any:
     """torch's config modules gain their methods at run time."""
     return module
@@ -156,5 +168,8 @@ def trace_cache(tag: str | None) -> Iterator[list[Compiled]]:
         if tag is not None:
             details = partial(_key_details, tag)
             stack.enter_context(patch.object(autograd_cache, "AOTAutogradCacheDetails", details))
+            cache = autograd_cache.AOTAutogradCache
+            folder = partial(_checked_folder, getattr(cache, _FOLDER))
+            stack.enter_context(patch.object(cache, _FOLDER, folder))
             stack.enter_context(_settings(autograd_config).patch(_SETTINGS))
         yield linked

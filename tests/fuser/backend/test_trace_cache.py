@@ -75,3 +75,13 @@ def test_a_changed_constant_in_an_entry_is_traced_again(tmp_path):
     entry.write_bytes(entry.read_bytes().replace(right, wrong))
     restart()
     check(scaled, torch.randn(4, 9))
+
+
+def test_an_entry_that_still_unpickles_after_a_change_is_replaced(tmp_path):
+    check(ranked, torch.randn(4, 9), 2, 6)
+    (entry,) = (path for path in (tmp_path / "aotautograd").rglob("*") if path.is_file())
+    entry.write_bytes(entry.read_bytes() + b"ignored by pickle")
+    for expected_hits in (0, 1):
+        restart()
+        check(ranked, torch.randn(4, 9), 2, 6)
+        assert hits() == expected_hits
