@@ -197,6 +197,9 @@ class FusionDefinition:
         return definition
 
     def __getstate__(self) -> tuple[Graph, str]:
+        from fuser.storage import fusions
+
+        fusions.check_storable(self._graph)
         return self._graph, self.name
 
     def __setstate__(self, state: tuple[Graph, str]) -> None:
@@ -205,8 +208,11 @@ class FusionDefinition:
         self.ops._open = False
         self._finished = PlanCache(graph, name)
 
+    def __copy__(self) -> Self:
+        return self._of(self._graph, self.name)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._of(self._graph, self.name)  # a graph is immutable
+        return self.__copy__()  # a graph is immutable
 
     def validate(self, inputs: Sequence[Any]) -> None:
         """Raises unless values, types, strides, aliasing and writes all agree with eager's.

@@ -63,6 +63,16 @@ class _Fusion(TypedDict):
 _FUSION, _ANY = TypeAdapter(_Fusion), TypeAdapter[Any](Any)
 
 
+def check_storable(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op in _OPAQUE:
+            message = (
+                f"cannot save this fusion: it calls `{node.attrs[0]}`, which fuser leaves to "
+                "PyTorch, and a saved fusion holds no Python."
+            )
+            raise FormatError(located(message, node.source))
+
+
 def _document(graph: Graph, name: str) -> dict[str, Any]:
     sources: dict[Source, int] = {}
 
@@ -70,15 +80,10 @@ def _document(graph: Graph, name: str) -> dict[str, Any]:
         known = source != UNKNOWN_SOURCE
         return {"source": sources.setdefault(source, len(sources))} if known else {}
 
+    check_storable(graph)
     inputs = {spec.node: spec for spec in graph.inputs}
     nodes = []
     for position, node in enumerate(graph.nodes):
-        if node.op in _OPAQUE:
-            message = (
-                f"cannot save this fusion: it calls `{node.attrs[0]}`, which fuser leaves to "
-                "PyTorch, and a saved fusion holds no Python."
-            )
-            raise FormatError(located(message, node.source))
         stored: dict[str, Any] = {"op": node.op}
         if position in inputs:
             _, label, shape = inputs[position]

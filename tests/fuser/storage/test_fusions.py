@@ -179,3 +179,12 @@ def test_an_edited_file_loads_and_concretizes_or_gives_our_error(tmp_path, data)
         fd.concretize([torch.randn(4, 9), torch.zeros(4), 2])
     except fuser.FuserError:
         pass
+
+
+def test_a_fusion_that_leaves_an_op_to_torch_can_be_copied_but_not_pickled():
+    x = torch.tensor([2.0, 1.0])
+    fd = fuser.jit(lambda x: x.sort().values + 1).definition(x)
+    for twin in (copy.copy(fd), copy.deepcopy(fd)):
+        assert twin.execute([x])[0].tolist() == [2, 3]
+    with pytest.raises(fuser.FuserError, match=r"cannot save this fusion: it calls `.*sort"):
+        pickle.dumps(fd)
