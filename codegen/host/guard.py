@@ -39,6 +39,7 @@ def write_guard(call: Concretization, device: torch.device, integers: Integers) 
         tests += [on_device.format(name), f"not {name}.is_neg()"]
         if number in written:
             tests.append(f"not ({name}.requires_grad and torch.is_grad_enabled())")
+            tests.append(f"(not {name}.is_inference() or torch.is_inference_mode_enabled())")
         if -1 not in spec.shape:
             tests.append(f"{name}.shape == {spec.shape}")
         lines.append(_refuse_unless(" and ".join(tests)))

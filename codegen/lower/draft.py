@@ -1,10 +1,9 @@
 """A kernel under construction. Its sizes and addresses are still polynomials; `finish.py` makes
 parameters of them. Equal instructions are merged."""
 
-import struct
 from typing import Any, NamedTuple
 
-from codegen.kernel.ir import Instr, Store, Type
+from codegen.kernel.ir import Instr, Store, Type, to_float32
 from codegen.lower.index import Index, IndexAlgebra
 from concretize.errors import FuserError, Source
 from concretize.symbolic.poly import ONE, ZERO, Poly
@@ -12,7 +11,6 @@ from concretize.symbolic.symbols import Symbols
 
 Mask = int | None
 """A bool value, or None where every lane is active."""
-_LARGEST_FLOAT32 = 2.0**128 - 2.0**103
 
 
 class Buffer(NamedTuple):
@@ -43,12 +41,8 @@ class Failure(NamedTuple):
 def _converted(value: bool | int | float, type: Type) -> bool | int | str:
     if type is Type.BOOL:
         return bool(value)
-    if type is Type.FLOAT32 and abs(value) < _LARGEST_FLOAT32:
-        value = struct.unpack("f", struct.pack("f", value))[0]
-    elif type is Type.FLOAT32:
-        value *= float("inf")
     if type.is_float:
-        return float(value).hex()
+        return (to_float32(value) if type is Type.FLOAT32 else float(value)).hex()
     span = 1 << 8 * type.dtype.itemsize
     low = -span // 2 if type.dtype.is_signed else 0
     return (int(value) - low) % span + low

@@ -101,6 +101,9 @@ def check_inputs(graph: Graph, inputs: Sequence[Any]) -> torch.device | None:
         given = inputs[write.input]
         if given.requires_grad and torch.is_grad_enabled():
             raise _wrong(graph, write.input, "is written in place, but requires grad")
+        if given.is_inference() and not torch.is_inference_mode_enabled():
+            problem = "is an inference tensor, and is written in place outside inference mode"
+            raise _wrong(graph, write.input, problem)
         if given.numel() and any(n > 1 and not s for n, s in zip(given.shape, given.stride())):
             raise _wrong(graph, write.input, "is written in place, but its elements share memory")
     return None if first is None else inputs[first].device

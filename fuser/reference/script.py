@@ -61,7 +61,7 @@ def _pointwise(node: Node, operands: Sequence[Node], args: Sequence[str]) -> str
     if all(x.rank is None for x in operands) or operand_type(POINTWISE[node.op], operands) != dtype:
         first = int(node.op == "where")
         args = [*args[:first]] + [
-            f"ops.full([], {arg}, {dtype})" if x.rank is None else f"ops.cast({arg}, {dtype})"
+            f"ops.cast({arg if x.rank is not None else f'ops.full([], {arg}, {x.dtype})'}, {dtype})"
             for x, arg in zip(operands[first:], args[first:])
         ]
     return "ops." + _SPELLINGS.get(node.op, node.op + "({})").format(", ".join(args))

@@ -147,6 +147,7 @@ def test_autograd_notices_a_write():
     ("x", "message"),
     [
         (torch.ones(3, requires_grad=True), "requires grad"),
+        (torch.inference_mode()(torch.ones)(3), "outside inference mode"),
         (torch.ones(1).expand(3), "share memory"),
         (torch.ones(1), r"has shape \[1\], but its new value has shape \[3\]"),
     ],

@@ -144,3 +144,9 @@ def test_rounding_to_a_half_type_is_exact(dtype, device):
     x = torch.cat([halves, halves * (1 + torch.finfo(dtype).eps / 2), torch.tensor([1e38, 3.4e38])])
     (actual,) = define(lambda o, x: o.cast(x, dtype), x).execute([x.to(device)])
     torch.testing.assert_close(actual.cpu(), x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_large_int_constant_is_rounded_to_float32_once(device):
+    x, number = torch.zeros(3), 2**60 + 2**36 + 1
+    (result,) = define(lambda o, x: x + number, x).execute([x.to(device)])
+    assert torch.equal(result.cpu(), x + number)
