@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -16,6 +16,7 @@ from codegen.cpu.binding import BINDING, bind
 
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _TORCH_THREADS = "_ZN2at15get_num_threadsEv"  # at::get_num_threads()
+LIBRARIES_PER_LINKER = 16
 _LIBRARY_NUMBERS = itertools.count()
 _MACHINES = threading.local()
 
@@ -103,8 +104,10 @@ def translate(source: str, processor: Processor, to_assembly: bool = False) -> A
         return machine.emit_assembly(module) if to_assembly else _emit_object(machine, module)
 
 
-@cache
-def _jit() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps 10 kB of each library that it has unloaded, and slows down with each. So it
+    serves a few, and is freed with the last of them."""
     _initialize()
     # JITLink keeps an object's sections together. The default linker maps each on its own, and
     # aborts the process if code and constants land more than 2 GB apart.
@@ -116,7 +119,9 @@ def link(binary: bytes, symbol: str) -> Any:
     builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
     for name, address in thread_functions().items():
         builder.import_symbol(name, address)
-    return builder.export_symbol(symbol).link(_jit(), f"kernel{next(_LIBRARY_NUMBERS)}")
+    number = next(_LIBRARY_NUMBERS)
+    linker = _linker(number // LIBRARIES_PER_LINKER)
+    return builder.export_symbol(symbol).link(linker, f"kernel{number}")
 
 
 def load(binary: bytes) -> Any:

@@ -105,6 +105,26 @@ def test_eviction_frees_native_code(fresh, native_code, monkeypatch):
     assert not native_code
 
 
+def test_old_linkers_are_dropped_and_their_kernels_keep_working(fresh, monkeypatch):
+    linkers, create = [], native.llvm.create_lljit_compiler
+
+    def tracked(**options):
+        linker = create(**options)
+        linkers.append(weakref.ref(linker))
+        return linker
+
+    monkeypatch.setattr(native.llvm, "create_lljit_compiler", tracked)
+    fd = define(window, X, 0, 0)
+    fd.execute([X, 1, 5])
+    (kernel,) = fd.compile([X, 1, 5], target="cpu")
+    for _ in range(3 * native.LIBRARIES_PER_LINKER):
+        native.load(kernel.binary)
+    gc.collect()
+    assert len(linkers) >= 3
+    assert [linker() is not None for linker in linkers].count(True) == 1
+    assert_like_eager(fd, window, X, 1, 5)
+
+
 def test_a_plan_keeps_working_after_its_kernel_is_evicted(fresh, monkeypatch):
     monkeypatch.setattr(kernels, "MAX_KERNELS", 1)
     fd = define(window, X, 0, 0)
