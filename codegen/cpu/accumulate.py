@@ -1,14 +1,10 @@
 """The arithmetic of reductions. Float sums and products accumulate in float64, so a long sum is
 as accurate as a short one. A sum of float64 has no wider type, and keeps its rounding errors."""
 
-import math
-
-import torch
-
 from codegen.cpu.llvm import Function, Value, constant
 from codegen.cpu.primitives import IN_MEMORY, cast, extreme
 from codegen.cpu.sweep import Step
-from codegen.kernel.ir import Instr, Type
+from codegen.kernel.ir import Instr, Type, identity
 
 FLOAT32_RUN = 256
 """How many float32 elements are summed, a few in each lane, before they are widened."""
@@ -27,12 +23,7 @@ class Fold:
         self.compensates = instr.attr == "sum" and instr.type is Type.FLOAT64
 
     def identity(self, lanes: int = 0) -> Value:
-        number: float = self.kind == "prod"
-        if self.kind in ("amax", "amin"):
-            limits = None if self.type.is_float else torch.iinfo(self.type.dtype)
-            low, high = (limits.min, limits.max) if limits else (-math.inf, math.inf)
-            number = low if self.kind == "amax" else high
-        return constant(self.element, number, lanes)
+        return constant(self.element, identity(self.kind, self.type), lanes)
 
     def combine(self, new: Value, old: Value) -> Value:
         if self.kind in ("amax", "amin"):

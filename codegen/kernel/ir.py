@@ -31,6 +31,7 @@ reductions `amax` and `amin`.
 """
 
 import ctypes
+import math
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -88,6 +89,18 @@ def to_float32(number: int | float) -> float:
         # Python would round to float64 first. An odd last bit stands for those that it drops.
         number = (number >> spare | bool(number % (1 << spare))) << spare
     return ctypes.c_float(number).value
+
+
+def identity(reduction: str, type: Type) -> int | float:
+    """What a reduction starts from."""
+    if reduction in ("sum", "prod"):
+        return int(reduction == "prod")
+    if type.is_float:
+        return -math.inf if reduction == "amax" else math.inf
+    if type is Type.BOOL:
+        return int(reduction == "amin")
+    limits = torch.iinfo(type.dtype)
+    return limits.min if reduction == "amax" else limits.max
 
 
 class Store(NamedTuple):

@@ -87,18 +87,6 @@ def type_name(type: Type) -> str:
     return "tl.int1" if type is Type.BOOL else f"tl.{type.value}"
 
 
-def identity(reduction: str, type: Type) -> int | float:
-    if reduction in ("sum", "prod"):
-        return int(reduction == "prod")
-    if type.is_float:
-        return -math.inf if reduction == "amax" else math.inf
-    if type is Type.BOOL:
-        return int(reduction == "amin")
-    bits = 8 * type.dtype.itemsize
-    lowest = -(1 << bits - 1) if type.dtype.is_signed else 0
-    return lowest if reduction == "amax" else lowest + (1 << bits) - 1
-
-
 def _number(value: int | float, type: Type) -> str:
     if not type.is_float:
         return str(int(value))

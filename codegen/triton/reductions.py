@@ -7,8 +7,8 @@ as a tree, but a lane of a loop adds one element after another, so there a float
 import math
 from typing import NamedTuple
 
-from codegen.kernel.ir import Type
-from codegen.triton.primitives import COMBINERS, OPERATORS, identity, literal
+from codegen.kernel.ir import Type, identity
+from codegen.triton.primitives import COMBINERS, OPERATORS, literal
 from codegen.triton.writer import Value, Writer
 
 
