@@ -35,7 +35,10 @@ def _checked_float(walk: Decisions, value: Poly, dtype: torch.dtype, surplus: Po
     The test is kept out of the guard, whose conditions warm-up must be able to solve.
     """
     symbols, apply = walk.symbols, walk.symbols.apply
-    low, high = map(symbols.number, _limits(dtype))
+    least, most = _limits(dtype)
+    if (literal := symbols.literal(value)) is not None and least <= literal <= most:
+        return value
+    low, high = symbols.number(least), symbols.number(most)
     if dtype.is_floating_point:
         size, infinity = apply("abs", value), symbols.number(math.inf)
         overflows = apply("logical_and", apply("lt", high, size), apply("lt", size, infinity))

@@ -2,12 +2,15 @@
 
 import os
 import sys
+from functools import lru_cache
 from types import FrameType
 
 from concretize.errors import UNKNOWN_SOURCE, Source
 
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_FILES = os.sep + "torch" + os.sep
+_shared_source = lru_cache(maxsize=1024)(Source)
+"""A loop records many ops on one line. One object for all leaves the collector less to visit."""
 
 
 def users_line() -> Source:
@@ -16,6 +19,6 @@ def users_line() -> Source:
     while frame is not None:
         file = frame.f_code.co_filename
         if not (file.startswith(_OWN_FILES) or _TORCH_FILES in file):
-            return Source(file, frame.f_lineno)
+            return _shared_source(file, frame.f_lineno)
         frame = frame.f_back
     return UNKNOWN_SOURCE

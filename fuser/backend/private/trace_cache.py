@@ -99,7 +99,7 @@ def cacheable(compiler: Callable[..., Compiled]) -> Any:
 def can_cache(module: GraphModule) -> bool:
     """Whether the graph's own text says all that tracing it depends on. It does not if it has
     subgraphs, constants, hooks, annotations or ops that are defined outside torch."""
-    needed = [(autograd_config, name) for name in _SETTINGS]
+    needed: list[tuple[object, str]] = [(autograd_config, name) for name in _SETTINGS]
     needed += [(autograd_cache, "AOTAutogradCacheDetails")]
     needed += [(autograd_cache.AOTAutogradCache, _FOLDER)]
     if not all(hasattr(owner, name) for owner, name in needed):
