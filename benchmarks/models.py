@@ -17,6 +17,19 @@ def distilgpt2(device):
     return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).eval()
 
 
+def _t5_small(device):
+    from transformers import AutoModelForSeq2SeqLM
+
+    return AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").to(device).eval()
+
+
+def _distilbert(device):
+    from transformers import AutoModelForMaskedLM
+
+    name = "distilbert/distilbert-base-uncased"
+    return AutoModelForMaskedLM.from_pretrained(name).to(device).eval()
+
+
 def _small_llama(device):
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -43,8 +56,9 @@ def tokens(batch, length, device):
 
 
 def prefill(model, ids):
+    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
-        return model(input_ids=ids, use_cache=False).logits
+        return model(input_ids=ids, use_cache=False, **decoder).logits
 
 
 def _train(model, ids):
@@ -84,19 +98,15 @@ def llama_decode(device):
     return _compare(model, _decode_step(model, device), tokens(1, 1, device), 3)
 
 
-def llama_prefill(device):
-    return _compare(_small_llama(device), prefill, tokens(2, 96, device), 3)
+def _on_tokens(load, step, length, seconds, device):
+    return _compare(load(device), step, tokens(2, length, device), seconds)
 
 
-def distilgpt2_prefill(device):
-    return _compare(distilgpt2(device), prefill, tokens(2, 96, device), 10)
-
-
-def distilgpt2_training_step(device):
-    return _compare(distilgpt2(device), _train, tokens(2, 48, device), 15)
-
-
+_PRETRAINED = {"distilgpt2": distilgpt2, "t5_small": _t5_small, "distilbert": _distilbert}
 MODELS = {
-    measure.__name__: measure
-    for measure in (llama_decode, llama_prefill, distilgpt2_prefill, distilgpt2_training_step)
+    "llama_decode": llama_decode,
+    "llama_prefill": partial(_on_tokens, _small_llama, prefill, 96, 3),
 }
+for _name, _load in _PRETRAINED.items():
+    MODELS[f"{_name}_prefill"] = partial(_on_tokens, _load, prefill, 96, 10)
+    MODELS[f"{_name}_training_step"] = partial(_on_tokens, _load, _train, 48, 15)

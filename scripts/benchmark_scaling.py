@@ -1,8 +1,8 @@
-"""Time and memory of each compiler stage, on graphs of N and 10 N ops; and the cost of a new key.
+"""Time and memory of each compiler stage, on graphs of N and 10 N ops.
 
     python scripts/benchmark_scaling.py [--memory | --calls] [--divide 10] [graph ...]
 
-Times are the process's CPU time, so other work on the machine matters little.
+Times are the process's CPU time, and the least of a few rounds that take both sizes in turn.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -39,6 +38,7 @@ SIZES = {
     "parallel_units": 2_000,
     "pair_sums": 600,
 }
+ROUNDS = 3
 Meter = Callable[[dict[str, float], str], AbstractContextManager[None]]
 
 
@@ -53,6 +53,7 @@ def _seconds(costs: dict[str, float], stage: str) -> Iterator[None]:
 @contextmanager
 def _megabytes(costs: dict[str, float], stage: str) -> Iterator[None]:
     """The peak of the Python memory that the stage allocates."""
+    gc.collect()  # it empties Python's free lists, whose reuse is not traced
     tracemalloc.start()
     yield
     costs[stage] = tracemalloc.get_traced_memory()[1] / 1e6
@@ -110,32 +111,14 @@ def _to_result(graph: LargeGraph) -> str:
 
 def _report(name: str, size: int, meter: Meter, unit: str) -> None:
     make = getattr(large_graphs, name)
-    runs = [_stages(make(size // 10), meter) for _ in range(3 if meter is _seconds else 1)]
-    large = _stages(make(size), meter)
+    rounds = [
+        [_stages(make(count), meter) for count in (size // 10, size)]
+        for _ in range(ROUNDS if meter is _seconds else 1)
+    ]
     print(f"\n{name:18}{size // 10:>9}{size:>9}  ({unit})")
-    for stage, cost in large.items():
-        small = median(run[stage] for run in runs)
-        print(f"  {stage:16}{small:9.3f}{cost:9.3f}{cost / small:7.1f}x", flush=True)
-
-
-def _new_key() -> str:
-    """The time of a call that needs a new plan but no new kernel, in a fusion of 20 ops."""
-
-    def program(ops: Any, x: Any, weight: Any, a: Any, b: Any) -> Any:
-        y = ops.pad(x[:, a:b], [1, 1]) * 0.5
-        centred = y - ops.mean(y, -1, True)
-        y = centred * ops.rsqrt(ops.mean(centred * centred, -1, True) + 1e-5) * weight
-        y = ops.where(y > 0, y, ops.exp(y) - 1)
-        return ops.softmax(ops.tanh(y + 1) * 2, -1) + y
-
-    x, weight, times = torch.randn(8, 64), torch.randn(8, 1), []
-    for _ in range(40):
-        fd = _define(LargeGraph(program, [x, weight, 0, 0]))
-        for a, b in ((1, 9), (-20, 60), (3, -3), (-20, -3), (3, 99)):
-            start = time.process_time()
-            fd.execute([x, weight, a, b])
-            times.append(time.process_time() - start)
-    return f"median {median(times) * 1e3:.1f} ms, best {min(times) * 1e3:.1f} ms"
+    for stage in rounds[0][0]:
+        small, large = (min(run[stage] for run in runs) for runs in zip(*rounds))
+        print(f"  {stage:16}{small:9.3f}{large:9.3f}{large / small:7.1f}x", flush=True)
 
 
 def main() -> None:
@@ -150,7 +133,7 @@ def main() -> None:
     meter, unit = (_calls, "thousand calls") if arguments.calls else (_seconds, "s")
     if arguments.memory:
         meter, unit = _megabytes, "MB"
-    print("a new key whose kernels exist:", _new_key())
+    _to_result(large_graphs.chain(50))  # so that no stage pays for an import
     for name in arguments.graphs or SIZES:
         size = max(SIZES[name] // arguments.divide, 200)
         _report(name, size, meter, unit)
