@@ -4,7 +4,8 @@
     python scripts/check_opinfo.py softmax cat --samples 0 --dynamic --gradients
 
 A sample passes if its results, their strides and its inputs afterwards are eager's. One that also
-fails with the `aot_eager` backend, which compiles nothing, is counted as torch's.
+fails with the `aot_eager` backend, which compiles nothing, is counted as torch's. An op whose
+first samples all fall back to ATen, or are not traced, gets no more.
 """
 
 import argparse
@@ -20,9 +21,12 @@ from torch._dynamo.utils import counters
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import fuser
+
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_")
 """Ops whose results may hold anything."""
+UNFUSED = ("passed through ATen", "not traced by Dynamo")
 
 
 def spread(samples: list[Any], count: int, first: int) -> list[Any]:
@@ -111,19 +115,22 @@ def differences(op: Any, sample: Any, expected: list[Any], actual: list[Any]) ->
             yield f"value {number} has strides {ours.stride()}, not {eager.stride()}"
 
 
-def problem(op: Any, sample: Any, expected: list[Any], backend: str, dynamic: bool) -> str | None:
+def compiled(function: Callable[..., Any], backend: str, dynamic: bool) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    if backend == "jit":
+        return fuser.jit(call)
     torch.compiler.reset()
     counters.clear()
-    settings = {"options": {"cache_traces": False}} if backend == "fuser" else {}
-    function = op.op
-    compiled = torch.compile(
-        lambda *args, **kwargs: function(*args, **kwargs),
-        backend=backend,
-        dynamic=dynamic,
-        **settings,
-    )
+    options: Any = {"cache_traces": False} if backend == "fuser" else None
+    return torch.compile(call, backend=backend, dynamic=dynamic, options=options)
+
+
+def problem(op: Any, sample: Any, expected: list[Any], backend: str, dynamic: bool) -> str | None:
     try:
-        return next(differences(op, sample, expected, run(compiled, sample, duplicate)), None)
+        actual = run(compiled(op.op, backend, dynamic), sample, duplicate)
+        return next(differences(op, sample, expected, actual), None)
     except Exception as error:  # noqa: BLE001  (any crash is a finding)
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
@@ -131,7 +138,8 @@ def problem(op: Any, sample: Any, expected: list[Any], backend: str, dynamic: bo
 def check(op: Any, dtype: torch.dtype, options: argparse.Namespace) -> Iterator[str]:
     tracked = options.gradients and dtype in op.supported_backward_dtypes(options.device)
     tracked = tracked and op.supports_autograd and dtype.is_floating_point
-    samples = list(op.sample_inputs(options.device, dtype, requires_grad=tracked))
+    torch.manual_seed(0)
+    samples = list(op.sample_inputs_func(op, options.device, dtype, tracked))
     for sample in spread(samples, options.samples, options.first):
         sample = sample.transform(transposed) if options.transposed else sample
         try:
@@ -139,15 +147,30 @@ def check(op: Any, dtype: torch.dtype, options: argparse.Namespace) -> Iterator[
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             yield "refused by eager"
             continue
-        found = problem(op, sample, expected, "fuser", options.dynamic)
-        if found is None:
-            yield "passed" if counters["stats"]["unique_graphs"] else "not traced by Dynamo"
+        fallbacks = fuser.stats().fallback_ops
+        found = problem(op, sample, expected, "jit" if options.jit else "fuser", options.dynamic)
+        if found is None and not (options.jit or counters["stats"]["unique_graphs"]):
+            yield "not traced by Dynamo"
+        elif found is None:
+            yield "passed" if fuser.stats().fallback_ops == fallbacks else "passed through ATen"
+        elif options.jit and found.startswith("TraceError"):
+            print(f"refused: {op.full_name} {dtype}: {found[:150]}", flush=True)
+            yield "refused by jit"
         elif problem(op, sample, expected, "aot_eager", options.dynamic):
             print(f"in torch too: {op.full_name} {dtype}: {found[:150]}", flush=True)
             yield "wrong in torch too"
         else:
             print(f"FAILED {op.full_name} {dtype}: {found}\n  {sample.summary()[:300]}", flush=True)
             yield "failed"
+
+
+def while_worthwhile(outcomes: Iterator[str], patience: int) -> Iterator[str]:
+    fused = False
+    for count, outcome in enumerate(outcomes, 1):
+        yield outcome
+        fused = fused or outcome not in UNFUSED
+        if count == patience and not fused:
+            return
 
 
 def main() -> int:
@@ -157,15 +180,20 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="only these ops")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--samples", type=int, default=3, help="for each op and type; 0 is all")
+    parser.add_argument("--unfused", type=int, default=2, help="the same, if left to ATen")
     parser.add_argument("--first", type=int, default=0, help="shifts which samples are taken")
     parser.add_argument("--start", default="", help="resume at the op with this name")
     parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--gradients", action="store_true", help="check the backward pass too")
     parser.add_argument("--transposed", action="store_true", help="reverse the inputs' strides")
+    parser.add_argument("--jit", action="store_true", help="use fuser.jit, not the backend")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
+    # Dynamo times each trace's guards, after a cache flush that takes as long as the trace.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    torch._dynamo.config.run_gc_after_compile = False
     totals: Counter[str] = Counter()
     for op in sorted(op_db, key=lambda op: op.full_name):
         chosen = not options.names or {op.name, op.full_name} & set(options.names)
@@ -176,7 +204,7 @@ def main() -> int:
         )
         for dtype in (getattr(torch, name) for name in options.dtypes):
             if dtype in op.supported_dtypes(options.device):
-                totals.update(check(op, dtype, options))
+                totals.update(while_worthwhile(check(op, dtype, options), options.unfused))
     print(", ".join(f"{count} {outcome}" for outcome, count in totals.most_common()).ljust(80))
     return 1 if totals["failed"] else 0
 
