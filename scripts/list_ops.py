@@ -10,7 +10,6 @@ import torch
 from fuser.aten import LOWERINGS
 from fuser.aten.matrices import is_library_call
 from fuser.backend.decompositions import decompositions
-from fuser.backend.splitter import AS_COPIES
 from fuser.backend.strided import STRIDED
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
@@ -81,7 +80,7 @@ def page() -> str:
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     reachable = [op for op in functional if not op.has_kernel_for_dispatch_key(composite)]
     library = names(op for op in reachable if is_library_call(op))
-    lowered, strided = names(LOWERINGS) - library, names([*AS_COPIES, *STRIDED])
+    lowered, strided = names(LOWERINGS) - library, names(STRIDED)
     decomposed = names(op for op in reachable if op in decompositions()) - lowered
     core = names(op for op in reachable if torch.Tag.core in op.tags)
     left = {

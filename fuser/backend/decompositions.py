@@ -24,11 +24,22 @@ _LEFT_WHOLE = (
 )
 """Their decompositions are slower than their kernels, or would still need ATen."""
 
+_ONLY_FOR_FLOATS = ("linspace", "logspace")
+"""For integers, their kernels truncate the ends first, and their decompositions do not."""
+
+
+def _for_floats(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        dtype = kwargs.get("dtype") or torch.get_default_dtype()
+        return function(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+
+    return decomposition
+
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
-        op: function
+        op: _for_floats(function) if op.overloadpacket.__name__ in _ONLY_FOR_FLOATS else function
         for op, function in private.core_decompositions(_BEYOND_CORE).items()
         if op not in LOWERINGS
         and op.overloadpacket.__name__ not in _LEFT_WHOLE

@@ -135,12 +135,15 @@ class Fusion:
                 value = literal
             self.defined[target] = self._note(value, model)
 
-    def add_lowered(self, node: Node, op: Any) -> None:
+    def lowered(self, node: Node, op: Any) -> Any:
+        """The result of `op` on the node's operands."""
         args, kwargs = map_arg((node.args, node.kwargs), self.value)
         if is_arithmetic(op):
-            self.define(node, lower_arithmetic(self.ops, op, args))
-        else:
-            self.define(node, lower(self.ops, op, args, kwargs, self._decide))
+            return lower_arithmetic(self.ops, op, args)
+        return lower(self.ops, op, args, kwargs, self._decide)
+
+    def add_lowered(self, node: Node) -> None:
+        self.define(node, self.lowered(node, node.target))
 
     def add_call(self, node: Node, pure: bool) -> None:
         """Leaves the op to ATen, and keeps the fusion whole."""

@@ -68,12 +68,12 @@ def escaping(graph: Graph) -> set[Node]:
 def dense_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """Its axes as they lie in memory, outermost first."""
     strides = [private.hint(stride) for stride in tensor.stride()]
-    units = [private.hint(size) == 1 for size in tensor.shape]
+    sizes = [private.hint(size) or 0 for size in tensor.shape]
     known = [stride for stride in strides if stride]
     if len(known) < tensor.ndim:
         return tuple(range(tensor.ndim))
-    # An axis of one element ties with the axis just outside it.
-    return tuple(sorted(range(tensor.ndim), key=lambda axis: (-known[axis], units[axis])))
+    # Of two axes with one stride, eager takes the longer for the outer.
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: (-known[axis], -sizes[axis])))
 
 
 @lru_cache(maxsize=4096)

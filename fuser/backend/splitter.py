@@ -46,11 +46,6 @@ _CHECKED_BY_TRACING = (
 )
 _GEOMETRY = (aten.sym_size.int, aten.sym_numel.default)
 _LAYOUT = (aten.sym_stride.int, aten.sym_storage_offset.default)
-AS_COPIES: dict[Any, Any] = {
-    aten.diagonal.default: aten.diagonal_copy.default,
-    aten.unfold.default: aten.unfold_copy.default,
-}
-"""Views that fuse as copies, wherever nobody can tell the difference."""
 
 
 def build_program(
@@ -124,7 +119,7 @@ class _Splitter:
             if node.target is aten._assert_scalar.default:
                 holders[0].add_requirement(node)
             else:
-                holders[0].add_lowered(node, node.target)
+                holders[0].add_lowered(node)
             return
         fusion = self._fusion_for(node)
         fusion.ops._source = source_of(node)
@@ -148,10 +143,8 @@ class _Splitter:
     def _lower(self, fusion: Fusion, node: Node) -> None:
         if node.target in STRIDED:
             fusion.define(node, STRIDED[node.target](fusion, node, self._escaping))
-        elif node.target in AS_COPIES and node not in self._escaping and self._holders(node):
-            fusion.add_lowered(node, AS_COPIES[node.target])
         else:
-            fusion.add_lowered(node, node.target)
+            fusion.add_lowered(node)
 
     def _fusion_for(self, node: Node) -> Fusion:
         if not private.is_op(node.target):
@@ -191,9 +184,7 @@ class _Splitter:
         for pick, position in picks(node):
             self._assign(pick, f"{_variable(node)}[{position}]", removable=True)
             self._done.add(pick)
-        if (
-            viewed(node) is not None
-        ):  # it moves no data, so it costs only if it cuts a fusion in two
+        if viewed(node) is not None:  # it moves no data, so it costs only if it splits a fusion
             costs = bool(splits) and any(user.op != "output" for user in node.users)
         else:
             has_tensors = bool([*tensors_in(example(node)), *_operand_tensors(node)])

@@ -1,7 +1,8 @@
-"""Ops that name strides. They fuse where tracing shows how the memory they mean is laid out, which
-the shared table of lowerings cannot know."""
+"""Ops that name strides, and views that only strides can describe. They fuse where tracing shows
+how the memory they mean is laid out, which the shared table of lowerings cannot know."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,8 +52,18 @@ def _read(fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
         raise Unsupported("it must be a view")
     ops = fusion.ops
     memory = ops.reshape(ops.permute(fusion.value(root), _order_if_dense(example(root))), [-1])
-    result = ops.index(memory, [_positions(fusion, x, node.args[1:])])
-    return ops._tensor("set", [result], dense_order(example(node)), False)
+    return _as_traced(fusion, node, ops.index(memory, [_positions(fusion, x, node.args[1:])]))
+
+
+def _copy_of_view(copying: Any, fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
+    if node in escaping or node.args[0] not in fusion.defined:
+        raise Unsupported("it must be a view")
+    return _as_traced(fusion, node, fusion.lowered(node, copying))
+
+
+def _as_traced(fusion: Fusion, node: Node, copy: Tensor) -> Tensor:
+    """A copy that stands for a view passes that view's order of axes on to its readers."""
+    return fusion.ops._tensor("set", [copy], dense_order(example(node)), False)
 
 
 def _write(fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
@@ -76,6 +87,8 @@ def _empty(fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
 STRIDED: dict[Any, Callable[[Fusion, Node, Collection[Node]], Tensor]] = {
     aten.as_strided.default: _read,
     aten.as_strided_scatter.default: _write,
+    aten.diagonal.default: partial(_copy_of_view, aten.diagonal_copy.default),
+    aten.unfold.default: partial(_copy_of_view, aten.unfold_copy.default),
     aten.empty_strided.default: _empty,
     aten.new_empty_strided.default: _empty,
     aten.empty_permuted.default: _empty,

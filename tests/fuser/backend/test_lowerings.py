@@ -96,6 +96,21 @@ def test_half_types_are_as_accurate_as_eagers(group):
     assert_as_accurate(compiled, group, torch.randn(4, 6).bfloat16())
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_fused_window_or_diagonal_passes_its_layout_on(dynamic):
+    def views(x):
+        y = x * 2
+        windows = y.unfold(0, 3, 1), y.unfold(0, 2, 2), y.mT.unfold(1, 5, 1)
+        return [view + 1 for view in (*windows, y.diagonal(), y.diagonal(1, 0, 2))]
+
+    check(views, torch.randn(7, 4, 6), dynamic=dynamic)
+    assert not fallbacks()
+
+
+def test_evenly_spaced_integers_are_eagers():
+    check(lambda x: x + torch.linspace(4.3, -3, 50, dtype=torch.int64), torch.arange(50))
+
+
 @pytest.mark.parametrize(
     ("op", "dtype", "reason"),
     [
