@@ -1,5 +1,5 @@
-"""Every use of torch's private API. Where a version of torch lacks a piece that only saves time,
-the reason is logged and torch's stock behaviour stays."""
+"""Every use of torch's private API. Where a version of torch lacks a piece that is not
+essential, the reason is logged and torch's stock behaviour stays."""
 
 from fuser.backend.private.autograd import (
     is_whole_storage,

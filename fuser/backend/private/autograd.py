@@ -6,21 +6,22 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.utils import counters, flatten_graph_inputs
+from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
-from torch.fx.node import _side_effectful_functions
 
+from fuser.backend.private.dynamo import ends_frame
+from fuser.backend.private.optional import find
 from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, can_cache, trace_cache
 
 
 @contextmanager
 def _keeping_error_checks() -> Iterator[None]:
     """torch 2.11 drops linalg's check as dead code, since it returns nothing."""
-    check, kept = torch.ops.aten._linalg_check_errors.default, _side_effectful_functions
-    added = {check} - kept
+    kept = find("torch.fx.node:_side_effectful_functions", "linalg's errors may be lost") or set()
+    added = {torch.ops.aten._linalg_check_errors.default} - kept
     kept |= added
     try:
         yield
@@ -91,12 +92,10 @@ def through_autograd(
     if any(isinstance(x, list | tuple | dict) for x in example_inputs):  # compiled autograd's
         options: Mapping[str, Any] = {"build": build, "decompositions": decompositions}
         again = partial(through_autograd, **options, recompute=recompute, cache_tag=None)
-        flattened: Callable[..., Any] = flatten_graph_inputs(module, example_inputs, again)
+        flatten = torch._dynamo.utils.flatten_graph_inputs
+        flattened: Callable[..., Any] = flatten(module, example_inputs, again)
         return flattened
     cache_tag = cache_tag if cache_tag and can_cache(module) else None
-    # After a graph break, the wrappers also tell the next graph which sizes are dynamic.
-    reason = getattr(module, "compile_subgraph_reason", None)
-    is_last = not getattr(reason, "graph_break", True)
 
     def compiler(stage: str) -> Any:
         def compile_aten(aten_module: GraphModule, inputs: Sequence[Any]) -> Compiled:
@@ -124,7 +123,8 @@ def through_autograd(
             partition_fn=min_cut_rematerialization_partition if recompute else default_partition,
             keep_inference_input_mutations=True,
         )
-    if len(linked) == 1 and linked[0].bare and is_last and not is_piece:
+    # After a graph break, the wrappers also tell the next graph which sizes are dynamic.
+    if len(linked) == 1 and linked[0].bare and ends_frame(module) and not is_piece:
         run = linked[0].run
         return lambda *arguments: run([*arguments])
     return wrapped

@@ -3,24 +3,26 @@
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping
+from types import CodeType
 from typing import Any
 
 import torch
-from torch._dynamo import pgo, symbolic_convert
-from torch._subclasses import fake_impls
 from torch.fx import GraphModule, Node
 
-from fuser.backend.private.slice_length import teach_slice_length
+from fuser.backend.private.optional import find
+from fuser.backend.private.slice_length import MORE_TRACES, teach_slice_length
 
 log = logging.getLogger("fuser.backend")
 
 
-def _translator() -> Any:
-    return getattr(symbolic_convert.tls, "current_tx", None)
+def translator() -> Any:
+    """Dynamo's state for the frame that this thread is tracing, or None."""
+    state = find("torch._dynamo.symbolic_convert:tls", f"{MORE_TRACES}, and warm-up sees no trace")
+    return getattr(state, "current_tx", None)
 
 
 def _is_tracing_for(backend: Callable[..., Any]) -> bool:
-    compiler = getattr(getattr(_translator(), "output", None), "compiler_fn", None)
+    compiler = getattr(getattr(translator(), "output", None), "compiler_fn", None)
     return wraps_backend(compiler, backend)
 
 
@@ -43,9 +45,8 @@ def override_shape_rules(
 ) -> None:
     """Fake tensors ask these rules first, while this thread is tracing for `backend`. A rule gives
     `NotImplemented` to defer to the stock one."""
-    checks = getattr(fake_impls, "op_implementations_checks", None)
-    if checks is None or not hasattr(symbolic_convert, "tls") or not teach_slice_length():
-        log.warning("This torch has no hook for shape rules, so slices will be traced more often.")
+    checks = find("torch._subclasses.fake_impls:op_implementations_checks", MORE_TRACES)
+    if checks is None or not teach_slice_length():
         return
 
     def run(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,10 +58,14 @@ def override_shape_rules(
     checks.insert(0, (rules.__contains__, run))
 
 
+def function_name(code: CodeType) -> str:
+    return code.co_qualname.rpartition("<locals>.")[2]
+
+
 def frame_name() -> str:
     """The name of the function that Dynamo is compiling."""
-    code = getattr(_translator(), "f_code", None)
-    return "graph" if code is None else str(code.co_qualname.rpartition("<locals>.")[2])
+    code = getattr(translator(), "f_code", None)
+    return "graph" if code is None else function_name(code)
 
 
 _SOURCE_SYNTAX = re.compile(r"^[LG]\['(\w+)'\]|(\.)_(?:modules|parameters|buffers)\['(\w+)'\]")
@@ -72,19 +77,28 @@ def input_names(module: GraphModule) -> list[str]:
     return [_SOURCE_SYNTAX.sub(r"\1\2\3", _source_name(node)) for node in inputs]
 
 
+def name_of(source: Any) -> str:
+    """Where Dynamo found a value: `L['x']`."""
+    return str(source.name() if callable(source.name) else source.name)
+
+
 def _source_name(node: Node) -> str:
-    name = getattr(getattr(node, "_dynamo_source", None), "name", node.name)
-    return str(name() if callable(name) else name)
+    return name_of(getattr(node, "_dynamo_source", None) or node)
+
+
+def ends_frame(module: GraphModule) -> bool:
+    """Whether no graph break follows this graph of Dynamo's."""
+    return not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
 
 
 def expect_changes(integers: Collection[int], tensors: Collection[Node]) -> None:
     """If this frame is traced again, these inputs' sizes, and the int inputs that have these
     values now, will all be symbolic at once."""
-    translator = _translator()
-    if translator is None or not torch._dynamo.config.automatic_dynamic_shapes:
+    tracing, pgo = translator(), find("torch._dynamo:pgo", MORE_TRACES)
+    if tracing is None or pgo is None or not torch._dynamo.config.automatic_dynamic_shapes:
         return
     try:
-        code, states = translator.f_code, pgo.get_code_state()
+        code, states = tracing.f_code, pgo.get_code_state()
         place = (code.co_filename, code.co_firstlineno, code.co_name)
         frames = [v for k, v in states.items() if (k.filename, k.firstlineno, k.name) == place]
         for entries in (frame.automatic_dynamic for frame in frames):

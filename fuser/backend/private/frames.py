@@ -10,24 +10,34 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._dynamo import cache_size, convert_frame, eval_frame, guards
-from torch._dynamo.utils import ExactWeakKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary
 
 from concretize.errors import Source
-from fuser.backend.private.dynamo import wraps_backend
+from fuser.backend.private.dynamo import function_name, wraps_backend
+from fuser.backend.private.optional import find
 from fuser.diagnostics import advice, misses
 from fuser.diagnostics.events import Cause, Level
 from fuser.diagnostics.guards import Frame, Locals, describe, distance, explain_guard
 
 log = logging.getLogger("fuser.backend")
 
-_NEEDED = {"code", "globals", "locals", "compiler_fn", "cache_size", "compile_id", "skip"}
-_traced = ExactWeakKeyDictionary()
+_LOSS = "Dynamo's traces cannot be watched, or stopped by no_recompiles"
+_USED = (
+    "torch._dynamo.cache_size:exceeds_recompile_limit",
+    "torch._dynamo.convert_frame:_compile",
+    "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER",
+    "torch._dynamo.eval_frame:_debug_get_cache_entry_list",
+    "torch._dynamo.eval_frame:innermost_fn",
+    "torch._dynamo.guards:get_guard_fail_reason_helper",
+)
+_PARAMETERS = {"code", "globals", "locals", "compiler_fn", "cache_size", "compile_id", "skip"}
+_traced = WeakIdKeyDictionary()
 """For each code object, the arguments of each of its traces, by Dynamo's name for that."""
 
 
 def _failed_guard(entry: Any, frame: Frame, compiler: Any) -> str:
-    explain = guards.get_guard_fail_reason_helper
+    eval_frame = torch._dynamo.eval_frame
+    explain = torch._dynamo.guards.get_guard_fail_reason_helper
     takes_backend = "backend" in inspect.signature(explain).parameters
     backend = [getattr(eval_frame, "innermost_backend", eval_frame.innermost_fn)(compiler)]
     if dropped := getattr(entry.guard_manager, "invalidation_reason", None):
@@ -37,7 +47,7 @@ def _failed_guard(entry: Any, frame: Frame, compiler: Any) -> str:
 
 def _explain(given: Mapping[str, Any], frame: Frame) -> Cause:
     known: dict[str, Locals] = _traced.get(given["code"], {})
-    entries = eval_frame._debug_get_cache_entry_list(given["code"])
+    entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(given["code"])
     ours = [(known[str(e.compile_id)], e) for e in entries if str(e.compile_id) in known]
     if not ours:
         return Cause(note="first call")
@@ -59,14 +69,15 @@ def _trace(given: Mapping[str, Any], run: Callable[[], Any]) -> Any:
     code, compile_id = given["code"], given["compile_id"]
     source = Source(code.co_filename, code.co_firstlineno)
     frame = Frame(source, given["locals"], given["globals"], describe(given["locals"]))
-    with misses.Miss(Level.DYNAMO_TRACE, code.co_qualname.rpartition("<locals>.")[2]) as miss:
+    with misses.Miss(Level.DYNAMO_TRACE, function_name(code)) as miss:
         try:
             miss.confirm(lambda: _explain(given, frame))
         except misses.RecompileError:
             # A refused call must not count towards Dynamo's limit.
-            convert_frame.FRAME_COMPILE_COUNTER[compile_id.frame_id] -= 1
+            torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER[compile_id.frame_id] -= 1
             raise
-        exceeded, limit = cache_size.exceeds_recompile_limit(given["cache_size"], compile_id)
+        exceeds = torch._dynamo.cache_size.exceeds_recompile_limit
+        exceeded, limit = exceeds(given["cache_size"], compile_id)
         if not exceeded:
             _traced[code] = {**_traced.get(code, {}), str(compile_id): frame.described}
             with misses.stage("Dynamo"):
@@ -76,9 +87,12 @@ def _trace(given: Mapping[str, Any], run: Callable[[], Any]) -> Any:
 
 
 def report_frames(backend: Callable[..., Any]) -> None:
-    stock = getattr(convert_frame, "_compile", None)
-    if stock is None or not (signature := inspect.signature(stock)).parameters.keys() >= _NEEDED:
-        log.warning("This torch's traces cannot be watched, or stopped by no_recompiles.")
+    if any(find(name, _LOSS) is None for name in _USED):
+        return
+    stock = torch._dynamo.convert_frame._compile
+    signature = inspect.signature(stock)
+    if not signature.parameters.keys() >= _PARAMETERS:
+        log.warning("This torch compiles a frame with other arguments, so %s.", _LOSS)
         return
 
     @functools.wraps(stock)
@@ -91,4 +105,4 @@ def report_frames(backend: Callable[..., Any]) -> None:
         given["skip"] = given.get("skip", 0) + 2
         return _trace(given, functools.partial(stock, *bound.args, **bound.kwargs))
 
-    convert_frame._compile = compile_frame
+    torch._dynamo.convert_frame._compile = compile_frame

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
 from torch.fx import Node
+
+from fuser.backend.private.optional import find
 
 
 def is_op(target: Any) -> bool:
@@ -51,4 +53,5 @@ def fastest(value: Any) -> Any:
 def core_decompositions(more: Iterable[str]) -> dict[Any, Callable[..., Any]]:
     """Those that give core ATen, and those of the ops named."""
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in more])
-    return {**_core_aten_decompositions_post_autograd(), **extra}
+    core = find("torch._decomp:_core_aten_decompositions_post_autograd", "tracing will be slower")
+    return {**(core or core_aten_decompositions)(), **extra}

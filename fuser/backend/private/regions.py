@@ -1,6 +1,7 @@
 """What warm-up needs of Dynamo: the calls that a trace serves, and control over the next trace."""
 
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,15 +11,16 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch._dynamo import symbolic_convert
-from torch._functorch import config as autograd_config
 from torch.fx import GraphModule
-from torch.fx.experimental import _config as shape_config
 
+from fuser.backend.private.dynamo import ends_frame, name_of, translator
+from fuser.backend.private.optional import find
 from fuser.backend.private.symbols import expression
 
+log = logging.getLogger("fuser.backend")
+
 _PLUMBING = (
-    os.path.dirname(symbolic_convert.__file__) + os.sep,
+    os.path.dirname(torch._dynamo.__file__) + os.sep,
     torch.nn.modules.module.__file__,
 )
 """Files whose frames only pass a call on."""
@@ -59,16 +61,18 @@ class Region(NamedTuple):
     hints: Mapping[Any, Any]
 
 
-def _name(source: Any) -> str:
-    return str(source.name() if callable(source.name) else source.name)
-
-
 def region_of(module: GraphModule) -> Region | None:
     """Of the graph that has just been compiled, if Dynamo made it."""
-    translator = getattr(symbolic_convert.tls, "current_tx", None)
-    if translator is None:
+    tracing = translator()
+    try:
+        return None if tracing is None else _region(tracing.output, module)
+    except AttributeError as error:
+        log.info("Warm-up cannot see the traces of this torch: %s", error)
         return None
-    env = translator.output.shape_env
+
+
+def _region(output: Any, module: GraphModule) -> Region:
+    env = output.shape_env
     hints = dict(env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val)
     guards = [guard.expr for guard in env.guards]
     for symbol, bounds in env.var_to_range.items():
@@ -77,11 +81,11 @@ def region_of(module: GraphModule) -> Region | None:
             guards += [test(symbol, end, evaluate=False) for test, end in ends if end.is_Integer]
     inputs = module.graph.find_nodes(op="placeholder")
     return Region(
-        translator.output.root_tx.f_code,
-        not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True),
+        output.root_tx.f_code,
+        ends_frame(module),
         {
-            _name(tracked.source): shaped(tracked.fake)
-            for tracked in translator.output.tracked_fakes
+            name_of(tracked.source): shaped(tracked.fake)
+            for tracked in output.tracked_fakes
             if not isinstance(tracked.fake, torch.nn.Parameter)
         },
         [shaped(node.meta.get("example_value")) for node in inputs],
@@ -138,14 +142,14 @@ def expect_any_size(tensor: torch.Tensor, axis: int) -> None:
 def tracing_ahead(traces: int) -> Iterator[None]:
     """Allows this many traces of a frame, takes no two sizes for one because they happen to be
     equal, and builds backward passes at once."""
-    wanted: list[tuple[Any, str, Any]] = [
-        (torch._dynamo.config, "recompile_limit", traces),
-        (torch._dynamo.config, "accumulated_recompile_limit", traces),
-        (shape_config, "use_duck_shape", False),
-        (autograd_config, "force_non_lazy_backward_lowering", True),
+    wanted = [
+        ("torch._dynamo.config", "recompile_limit", traces),
+        ("torch._dynamo.config", "accumulated_recompile_limit", traces),
+        ("torch.fx.experimental._config", "use_duck_shape", False),
+        ("torch._functorch.config", "force_non_lazy_backward_lowering", True),
     ]
     with ExitStack() as stack:
-        for config, name, value in wanted:
-            if hasattr(config, name):
-                stack.enter_context(config.patch({name: value}))
+        for module, name, value in wanted:
+            if find(f"{module}:{name}", "warm-up may leave some calls cold") is not None:
+                stack.enter_context(sys.modules[module].patch({name: value}))
         yield

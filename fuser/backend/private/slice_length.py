@@ -4,16 +4,16 @@ Written with `min` and `max`, one length takes SymPy about a second to reason ab
 them far longer. A function that it cannot see into costs nothing, and is as exact.
 """
 
+from functools import partial
 from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental import symbolic_shapes
-from torch.fx.experimental.sym_node import SymNode
-from torch.utils._sympy import reference, value_ranges
 
+from fuser.backend.private.optional import find
 from fuser.backend.private.symbols import expression, hint
 
+MORE_TRACES = "slices will be traced more often"
 _NAME = "fuser_slice_length"
 
 
@@ -39,15 +39,15 @@ def slice_length(start: Any, stop: Any, extent: Any) -> Any:
     if type(start) is type(stop) is type(extent) is int:
         return len(range(extent)[start:stop])
     operands = (start, stop, extent)
-    environment = next(x.node.shape_env for x in operands if isinstance(x, torch.SymInt))
+    node = next(x.node for x in operands if isinstance(x, torch.SymInt))
     length = SliceLength(*map(expression, operands))
     if length.is_Integer:
         return int(length)
-    return torch.SymInt(SymNode(length, environment, int, slice_length(*map(hint, operands))))
+    return torch.SymInt(type(node)(length, node.shape_env, int, slice_length(*map(hint, operands))))
 
 
-def _range_of_length(start: Any, stop: Any, extent: Any) -> Any:
-    return value_ranges.ValueRanges(0, max(value_ranges.ValueRanges.wrap(extent).upper, 0))
+def _range_of_length(ranges: Any, start: Any, stop: Any, extent: Any) -> Any:
+    return ranges(0, max(ranges.wrap(extent).upper, 0))
 
 
 def _written_out(start: Any, stop: Any, extent: Any) -> Any:
@@ -62,12 +62,13 @@ def _written_out(start: Any, stop: Any, extent: Any) -> Any:
 
 def teach_slice_length() -> bool:
     """Adds the function to torch's evaluators, and says whether this torch has them all."""
-    names = getattr(symbolic_shapes, "SYMPY_INTERP", None)
-    ranges = getattr(value_ranges, "SymPyValueRangeAnalysis", None)
-    graphs = getattr(reference, "PythonReferenceAnalysis", None)
-    if names is None or ranges is None or graphs is None:
+    names = find("torch.fx.experimental.symbolic_shapes:SYMPY_INTERP", MORE_TRACES)
+    ranges = find("torch.utils._sympy.value_ranges:ValueRanges", MORE_TRACES)
+    bounds = find("torch.utils._sympy.value_ranges:SymPyValueRangeAnalysis", MORE_TRACES)
+    graphs = find("torch.utils._sympy.reference:PythonReferenceAnalysis", MORE_TRACES)
+    if None in (names, ranges, bounds, graphs):
         return False
     names[SliceLength.__name__] = slice_length
-    setattr(ranges, _NAME, staticmethod(_range_of_length))
+    setattr(bounds, _NAME, staticmethod(partial(_range_of_length, ranges)))
     setattr(graphs, _NAME, staticmethod(_written_out))
     return True
