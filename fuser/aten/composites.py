@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from concretize.errors import OutOfRangeError, located
 from fuser.aten.precision import rounded_once, widened
 from fuser.aten.table import Decide, Unsupported, lowers
 from fuser.definition.ops import Ops
@@ -60,11 +61,13 @@ def _group_norm(
     return ops.cast(y, x.dtype)
 
 
-@lowers("narrow")
-def _narrow(ops: Ops, x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+@lowers("narrow", decides=True)
+def _narrow(ops: Ops, x: Tensor, dim: int, start: Any, length: Any, *, decide: Decide) -> Tensor:
     size = x.size(dim)
+    if not decide(size >= abs(start)):  # eager's IndexError, which a failed `require` is not
+        raise OutOfRangeError(located("narrow: the start lies outside the axis.", ops._line()))
     first = start if isinstance(start, int) and start >= 0 else start + size * (start < 0)
-    fits = (size >= first + length) & (first >= 0) & (length >= 0)
+    fits = (size >= first + length) & (length >= 0)
     ops._add("require", [fits], "narrow: the range must lie inside the axis")
     return ops._tensor("slice", [x, first, first + length, 1], (ops._axis(dim, x.ndim),))
 

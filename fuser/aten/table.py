@@ -25,7 +25,7 @@ class Lowering(NamedTuple):
     function: Callable[..., Any]
     """Takes `ops`, every positional argument of the schema, and the keywords that were given."""
     decides: bool
-    """Whether the number or rank of its results depends on sizes. It then takes `decide=`."""
+    """Whether it needs a size's value, as for the number of its results. It takes `decide=`."""
 
 
 LOWERINGS: dict[OpOverload, Lowering] = {}

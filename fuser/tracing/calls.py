@@ -18,7 +18,13 @@ from fuser.definition.ops import Ops
 from fuser.definition.values import Tensor, Value
 from fuser.service.service import SERVICE
 from fuser.tracing import private
-from fuser.tracing.layouts import REMEMBERED_SHAPES
+from fuser.tracing.layouts import (
+    CHANNELS_LAST,
+    REMEMBERED_SHAPES,
+    Layouts,
+    channels_last,
+    has_channels_inside,
+)
 from fuser.tracing.private import OpOverload, pytree
 from fuser.tracing.sizes import Shape, Sizes
 
@@ -49,22 +55,26 @@ class _Invocation:
         self._op, self._schema = op, private.schema_of(op)
         self._slots = [slot for slot, leaf in enumerate(leaves) if isinstance(leaf, Value)]
         self._leaves = [None if isinstance(leaf, Value) else leaf for leaf in leaves]
+        self.first_format = torch.contiguous_format
+        """How the first operand is laid out for the op."""
         self._takes_strides = is_library_call(op) or is_random(op)
         self._is_attention = "attention" in op.name() and not self._schema.composite
 
-    def _laid_out(self, x: Any) -> Any:
+    def _laid_out(self, x: Any, form: torch.memory_format) -> Any:
         """A composite op takes a traced tensor for contiguous, and so leaves out the copy that
         its kernel counts on. The order of random numbers follows the real layout."""
         if not isinstance(x, torch.Tensor):
             return x
         gapped = self._is_attention and x.ndim == 4 and x.stride(3) > 1
-        return x if self._takes_strides and not gapped else x.contiguous()
+        as_given = self._takes_strides and not (gapped or x.is_meta)
+        return x if as_given else x.contiguous(memory_format=form)
 
     def run(self, operands: Sequence[Any], meta: bool = False) -> tuple[Any, list[torch.Tensor]]:
         """What the op returns, and what it writes. It is given copies to write to."""
         leaves = list(self._leaves)
         for slot, operand in zip(self._slots, operands):
-            leaves[slot] = self._laid_out(operand)
+            form = torch.contiguous_format if slot else self.first_format
+            leaves[slot] = self._laid_out(operand, form)
         positional, keywords = pytree.tree_unflatten(leaves, self._structure)
         named = dict(zip(self._schema.names, positional), **keywords)
         if meta and "device" in self._schema.names:
@@ -105,6 +115,10 @@ def _measurer(run: Callable[..., Any]) -> Callable[..., Any]:
     return measure
 
 
+def _is_channels_last(x: Any) -> bool:
+    return getattr(x, "ndim", None) in CHANNELS_LAST and has_channels_inside(x.stride())
+
+
 def _guessed_order(query: Tensor) -> Sequence[int]:
     """Attention lays its result out as its query. A wrong guess costs a copy."""
     nodes, node = query._ops._builder.nodes, query._node
@@ -118,9 +132,10 @@ def _guessed_order(query: Tensor) -> Sequence[int]:
 
 
 class Calls:
-    def __init__(self, ops: Ops, sizes: Sizes) -> None:
-        self._ops, self._sizes, self._terms = ops, sizes, sizes.terms
-        self.draws_random_numbers = False
+    def __init__(self, ops: Ops, sizes: Sizes, layouts: Layouts) -> None:
+        self._ops, self._sizes, self._terms, self._layouts = ops, sizes, sizes.terms, layouts
+        self.seeds: set[int] = set()
+        """The default generator's seed at each random op."""
 
     def constant(self, tensor: torch.Tensor) -> Tensor:
         """A tensor that the function makes from Python data."""
@@ -133,10 +148,12 @@ class Calls:
     def _result(
         self, call: Value, position: int, like: torch.Tensor, sizes: Sequence[Any]
     ) -> Tensor:
-        order = list(range(like.ndim))
+        order = tuple(range(like.ndim))
         if all(size > 1 for size in like.shape):  # otherwise the strides do not tell
-            order.sort(key=like.stride().__getitem__, reverse=True)
-        return self._ops._tensor("result", [call, *sizes], position, like.dtype, tuple(order))
+            order = tuple(sorted(order, key=like.stride().__getitem__, reverse=True))
+        elif _is_channels_last(like):
+            order = channels_last(like.ndim)
+        return self._ops._tensor("result", [call, *sizes], position, like.dtype, order)
 
     def add(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Results:
         ops, name = self._ops, private.name_of(op)
@@ -149,15 +166,17 @@ class Calls:
         invocation = _Invocation(op, args, kwargs)
         shape = self._by_rule(op, args, kwargs)
         if shape is not None and name in _KEEP_TYPE:  # torch's meta kernels import Dynamo
-            order = _guessed_order(args[0]) if "attention" in name else range(len(shape))
-            order = order if len(order) == len(shape) == 4 else range(len(shape))
+            order = self._order_by_rule(name, args, len(shape))
             like = torch.empty_permuted([2] * len(shape), [*order], dtype=args[0].dtype)
             example: Any = (like, [like] if private.schema_of(op).written else [])
             shapes: list[Any] = [shape, shape]
         else:
+            if args and isinstance(args[0], Tensor) and self._layouts.is_channels_last(args[0]):
+                invocation.first_format = CHANNELS_LAST[args[0].ndim]
             example, shapes = self._from_meta(op, invocation, operands, shape)
         leaves, structure = pytree.tree_flatten(example)
-        self.draws_random_numbers |= is_random(op)
+        if is_random(op):
+            self.seeds.add(torch.initial_seed())
         pure = not is_random(op) and any(leaf is not None for leaf in leaves)
         call = ops._add("call", operands, Call(str(op), invocation, pure))
         for position, (leaf, shape) in enumerate(zip(leaves, shapes)):
@@ -185,6 +204,8 @@ class Calls:
             message = f"jit cannot find the sizes of the results of {op}: {cause}"
             raise self._ops._refuse(message) from error
         leaves = pytree.tree_leaves(example)
+        if not any(map(_is_channels_last, leaves)):  # then the op may not know the format
+            invocation.first_format = torch.contiguous_format
         expected = None if rule is None else tuple(size.value for size in rule)
         if all(isinstance(x, torch.Tensor) and x.shape == expected for x in leaves):
             return example, [rule] * len(leaves)
@@ -213,6 +234,13 @@ class Calls:
         if name == "convolution" and len(shapes[0]) == len(shapes[1]) > 2:
             return self._convolved(shapes[0], shapes[1], *args[3:])
         return None
+
+    def _order_by_rule(self, name: str, args: Sequence[Any], rank: int) -> Sequence[int]:
+        if "attention" in name and args[0].ndim == rank == 4:
+            return _guessed_order(args[0])
+        if name == "convolution" and any(map(self._layouts.is_channels_last, args[:2])):
+            return channels_last(rank)
+        return range(rank)
 
     def _term(self, number: Any) -> Any:
         return self._sizes.of(number) if isinstance(number, Value) else self._terms.constant(number)

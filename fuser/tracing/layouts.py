@@ -1,6 +1,6 @@
 """Questions about memory layout. Concretization already knows eager's rules, so it is asked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,10 +11,13 @@ from concretize.graph.ir import Graph
 from concretize.walk.walk import concretize
 from fuser.definition.ops import Ops
 from fuser.definition.values import Tensor
+from fuser.tracing.numbers import number
 from fuser.tracing.sizes import Sizes
 from fuser.tracing.terms import Term
 
 REMEMBERED_SHAPES = 1024
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+"""By rank."""
 _ROW_MAJOR = ("full", "iota", "matmul", "softmax", "log_softmax")
 
 
@@ -32,6 +35,15 @@ def _strides(graph: ConcreteGraph) -> tuple[int, ...]:
 
 def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], form: Any) -> bool:
     return torch.empty_strided(shape, strides, device="meta").is_contiguous(memory_format=form)
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def has_channels_inside(strides: Sequence[Any]) -> bool:
+    # Row-major strides fail the first comparison, which is then their only guard.
+    return bool(strides[1] < strides[-1] <= strides[-2] and strides[1] > 0)
 
 
 class Layouts:
@@ -80,6 +92,21 @@ class Layouts:
             return True
         operands = [terms.packed(self._sizes.of(tensor)), self.strides(tensor), form]
         return bool(terms.decide(terms.python(_is_contiguous, operands, "is contiguous")))
+
+    def is_channels_last(self, tensor: Tensor) -> bool:
+        """The guards cover only the inputs' formats, since an exact one would concretize for each
+        new shape. So the answer may choose strides, but never values."""
+        if tensor.ndim not in CHANNELS_LAST or self.in_backward:
+            return False
+        inputs = [s for _, s, _ in self.inputs.values() if len(s.value) in CHANNELS_LAST]
+        given = [has_channels_inside(self._as_numbers(strides)) for strides in inputs]
+        nodes = self._ops._builder.nodes
+        made = any(node.op in ("permute", "set") and node.rank in CHANNELS_LAST for node in nodes)
+        return (any(given) or made) and has_channels_inside(self.strides(tensor).value)
+
+    def _as_numbers(self, strides: Term) -> list[Any]:
+        """Comparing them adds a guard, of a kind that warm-up can solve."""
+        return [number(self._terms.item(strides, axis)) for axis in range(len(strides.value))]
 
     def _ask(self, read: Callable[[ConcreteGraph], Any], tensors: list[Tensor], text: str) -> Term:
         builder = self._ops._builder

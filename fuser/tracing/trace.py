@@ -87,6 +87,7 @@ def make_trace(subject: Subject, arguments: Sequence[Any], state: State) -> Trac
     given = [link.value for link in state.links if link.kind == "tensor" and link.is_argument]
     tracer = Tracer(subject.name, state, _device_of(given or tensors), autograd)
     ambient, signature = settings(state.attributes), signature_of(state)
+    seed = torch.initial_seed()
     try:
         with tracer.definition:
             tracer.ops._source = subject.source
@@ -99,7 +100,7 @@ def make_trace(subject: Subject, arguments: Sequence[Any], state: State) -> Trac
             if changed := traced.changed():
                 message = f"jit cannot trace a function that changes its argument `{changed.name}`."
                 raise TraceError(located(message, subject.source))
-            if tracer.calls.draws_random_numbers and state.reads["manual_seed"] > 0:
+            if any(s != seed or state.reads["manual_seed"] > 0 for s in tracer.calls.seeds):
                 message = "jit cannot trace `manual_seed`. Call it outside the function."
                 raise TraceError(located(message, subject.source))
             ending = _Ending(subject, state, tracer, result)

@@ -42,7 +42,7 @@ class Tracer:
         self.sizes = Sizes(self.definition, self.terms)
         self.layouts = Layouts(self.ops, self.sizes)
         self.memory = Memory(self.ops)
-        self.calls = Calls(self.ops, self.sizes)
+        self.calls = Calls(self.ops, self.sizes, self.layouts)
         self.device, self.autograd = device, autograd
         self.inputs: dict[Link, Traced] = {}
         self.leaves: dict[Link, Traced] = {}

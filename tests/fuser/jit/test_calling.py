@@ -6,6 +6,7 @@ import inspect
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -158,6 +159,38 @@ FALLBACKS = {
 def test_an_op_with_no_lowering_is_counted_once(name, like_eager, traces):
     like_eager(FALLBACKS[name], lambda: [(randn(3, 5), 2), (randn(4, 9), 3)])
     assert (traces(), fuser.stats().fallback_ops) == (1, 1)
+
+
+def images(x, filters):
+    y = F.group_norm(F.conv2d(x, filters), 2).relu()
+    pooled = F.max_pool2d(y, 2)
+    return y, pooled, F.avg_pool2d(pooled, 2) + 1, F.dropout(y), x.cumprod(1)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_channels_last_is_kept_through_aten(batch, tracked, like_eager, traces):
+    def make():
+        for size, form in product((10, 13), (torch.channels_last, torch.contiguous_format)):
+            x = randn(batch, 3, size, 9).double().contiguous(memory_format=form)
+            yield x, randn(4, 3, 2, 2).double().requires_grad_(tracked)
+
+    like_eager(images, make)
+    assert traces() == 2
+
+
+def test_a_permuted_image_is_channels_last(like_eager):
+    like_eager(lambda x: F.avg_pool2d(x.permute(0, 3, 1, 2), 2), lambda: [(randn(2, 6, 8, 3),)])
+
+
+def test_narrow_raises_what_eager_does(traces):
+    jitted, x = fuser.jit(lambda x, start, length: x.narrow(1, start, length)), randn(2, 8)
+    for start in (-8, 3, 8):
+        assert_close(jitted(x, start, 0 if start == 8 else 2), x[:, start:][:, :2])
+    assert traces() == 1
+    for start, length, kind in [(9, 1, IndexError), (-9, 1, IndexError), (6, 5, RuntimeError)]:
+        with pytest.raises(kind, match="narrow"):
+            jitted(x, start, length)
 
 
 def test_a_kernel_gets_the_contiguous_operands_that_it_counts_on(like_eager):

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 from torch.testing import assert_close
+from torch.testing._utils import wrapper_set_seed
 
 import fuser
 
@@ -190,6 +191,11 @@ def test_seeding_inside_is_an_error():
 
     with pytest.raises(fuser.FuserError, match="manual_seed"):
         fuser.jit(function)(randn(3))
+
+
+def test_seeding_inside_an_installed_package_is_an_error():
+    with pytest.raises(fuser.FuserError, match="manual_seed"):
+        fuser.jit(lambda x: wrapper_set_seed(torch.rand_like, x))(randn(3))
 
 
 def test_settings_are_part_of_the_trace():
