@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import fuser
@@ -14,7 +15,9 @@ TOKENS = {"vocab_size": WORDS, "bos_token_id": 1, "eos_token_id": None, "pad_tok
 
 
 def gpt2():
-    return hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=32, n_head=2, **TOKENS))
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=32, n_head=2, **TOKENS))
+    model.loss_type = "ForCausalLM"  # or else it logs a warning, which breaks the graph
+    return model
 
 
 def llama():
@@ -34,7 +37,7 @@ def distilbert():
 
 
 @pytest.mark.parametrize("make", [gpt2, llama, t5, distilbert])
-def test_outputs_and_gradients_match_eager_over_changing_sizes(make):
+def test_outputs_and_gradients_match_eager_over_changing_sizes(make, programs):
     model = make().eval()
     compiled = torch.compile(model, backend="fuser", dynamic=True)
 
@@ -51,7 +54,10 @@ def test_outputs_and_gradients_match_eager_over_changing_sizes(make):
         assert_close(step(compiled, tokens), expected)
         traced.append(graphs_traced())
     assert traced[0] == traced[-1]
+    # So every op that is neither a view nor a library call is fused, unless Dynamo ran it itself.
     assert not fallbacks()
+    assert not counters["graph_break"]
+    assert [len(program.parts) for program in programs] == [1, 1]
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

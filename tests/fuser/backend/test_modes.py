@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fuser
+from fuser.demo.transformer import _Transformer
 from tests.fuser.backend.oracle import assert_matches, check, fallbacks, graphs_traced
 
 
@@ -119,22 +120,34 @@ def test_an_optimizer_step_matches_eager():
     assert_close(run(lambda step: torch.compile(step, backend="fuser")), run(lambda step: step))
 
 
+def peak_memory(function, *arguments):
+    function(*arguments)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function(*arguments)
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return torch.tensor([change for _, change in changes]).cumsum(0).max()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_transformer_needs_no_more_memory_than_in_eager(training):
+    model, tokens = _Transformer().requires_grad_(training), torch.randint(97, (4, 100))
+
+    def step(forward):
+        loss = forward(tokens).sum()
+        return training and torch.autograd.grad(loss, list(model.parameters()))
+
+    assert peak_memory(step, torch.compile(model, backend="fuser")) <= peak_memory(step, model)
+
+
 def test_intermediates_are_freed_after_their_last_use():
     def chain(x):
         for _ in range(8):
             x = torch.fft.ifft(torch.fft.fft(x.tanh())).real.sort(-1).values
         return x
 
-    def peak(function):
-        with torch.profiler.profile(profile_memory=True) as profile:
-            function(x)
-        events = profile.profiler.kineto_results.events()
-        changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-        return torch.tensor([change for _, change in changes]).cumsum(0).max()
-
     x, compiled = torch.randn(64, 256), torch.compile(chain, backend="fuser")
-    compiled(x)
-    assert peak(compiled) <= peak(chain)
+    assert peak_memory(compiled, x) <= peak_memory(chain, x)
 
 
 @pytest.mark.parametrize(
