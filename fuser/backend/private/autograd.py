@@ -1,9 +1,10 @@
 """Drives AOTAutograd, and steps around its run-time wrappers where they have nothing to do."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.utils import counters
@@ -78,6 +79,23 @@ def _needs_no_wrappers(module: GraphModule, given: Sequence[Any]) -> bool:
     )
 
 
+def _guards_on_floats() -> int:
+    env = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
+    guards = [guard.expr for guard in env.guards] if env else []
+    return sum(any(not symbol.is_integer for symbol in guard.free_symbols) for guard in guards)
+
+
+class _Unsavable:
+    """AOTAutogradCache keeps a trace's guards on ints, but not those on floats. It would serve
+    one value's program for every other."""
+
+    def __init__(self, program: Linkable) -> None:
+        self.link = program.link
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError("the trace holds for only some values of a float")
+
+
 def through_autograd(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -96,6 +114,7 @@ def through_autograd(
         flattened: Callable[..., Any] = flatten(module, example_inputs, again)
         return flattened
     cache_tag = cache_tag if cache_tag and can_cache(module) else None
+    dynamos_guards = _guards_on_floats()
 
     def compiler(stage: str) -> Any:
         def compile_aten(aten_module: GraphModule, inputs: Sequence[Any]) -> Compiled:
@@ -103,6 +122,8 @@ def through_autograd(
             if donated := getattr(_metadata(), "bw_donated_idxs", None):
                 donated.clear()
             program = build(aten_module, stage == "backward")
+            if _guards_on_floats() > dynamos_guards:
+                program = _Unsavable(program)
             bare = stage == "inference" and _needs_no_wrappers(aten_module, example_inputs)
             return Compiled(program, stage == "backward", bare)
 

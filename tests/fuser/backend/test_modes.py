@@ -96,6 +96,16 @@ def test_a_float_argument_may_change():
     assert not fallbacks()
 
 
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_a_trace_for_one_float_is_not_taken_from_the_cache_for_another(dynamic):
+    def scaled(x, scale):
+        return x / scale, scale * 2
+
+    compiled = torch.compile(scaled, backend="fuser", dynamic=dynamic)
+    for scale in (0.5, 2.5, 3.5, 1.25):
+        assert_matches(compiled, scaled, torch.randn(3, 4), scale)
+
+
 def test_activation_checkpointing():
     check(lambda x, weight: checkpoint(block, x, weight, use_reentrant=False), *operands())
 
