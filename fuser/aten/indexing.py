@@ -16,6 +16,10 @@ from fuser.definition.values import Integer, Number, Tensor
 Indices = Sequence[Tensor | None]
 
 lowers("select_scatter")(Ops.select_scatter)
+lowers("index_select")(Ops.index_select)
+lowers("gather")(lambda ops, x, dim, index, sparse_grad=False: ops.gather(x, dim, index))
+lowers("scatter.src", "scatter.value")(Ops.scatter)
+lowers("scatter_add")(Ops.scatter_add)
 lowers("embedding")(lambda ops, weight, index, *training_options: ops.embedding(index, weight))
 
 
@@ -26,10 +30,6 @@ def _has_mask(indices: Indices) -> bool:
 def _with_axis(ops: Ops, x: Any) -> Any:
     """Eager treats a tensor of rank 0 as having one axis, in the ops that index along one."""
     return ops.unsqueeze(x, 0) if isinstance(x, Tensor) and not x.ndim else x
-
-
-def _with_rank_of(ops: Ops, result: Tensor, model: Tensor) -> Tensor:
-    return result if model.ndim else ops.reshape(result, [])
 
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")
@@ -53,28 +53,6 @@ def _index_put(ops: Ops, x: Tensor, indices: Indices, values: Tensor, accumulate
     return ops._tensor("slice_scatter", [x, ops.cast(chosen, x.dtype)], ())
 
 
-@lowers("index_select")
-def _index_select(ops: Ops, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _with_rank_of(ops, ops.index_select(_with_axis(ops, x), dim, index), x)
-
-
-@lowers("gather")
-def _gather(ops: Ops, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    return _with_rank_of(ops, ops.gather(_with_axis(ops, x), dim, _with_axis(ops, index)), index)
-
-
-@lowers("scatter.src", "scatter.value")
-def _scatter(ops: Ops, x: Tensor, dim: int, index: Tensor, source: Tensor | Number) -> Tensor:
-    target, index, source = (_with_axis(ops, item) for item in (x, index, source))
-    return _with_rank_of(ops, ops.scatter(target, dim, index, source), x)
-
-
-@lowers("scatter_add")
-def _scatter_add(ops: Ops, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    target, index, source = (widened(ops, _with_axis(ops, item)) for item in (x, index, source))
-    return _with_rank_of(ops, ops.cast(ops.scatter_add(target, dim, index, source), x.dtype), x)
-
-
 @lowers("scatter_reduce.two")
 def _scatter_reduce(
     ops: Ops,
@@ -87,12 +65,12 @@ def _scatter_reduce(
 ) -> Tensor:
     if how not in ("sum", "mean") or (how == "mean" and not x.dtype.is_floating_point):
         raise Unsupported("a scattered store can only add")
-    start = x if include_self else _scatter(ops, x, dim, index, 0)
+    start = x if include_self else ops.scatter(x, dim, index, 0)
     if how == "sum":
-        return _scatter_add(ops, start, dim, index, source)
-    totals = _scatter_add(ops, widened(ops, start), dim, index, source)
+        return ops.scatter_add(start, dim, index, source)
+    totals = ops.scatter_add(widened(ops, start), dim, index, widened(ops, source))
     own, ones = ops.full(x.shape, int(include_self)), ops.full(index.shape, 1)
-    counts = ops.maximum(_scatter_add(ops, own, dim, index, ones), 1)
+    counts = ops.maximum(ops.scatter_add(own, dim, index, ones), 1)
     return ops.contiguous(ops.cast(totals / counts, x.dtype))
 
 
@@ -112,7 +90,8 @@ def _put_along(
     target = _with_axis(ops, x)
     operands = [target, values, _with_axis(ops, index)]
     axes = (ops._axis(dim, target.ndim),)
-    return _with_rank_of(ops, ops._tensor("index_put", operands, axes, wraps, accumulate), x)
+    result = ops._tensor("index_put", operands, axes, wraps, accumulate)
+    return result if x.ndim else ops.reshape(result, [])
 
 
 @lowers("index_copy")

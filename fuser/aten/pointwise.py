@@ -16,7 +16,8 @@ _WITH_SCALAR = ("Tensor", "Scalar")
 _EITHER_SCALAR = (*_WITH_SCALAR, "Scalar_Tensor")
 _SHIFTS = ("Tensor", "Tensor_Scalar", "Scalar_Tensor")
 _OVERLOADS = {
-    **dict.fromkeys(("add", "sub", "mul", "fmod", "copysign"), _WITH_SCALAR),
+    **dict.fromkeys(("add", "sub"), ("Tensor",)),
+    **dict.fromkeys(("mul", "fmod", "copysign"), _WITH_SCALAR),
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), _WITH_SCALAR),
     **dict.fromkeys(("remainder", "bitwise_and", "bitwise_or", "bitwise_xor"), _EITHER_SCALAR),
     **dict.fromkeys(("bitwise_left_shift", "bitwise_right_shift"), _SHIFTS),
@@ -46,34 +47,10 @@ lowers("true_divide.Tensor", "true_divide.Scalar")(_method("div"))
 lowers("sgn")(_method("sign"))
 lowers("__lshift__.Tensor", "__lshift__.Scalar")(_method("bitwise_left_shift"))
 lowers("__rshift__.Tensor", "__rshift__.Scalar")(_method("bitwise_right_shift"))
-
-
-@lowers("add.Tensor", "add.Scalar")
-def _add(ops: Ops, a: Operand, b: Operand, alpha: Number = 1) -> Any:
-    return _with_alpha(ops, "add", a, b, alpha)
-
-
-@lowers("sub.Tensor", "sub.Scalar")
-def _sub(ops: Ops, a: Operand, b: Operand, alpha: Number = 1) -> Any:
-    return _with_alpha(ops, "sub", a, b, alpha)
-
-
-@lowers("rsub.Tensor", "rsub.Scalar")
-def _rsub(ops: Ops, a: Operand, b: Operand, alpha: Number = 1) -> Any:
-    return _with_alpha(ops, "sub", b, a, alpha)
-
-
-def _with_alpha(ops: Ops, name: str, a: Operand, b: Operand, alpha: Number) -> Any:
-    if not isinstance(a, Tensor) and not isinstance(b, Tensor):
-        raise Unsupported("none of its operands is a tensor")
-    if isinstance(alpha, int | float) and alpha == 1:
-        return ops._pointwise(name, a, b)
-    # `alpha` scales in the result's type, and takes no part in choosing it.
-    dtype = result_type([ops._node(a), ops._node(b)])
-    if dtype is torch.bool:
-        return ops._pointwise(name, a, ops.logical_and(b, alpha))
-    a, b = (widened(ops, ops.cast(x, dtype)) if isinstance(x, Tensor) else x for x in (a, b))
-    return ops.cast(ops._pointwise(name, a, ops.mul(b, alpha)), dtype)
+_add, _sub = _method("add"), _method("sub")
+lowers("add.Scalar")(lambda ops, a, b, alpha: _add(ops, a, b, alpha=alpha))
+lowers("sub.Scalar")(lambda ops, a, b, alpha: _sub(ops, a, b, alpha=alpha))
+lowers("rsub.Tensor", "rsub.Scalar")(lambda ops, a, b, alpha=1: _sub(ops, b, a, alpha=alpha))
 
 
 _POWERS: dict[float, Callable[[Ops, Any], Any]] = {

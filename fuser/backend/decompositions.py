@@ -1,7 +1,7 @@
 """Which of PyTorch's decompositions AOTAutograd applies before the graph arrives."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,11 +10,17 @@ from fuser.aten import LOWERINGS
 from fuser.aten.matrices import is_library_call
 from fuser.backend import private
 
-_BEYOND_CORE = (
+Decomposition = Callable[..., Any]
+
+_BATCH_NORMS = (
     *("_native_batch_norm_legit", "_native_batch_norm_legit_functional", "native_batch_norm"),
-    *("_native_batch_norm_legit_no_training", "_batch_norm_no_update", "batch_norm_backward"),
-    *("_batch_norm_with_update_functional", "native_group_norm", "elu", "round", "narrow_copy"),
-    *("dist", "special_ndtr"),
+    *("_native_batch_norm_legit_no_training", "_batch_norm_no_update"),
+    "_batch_norm_with_update_functional",
+)
+_BEYOND_CORE = (
+    *_BATCH_NORMS,
+    *("batch_norm_backward", "native_group_norm", "elu", "round", "narrow_copy", "dist"),
+    "special_ndtr",
 )
 """Ops that core ATen keeps whole, and whose decompositions fuse."""
 
@@ -24,22 +30,34 @@ _LEFT_WHOLE = (
 )
 """Their decompositions are slower than their kernels, or would still need ATen."""
 
-_ONLY_FOR_FLOATS = ("linspace", "logspace")
-"""For integers, their kernels truncate the ends first, and their decompositions do not."""
+
+def _for_floats(stock: Decomposition, *args: Any, **kwargs: Any) -> Any:
+    """For integers, the kernel truncates the ends first, and the decomposition does not."""
+    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+    return stock(*args, **kwargs) if dtype.is_floating_point else NotImplemented
 
 
-def _for_floats(function: Callable[..., Any]) -> Callable[..., Any]:
-    def decomposition(*args: Any, **kwargs: Any) -> Any:
-        dtype = kwargs.get("dtype") or torch.get_default_dtype()
-        return function(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+def _as_an_image(stock: Decomposition, *args: Any, **kwargs: Any) -> Any:
+    """The CPU's kernel gives a contiguous or channels-last result, as `cat` does."""
+    first, *others = stock(*args, **kwargs)
+    return (torch.cat([first]) if first.device.type == "cpu" else first, *others)
 
-    return decomposition
+
+_CORRECTIONS: dict[str, Decomposition] = {
+    **dict.fromkeys(("linspace", "logspace"), _for_floats),
+    **dict.fromkeys(_BATCH_NORMS, _as_an_image),
+}
+
+
+def _corrected(op: Any, stock: Decomposition) -> Decomposition:
+    correction = _CORRECTIONS.get(op.overloadpacket.__name__)
+    return partial(correction, stock) if correction else stock
 
 
 @cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Decomposition]:
     return {
-        op: _for_floats(function) if op.overloadpacket.__name__ in _ONLY_FOR_FLOATS else function
+        op: _corrected(op, function)
         for op, function in private.core_decompositions(_BEYOND_CORE).items()
         if op not in LOWERINGS
         and op.overloadpacket.__name__ not in _LEFT_WHOLE

@@ -157,6 +157,8 @@ def _from_symbols(
         return torch.stack([_from_symbols(item, dtype, device) for item in data])
     if isinstance(data, torch.Tensor):
         return data.detach().to(device or data.device, dtype or data.dtype, copy=True)
+    if isinstance(data, float) and (dtype := dtype or torch.get_default_dtype()).is_floating_point:
+        return torch.full((), data, dtype=torch.float64, device=device).to(dtype)  # may overflow
     return torch.full((), data, dtype=dtype, device=device)
 
 

@@ -107,6 +107,16 @@ def test_a_fused_window_or_diagonal_passes_its_layout_on(dynamic):
     assert not fallbacks()
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_of_a_transposed_input_is_contiguous(training):
+    def normalized(x, mean, variance):
+        return F.batch_norm(x.transpose(1, 2), mean, variance, training=training).relu()
+
+    x = torch.randn(2, 5, 3, dtype=torch.float64, requires_grad=True)
+    check(normalized, x, x.new_zeros(3), x.new_ones(3), dynamic=True)
+    assert not fallbacks()
+
+
 def test_evenly_spaced_integers_are_eagers():
     check(lambda x: x + torch.linspace(4.3, -3, 50, dtype=torch.int64), torch.arange(50))
 

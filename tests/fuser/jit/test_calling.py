@@ -183,6 +183,10 @@ def test_a_permuted_image_is_channels_last(like_eager):
     like_eager(lambda x: F.avg_pool2d(x.permute(0, 3, 1, 2), 2), lambda: [(randn(2, 6, 8, 3),)])
 
 
+def test_a_float_past_the_range_of_a_new_tensor_is_infinite(like_eager):
+    like_eager(lambda x, big: x + torch.tensor([big, 1.0]), lambda: [(randn(2), 1e39)])
+
+
 def test_narrow_raises_what_eager_does(traces):
     jitted, x = fuser.jit(lambda x, start, length: x.narrow(1, start, length)), randn(2, 8)
     for start in (-8, 3, 8):
