@@ -39,13 +39,18 @@ def _for_floats(stock: Decomposition, *args: Any, **kwargs: Any) -> Any:
 
 def _as_an_image(stock: Decomposition, *args: Any, **kwargs: Any) -> Any:
     """The CPU's kernel gives a contiguous or channels-last result, as `cat` does."""
-    first, *others = stock(*args, **kwargs)
-    return (torch.cat([first]) if first.device.type == "cpu" else first, *others)
+    results = stock(*args, **kwargs)
+    if args[0].device.type != "cpu":
+        return results
+    if isinstance(results, torch.Tensor):
+        return torch.cat([results])
+    return torch.cat([results[0]]), *results[1:]
 
 
 _CORRECTIONS: dict[str, Decomposition] = {
     **dict.fromkeys(("linspace", "logspace"), _for_floats),
     **dict.fromkeys(_BATCH_NORMS, _as_an_image),
+    **{f"{op}_pad{n}d": _as_an_image for op in ("reflection", "replication") for n in (1, 2, 3)},
 }
 
 

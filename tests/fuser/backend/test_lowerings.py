@@ -117,6 +117,15 @@ def test_batch_norm_of_a_transposed_input_is_contiguous(training):
     assert not fallbacks()
 
 
+@pytest.mark.parametrize("order", [(3, 2, 1, 0), (0, 3, 1, 2)])
+def test_a_padded_image_is_contiguous_or_channels_last(order):
+    def padded(x):
+        return [F.pad(x, (-1, 1, 2, 1), mode) for mode in ("reflect", "replicate")]
+
+    check(padded, torch.randn(4, 5, 3, 4).permute(order))
+    assert not fallbacks()
+
+
 def test_evenly_spaced_integers_are_eagers():
     check(lambda x: x + torch.linspace(4.3, -3, 50, dtype=torch.int64), torch.arange(50))
 
