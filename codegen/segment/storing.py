@@ -54,6 +54,14 @@ def _long_axes(node: Node) -> int:
     return sum(extent != ONE for extent in node.shape)
 
 
+def _next_library_calls(graph: ConcreteGraph) -> list[float]:
+    following = [inf] * (len(graph.nodes) + 1)
+    for position in reversed(range(len(graph.nodes))):
+        is_library = graph.nodes[position].op in LIBRARY
+        following[position] = position if is_library else following[position + 1]
+    return following
+
+
 def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
     """The stages by node, each with the reason why it is not recomputed."""
     nodes, readers = graph.nodes, _readers(graph)
@@ -66,11 +74,16 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
     costs = [LOAD] * len(nodes)
     moves_only = [True] * len(nodes)
     deadlines = [inf] * len(nodes)
+    next_library_call, results = _next_library_calls(graph), set(graph.results())
+    held = [0] * len(nodes)
+    """Bytes for each element that stay allocated only so that the value can be computed."""
 
     def store(position: int, reason: str) -> None:
         stages.setdefault(position, reason)
         costs[position], moves_only[position] = LOAD, True
         deadlines[position] = overwritten_at.get(position, inf)
+        stays = position in results or nodes[position].op == "input"
+        held[position] = 0 if stays else nodes[position].dtype.itemsize
 
     for position, node in enumerate(nodes):
         if node.op in IN_MEMORY or node.op in LIBRARY:
@@ -93,6 +106,14 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         moves = node.op in VIEWS or node.op in ("pad", "copy", "scalar", "full", "iota")
         moves_only[position] = moves and all(moves_only[arg] for arg in operands)
         deadlines[position] = min((deadlines[arg] for arg in operands), default=inf)
+        freed = [
+            held[arg]
+            for arg in operands
+            if last_use[arg] == position
+            and (node.op == "reshape" or _long_axes(nodes[arg]) >= _long_axes(node))
+        ]
+        held[position] = max(freed, default=0) if node.op == "cat" else sum(freed)
+        waits = last_use.get(position, 0) > next_library_call[position]
         recomputed = costs[position] * (readers[position] - 1)
         if position in stages or node.op in REDUCE or node.op in ("cumsum", "update"):
             store(position, "it is a reduction" if node.op != "update" else "it is an update")
@@ -100,6 +121,8 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
             store(position, "it needs memory of its own")
         elif last_use.get(position, 0) > deadlines[position]:
             store(position, "it reads an input that is overwritten before its last use")
+        elif waits and held[position] > node.dtype.itemsize:
+            store(position, "its operands would hold more memory across a library call")
         elif recomputed > _MAX_RECOMPUTED and not (moves_only[position] and cost <= 2 * LOAD):
             store(position, "recomputing it for each reader would cost more")
     hosted = IN_MEMORY | {"call", "scalar"}

@@ -113,3 +113,16 @@ def test_a_gpu_kernel_compiles_without_its_device(target):
     assert "tl." in kernel.source
     assert target.partition(":")[2] in kernel.assembly
     assert kernel.binary.startswith(b"\x7fELF")
+
+
+def test_a_residual_stream_keeps_one_tensor_alive_and_not_its_terms():
+    def program(o, x, weight):
+        stream = x @ weight
+        for _ in range(4):
+            stream = stream + o.softmax(stream, -1) @ weight
+        return stream
+
+    inputs = [torch.randn(6, 8), torch.randn(8, 8)]
+    launches = build_program(check(program, *inputs).concretize(inputs).graph).launches
+    assert len(launches) == 5
+    assert max(len(launch.bound.pointers) - len(launch.stored) for launch in launches) == 2
