@@ -15,6 +15,7 @@ from fuser.definition.ops import Ops
 from fuser.definition.values import Number, Tensor
 
 lowers("reshape")(Ops.reshape)
+lowers("ravel")(lambda ops, x: ops.reshape(ops.contiguous(x), [-1]))
 lowers("matmul")(Ops.matmul)
 
 

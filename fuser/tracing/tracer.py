@@ -306,6 +306,9 @@ class Tracer:
             options = {key: item for key, item in kwargs.items() if key not in schema.written}
             results = private.pytree.tree_leaves(self.dispatch(pure, args, options))
             values, returned = [self.value(result) for result in results], targets
+        elif not is_random(op) and (pure := private.counterpart(op, f"{name}_functional")):
+            results, count = self.dispatch(pure, args, kwargs), len(schema.returned)
+            values, returned = [self.value(result) for result in results[count:]], results[:count]
         else:
             call = self.calls.add(op, mapped(self.value, args), mapped(self.value, kwargs))
             fresh = self._fresh(call.returned, self._device(args, kwargs))

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.tracing import function as jit_module
+from tests.fuser.backend.oracle import assert_as_accurate
 
 
 def window(x, a, b=-1):
@@ -181,6 +182,22 @@ def test_channels_last_is_kept_through_aten(batch, tracked, like_eager, traces):
 
 def test_a_permuted_image_is_channels_last(like_eager):
     like_eager(lambda x: F.avg_pool2d(x.permute(0, 3, 1, 2), 2), lambda: [(randn(2, 6, 8, 3),)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_batch_norm_fuses_with_its_running_statistics(dtype, traces):
+    def normalized(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    jitted = fuser.jit(normalized)
+    for shape in [(4, 3, 5), (6, 2, 7)]:
+        operands = randn(shape), randn(shape[1]), torch.rand(shape[1])
+        assert_as_accurate(jitted, normalized, *(x.to(dtype) for x in operands))
+    assert (traces(), fuser.stats().fallback_ops) == (1, 0)
+
+
+def test_ravel_copies_what_is_not_contiguous(like_eager):
+    like_eager(lambda x: x.ravel(), lambda: [(randn(3, 4),), (randn(3, 4)[:, ::2],)])
 
 
 def test_a_float_past_the_range_of_a_new_tensor_is_infinite(like_eager):
