@@ -37,20 +37,27 @@ def _for_floats(stock: Decomposition, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs) if dtype.is_floating_point else NotImplemented
 
 
-def _as_an_image(stock: Decomposition, *args: Any, **kwargs: Any) -> Any:
-    """The CPU's kernel gives a contiguous or channels-last result, as `cat` does."""
-    results = stock(*args, **kwargs)
-    if args[0].device.type != "cpu":
-        return results
-    if isinstance(results, torch.Tensor):
-        return torch.cat([results])
-    return torch.cat([results[0]]), *results[1:]
+def _as_an_image(x: torch.Tensor) -> torch.Tensor:
+    """The CPU's kernels for images give contiguous or channels-last results, as `cat` does."""
+    return torch.cat([x]) if x.device.type == "cpu" else x
+
+
+def _batch_norm(stock: Decomposition, *args: Any, **kwargs: Any) -> Any:
+    result, *statistics = stock(*args, **kwargs)
+    return _as_an_image(result), *statistics
+
+
+def _pad(stock: Decomposition, x: torch.Tensor, widths: list[int]) -> Any:
+    result = stock(x, widths)
+    if torch.__version__ < "2.13":  # whose decompositions lose channels-last
+        result = torch.ops.aten.copy(torch.constant_pad_nd(x, widths), result)
+    return _as_an_image(result)
 
 
 _CORRECTIONS: dict[str, Decomposition] = {
     **dict.fromkeys(("linspace", "logspace"), _for_floats),
-    **dict.fromkeys(_BATCH_NORMS, _as_an_image),
-    **{f"{op}_pad{n}d": _as_an_image for op in ("reflection", "replication") for n in (1, 2, 3)},
+    **dict.fromkeys(_BATCH_NORMS, _batch_norm),
+    **{f"{op}_pad{n}d": _pad for op in ("reflection", "replication") for n in (1, 2, 3)},
 }
 
 
