@@ -143,7 +143,7 @@ class Call:
             x.copy_(contents)
         return x
 
-    def indices(self, shape, size, dtype, wraps, distinct_along=None):
+    def indices(self, shape, size, dtype, wraps, distinct_along, may_be_wrong):
         self.limit(math.prod(shape))
         if distinct_along is None:
             contents = torch.randint(max(size, 1), shape, generator=self.generator)
@@ -154,7 +154,7 @@ class Call:
             contents = ranks.narrow(distinct_along, 0, shape[distinct_along]).contiguous()
         if wraps:
             contents -= size * torch.randint(2, shape, generator=self.generator)
-        if contents.numel() and self.detail.random() < 0.03:
+        if may_be_wrong and contents.numel() and self.detail.random() < 0.03:
             wrong = self.detail.choice((size, -size - 1 if wraps else -1, 2**30))
             contents.view(-1)[self.detail.randrange(contents.numel())] = wrong
         return self.tensor(shape, dtype, contents)

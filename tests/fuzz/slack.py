@@ -148,7 +148,11 @@ def product(axes, keepdim):
 def variance(axes, keepdim, root):
     def rule(function, operands, slacks, result):
         x, eps = operands[0].double(), _eps(result.dtype)
-        exact, squares = function(x, *operands[1:]), _finite(x).square().sum(axes, keepdim)
+        squares = _finite(x).square().sum(axes, keepdim)
+        rows = x.movedim(list(axes), list(range(-len(axes), 0)))
+        rows = rows.flatten(x.ndim - len(axes)) if axes else rows[..., None]
+        exact = along_rows("var", rows, operands[1]).reshape(result.shape)
+        exact = exact.sqrt() if root else exact
         floor = ULPS * eps * (squares.sqrt() if root else eps * squares)
         slack = 4 * ULPS * eps * _finite(exact) + floor + _eager_error(result, exact)
         largest = torch.finfo(torch.promote_types(result.dtype, torch.float32)).max

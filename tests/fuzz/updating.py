@@ -18,7 +18,9 @@ def _indices(b, x, axis, axes, wraps, distinct_along=None):
             if label not in call.sizes:
                 drawn = min(call.size(source.numel() // max(size, 1)), 300 if axes[1:] else 5000)
                 call.sizes[label] = drawn if distinct_along is None else min(drawn, size)
-        return call.indices(call.shape(axes), size, dtype, wraps, distinct_along)
+        # An empty result needs no element, so its indices are not read. Eager reads some.
+        may_be_wrong = bool(source.numel())
+        return call.indices(call.shape(axes), size, dtype, wraps, distinct_along, may_be_wrong)
 
     index = b.input(dtype, axes, draw)
     b.tensors.insert(0, index)
