@@ -80,6 +80,30 @@ def test_a_thread_compiles_after_the_main_thread_has_ended():
     assert done.stdout == "served\n", done.stderr
 
 
+FORK_WHILE_TRACING = """
+import os, signal, threading, torch, fuser
+from fuser.tracing import function
+
+make_trace, tracing, forked = function.make_trace, threading.Event(), threading.Event()
+
+def slow_trace(*arguments):
+    if not tracing.is_set():
+        tracing.set()
+        forked.wait()
+    return make_trace(*arguments)
+
+function.make_trace = slow_trace
+double = fuser.jit(lambda x: x * 2)
+threading.Thread(target=double, args=[torch.ones(3)]).start()
+tracing.wait()
+if not os.fork():
+    signal.alarm(120)
+    os._exit(double(torch.ones(3)).tolist() != [2, 2, 2])
+forked.set()
+assert os.wait()[1] == 0
+"""
+
+
 def test_importing_loads_no_compiler_and_changes_nothing_in_torch():
     subprocess.run([sys.executable, "-c", IMPORT], cwd=ROOT, check=True)
 
@@ -90,3 +114,7 @@ def test_dataloader_workers_run_old_and_new_kernels(start, tmp_path, monkeypatch
     script.write_text(WORKERS)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     subprocess.run([sys.executable, script, start], check=True)
+
+
+def test_a_child_forked_while_a_thread_traces_can_call_that_function():
+    subprocess.run([sys.executable, "-c", FORK_WHILE_TRACING], cwd=ROOT, check=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from concretize.errors import ArgumentError, FuserError
-from concretize.graph.ir import HALVES, dtype_name
+from concretize.graph.ir import DTYPES, HALVES, dtype_name
 from concretize.symbolic.conditions import Clause, either, eq, ge, le
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.symbolic.symbols import Definition
@@ -60,6 +60,8 @@ def checked_fill(
     walk: Decisions, value: Poly, is_float: bool, dtype: torch.dtype, shape: Sequence[Poly]
 ) -> Poly:
     """The number to fill a tensor with, in place of `value`."""
+    if dtype not in DTYPES:  # the empty result of a call
+        return value
     # Eager lets a number overflow a half type where it fills a single element.
     surplus = sum(shape, ZERO) - len(shape) if dtype in HALVES and ZERO not in shape else ONE
     if is_float:

@@ -48,8 +48,7 @@ class Program:
 
     def link(self) -> Callable[[list[Any]], Any]:
         """The function that runs it. It takes a list of inputs, which it empties."""
-        for name in self.fallbacks:
-            SERVICE.count_fallback(name)
+        SERVICE.count_fallbacks(len(self.fallbacks))
         plans = {
             f"plans{number}": PlanCache(
                 part.graph, part.name, device=part.device, owns_inputs=True, autotune=self.autotune

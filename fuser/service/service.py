@@ -55,9 +55,9 @@ class Service:
         self.concretizations = 0
         self.fallback_ops = 0
 
-    def count_fallback(self, name: str) -> None:
+    def count_fallbacks(self, count: int) -> None:
         with self.lock:
-            self.fallback_ops += 1
+            self.fallback_ops += count
 
     def requests(self, program: Program, inputs: Sequence[Any], target: Target) -> list[Request]:
         return [

@@ -186,7 +186,7 @@ class Calls:
             elif leaf is not None:
                 leaves[position] = self._sizes.operand(shape)
         if not is_library_call(op):
-            SERVICE.count_fallback(str(op))
+            SERVICE.count_fallbacks(1)
         return Results(*pytree.tree_unflatten(leaves, structure))
 
     def _from_meta(

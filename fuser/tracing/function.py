@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
@@ -107,7 +108,7 @@ class Traces:
         for link in state.links:
             if link.kind == "tensor" and link.is_argument and not _is_plain(link.value):
                 if not link.value.is_meta:
-                    SERVICE.count_fallback(f"{subject.name}, on a {link.fact} for `{link.name}`")
+                    SERVICE.count_fallbacks(1)
                 return subject.call(*arguments)
         trace = self.find(arguments, state)
         result = trace.enter(*arguments)
@@ -134,6 +135,17 @@ class Traces:
         of `earlier` has its own, and its `mismatch` says why it does not serve."""
         make = functools.partial(make_trace, self.subject, arguments, state)
         return self._history.retrace(arguments, state, signature_of(state), earlier, make)
+
+
+def _unlock_traces() -> None:
+    """A thread that was tracing at a fork does not exist in the child."""
+    for cache in SERVICE.caches:
+        if isinstance(cache, Traces):
+            cache._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_traces)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -256,7 +256,7 @@ class _Ending:
 
 def _eagerly(subject: Subject) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
-        SERVICE.count_fallback(f"{subject.name}, on inputs that overlap one that it writes")
+        SERVICE.count_fallbacks(1)
         return subject.call(*arguments)
 
     return run

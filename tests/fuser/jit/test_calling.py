@@ -246,3 +246,10 @@ def test_the_first_call_imports_nothing_heavy():
         "assert not {'torch._dynamo', 'torch.fx.experimental.symbolic_shapes'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_empty_complex_result_of_aten_is_returned():
+    x = torch.randn(0, 0)
+    torch.testing.assert_close(
+        fuser.jit(lambda x: torch.linalg.eigvals(x))(x), torch.linalg.eigvals(x)
+    )
