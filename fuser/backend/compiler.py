@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fuser.aten.corrections import SHAPE_RULES
-from fuser.backend import private, slices
+from fuser.backend import aliasing, private, slices
 from fuser.backend.decompositions import decompositions
 from fuser.backend.mutation import prepare_writes
 from fuser.backend.nodes import source_of
@@ -41,9 +41,9 @@ def compile_graph(
         return build_program(aten_module, title, names, chosen.autotune)
 
     slices.expect_moving_bounds(module.graph)
-    # The cache's own key leaves out names and lines, which a program keeps for its messages.
-    lines = [source_of(node) for node in module.graph.nodes]
-    tag = _digest(repr((code_version(*_CODE), chosen, name, input_names, lines)).encode())
+    # The cache's own key leaves out shared memory, and the names and lines of a program's messages.
+    lines, shared = [source_of(n) for n in module.graph.nodes], aliasing.sharing(example_inputs)
+    tag = _digest(repr((code_version(*_CODE), chosen, name, input_names, lines, shared)).encode())
     return private.through_autograd(
         module,
         example_inputs,

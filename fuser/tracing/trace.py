@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from concretize.errors import Source, TraceError, located
+from fuser.aten.overlap import any_overlap
 from fuser.definition.fusion import FusionDefinition
 from fuser.definition.values import Value
 from fuser.service.service import SERVICE
@@ -16,7 +17,6 @@ from fuser.tracing.effects import Effects, find_effects
 from fuser.tracing.entry import Entry
 from fuser.tracing.gradients import Program, differentiate
 from fuser.tracing.numbers import SYMBOLIC
-from fuser.tracing.overlap import any_overlap
 from fuser.tracing.state import Link, State
 from fuser.tracing.structure import Arguments, result_code
 from fuser.tracing.tensor import Traced
@@ -245,7 +245,7 @@ class _Ending:
             run = ["with without_autocast():", *(f"    {line}" for line in run)]
         if self._hazards:
             involved = sorted({node for pair in self._hazards for node in pair})
-            pairs = entry.constant([tuple(map(involved.index, pair)) for pair in self._hazards])
+            pairs = entry.constant({tuple(map(involved.index, pair)) for pair in self._hazards})
             tensors = "".join(f"{links[node].variable}, " for node in involved)
             eager = entry.constant(_eagerly(subject))
             test = f"{entry.constant(any_overlap)}(({tensors}), {pairs})"

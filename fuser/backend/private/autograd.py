@@ -1,10 +1,9 @@
 """Drives AOTAutograd, and steps around its run-time wrappers where they have nothing to do."""
 
-import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
@@ -13,6 +12,7 @@ from torch._functorch.partitioners import default_partition, min_cut_remateriali
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
+from fuser.backend import aliasing
 from fuser.backend.private.dynamo import ends_frame
 from fuser.backend.private.optional import find
 from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, can_cache, trace_cache
@@ -85,15 +85,12 @@ def _guards_on_floats() -> int:
     return sum(any(not symbol.is_integer for symbol in guard.free_symbols) for guard in guards)
 
 
-class _Unsavable:
-    """AOTAutogradCache keeps a trace's guards on ints, but not those on floats. It would serve
-    one value's program for every other."""
-
-    def __init__(self, program: Linkable) -> None:
-        self.link = program.link
-
-    def __reduce__(self) -> NoReturn:
-        raise pickle.PicklingError("the trace holds for only some values of a float")
+def _written_inputs(module: GraphModule, count: int) -> frozenset[int] | None:
+    """Which of Dynamo's `count` inputs are written, or None if some have been merged."""
+    if any(map(is_whole_storage, module.graph.find_nodes(op="placeholder"))):
+        return None
+    inputs = getattr(_metadata(), "input_info", [])[-count:]  # any before them are parameters
+    return frozenset(number for number, info in enumerate(inputs) if info.mutates_data)
 
 
 def through_autograd(
@@ -121,11 +118,12 @@ def through_autograd(
             # No saved tensor is overwritten, so a backward pass may run twice.
             if donated := getattr(_metadata(), "bw_donated_idxs", None):
                 donated.clear()
+            written = _written_inputs(aten_module, len(example_inputs))
             program = build(aten_module, stage == "backward")
-            if _guards_on_floats() > dynamos_guards:
-                program = _Unsavable(program)
             bare = stage == "inference" and _needs_no_wrappers(aten_module, example_inputs)
-            return Compiled(program, stage == "backward", bare)
+            # AOTAutogradCache keeps a trace's guards on ints, but not those on floats.
+            savable = _guards_on_floats() == dynamos_guards
+            return Compiled(program, stage == "backward", bare, written, savable)
 
         return cacheable(compile_aten) if cache_tag else compile_aten
 
@@ -144,8 +142,13 @@ def through_autograd(
             partition_fn=min_cut_rematerialization_partition if recompute else default_partition,
             keep_inference_input_mutations=True,
         )
+    forward = next((compiled for compiled in linked if not compiled.backward), None)
+    if forward is None or is_piece:
+        return wrapped
     # After a graph break, the wrappers also tell the next graph which sizes are dynamic.
-    if len(linked) == 1 and linked[0].bare and ends_frame(module) and not is_piece:
-        run = linked[0].run
-        return lambda *arguments: run([*arguments])
-    return wrapped
+    run = _unboxed(forward.run) if forward.bare and ends_frame(module) else wrapped
+    return aliasing.checked(run, module, example_inputs, forward.written)
+
+
+def _unboxed(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+    return lambda *arguments: run([*arguments])

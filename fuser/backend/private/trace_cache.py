@@ -53,7 +53,14 @@ class _Pickler(pickle.Pickler):
 class Compiled(OutputCode):
     """A program, in the form that AOTAutograd runs and saves."""
 
-    def __init__(self, program: Linkable, backward: bool, bare: bool) -> None:
+    def __init__(
+        self,
+        program: Linkable,
+        backward: bool,
+        bare: bool,
+        written: frozenset[int] | None,
+        savable: bool,
+    ) -> None:
         super().__init__()
         self._boxed_call = True  # on the instance, since wrappers copy its attributes
         self._time_taken_ns = 0
@@ -61,6 +68,9 @@ class Compiled(OutputCode):
         self.backward = backward
         self.bare = bare
         """Whether it may be called without AOTAutograd's wrappers."""
+        self.written = written
+        """The numbers of the inputs that it writes, or None if some have been merged."""
+        self.savable = savable
         self.run: Any = None
         self.post_compile()
 
@@ -69,6 +79,8 @@ class Compiled(OutputCode):
 
     def prepare_for_serialization(self) -> None:
         """This is called on a copy."""
+        if not self.savable:
+            raise BypassAOTAutogradCache("the trace holds for only some values of a float")
         buffer = io.BytesIO()
         try:
             with torch.utils._python_dispatch._disable_current_modes():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.fuser.backend.oracle import check, fallbacks
+from tests.fuser.backend.oracle import assert_matches, check, fallbacks
 
 
 def by_slice(cache, key, position):
@@ -100,6 +100,37 @@ def test_inputs_that_overlap_see_each_others_writes():
 
     base = torch.randn(10)
     check(update, base[:6], base[3:9])
+
+
+@pytest.mark.parametrize("first", ["apart", "overlapping", "taking turns"])
+def test_a_trace_is_not_used_for_inputs_that_share_memory_in_another_way(first):
+    def update(a, b):
+        a.mul_(2)
+        return b + 1
+
+    base = torch.randn(20)
+    pairs = {
+        "apart": (base[:12:2], base.clone()[:12:2]),
+        "overlapping": (base[:12:2], base[2:14:2]),
+        "overlapping less": (base[:12:2], base[6:18:2]),
+        "taking turns": (base[:12:2], base[1:13:2]),
+    }
+    compiled = check(update, *pairs[first])
+    counted = fallbacks()
+    assert_matches(compiled, update, *pairs[first])
+    assert fallbacks() == counted
+    for pair in pairs.values():
+        assert_matches(compiled, update, *pair)
+
+
+def test_parts_of_one_buffer_that_are_written_stay_fused():
+    def append(keys, values, x):
+        keys[1], values[1] = x[:-1] * 2, x[1:]
+
+    compiled, caches = torch.compile(append, backend="fuser"), torch.zeros(3, 2, 4, 5)
+    for layer in caches:
+        assert_matches(compiled, append, layer[0], layer[1], torch.randn(6))
+    assert not fallbacks()
 
 
 def test_two_inputs_swap():

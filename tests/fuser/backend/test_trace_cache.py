@@ -85,3 +85,19 @@ def test_an_entry_that_still_unpickles_after_a_change_is_replaced(tmp_path):
         restart()
         check(ranked, torch.randn(4, 9), 2, 6)
         assert hits() == expected_hits
+
+
+def test_a_trace_is_saved_for_one_way_of_sharing_memory():
+    def update(a, b):
+        a.add_(1)
+        return b * 2
+
+    base = torch.randn(9)
+    for b in (base.clone()[:4], base[1:5], base[2:6], base[1:5]):
+        restart()
+        compiled = check(update, base[:4], b)
+        counted = fallbacks()
+        assert_matches(compiled, update, base[:4], b)
+        assert_matches(compiled, update, base[:4], base[3:7])
+        assert fallbacks() == counted + 1
+    assert hits() == 1

@@ -1,7 +1,7 @@
 """Inputs that share memory. A graph's inputs are values, so it cannot show a write to one of them
 through another, as eager does."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import pairwise
 
 import torch
@@ -13,9 +13,7 @@ def _span(tensor: torch.Tensor) -> int:
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """False only where that is certain."""
-    if a.data_ptr() > b.data_ptr():
-        a, b = b, a
+    """False only where that is certain. `b` must not start before `a`."""
     distance = b.data_ptr() - a.data_ptr()
     if not (a.numel() and b.numel()) or distance >= _span(a):
         return False
@@ -34,10 +32,20 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     return True
 
 
-def any_overlap(tensors: Sequence[torch.Tensor], pairs: Sequence[tuple[int, int]]) -> bool:
+def overlapping_pairs(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    """The positions of those that may have an element in common, in both orders."""
     storages = sorted(
         (s.data_ptr(), s.nbytes()) for s in map(torch.Tensor.untyped_storage, tensors)
     )
     if all(start + size <= after for (start, size), (after, _) in pairwise(storages)):
-        return False
-    return any(_overlap(tensors[a], tensors[b]) for a, b in pairs)
+        return []
+    pairs, ends = [], dict[int, int]()
+    for start, b in sorted((x.data_ptr(), position) for position, x in enumerate(tensors)):
+        ends = {a: end for a, end in ends.items() if end > start}
+        pairs += [(a, b) for a in ends if _overlap(tensors[a], tensors[b])]
+        ends[b] = start + _span(tensors[b])
+    return pairs + [(b, a) for a, b in pairs]
+
+
+def any_overlap(tensors: Sequence[torch.Tensor], pairs: Container[tuple[int, int]]) -> bool:
+    return any(pair in pairs for pair in overlapping_pairs(tensors))

@@ -1,0 +1,55 @@
+"""A trace that writes an input holds only while the inputs share memory as they did in tracing.
+Dynamo has no guard for that, so each call checks."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from concretize.walk.inputs import PLAIN_TENSORS
+from fuser.aten.overlap import overlapping_pairs
+from fuser.service.service import SERVICE
+
+Runner = Callable[..., Any]
+
+
+def _with_memory(inputs: Sequence[Any]) -> list[int]:
+    return [
+        number
+        for number, x in enumerate(inputs)
+        if type(x) in PLAIN_TENSORS and x.layout is torch.strided and not x.is_nested
+    ]
+
+
+def sharing(inputs: Sequence[Any]) -> list[list[tuple[int, int]]]:
+    """For each storage that several inputs lie in, their numbers and offsets."""
+    groups: dict[torch.UntypedStorage, list[tuple[int, int]]] = {}
+    for number in _with_memory(inputs):
+        x = inputs[number]
+        groups.setdefault(x.untyped_storage(), []).append((number, x.storage_offset()))
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def checked(
+    run: Runner, eager: Runner, examples: Sequence[Any], written: Collection[int] | None
+) -> Runner:
+    """`run` where its trace holds, and otherwise `eager`. `written` is None if the trace has put
+    one input in the place of several that overlap."""
+    numbers, traced = _with_memory(examples), sharing(examples)
+    if written is not None and (not written or len(numbers) < 2):
+        return run
+
+    def holds(inputs: Sequence[Any]) -> bool:
+        if written is None:
+            return sharing(inputs) == traced
+        pairs = overlapping_pairs([inputs[number] for number in numbers])
+        return not pairs or not any(numbers[a] in written for a, _ in pairs)
+
+    def run_or_eager(*inputs: Any) -> Any:
+        if holds(inputs):
+            return run(*inputs)
+        SERVICE.count_fallbacks(1)
+        return eager(*inputs)
+
+    vars(run_or_eager).update(getattr(run, "__dict__", {}))
+    return run_or_eager
