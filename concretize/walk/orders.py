@@ -21,10 +21,12 @@ def preserved_order(x: Tensor) -> Order:
 
 def suggested_order(operands: Sequence[Tensor]) -> Order:
     """Channels-last if every operand clearly is, and otherwise row-major."""
-    rank = len(operands[0].shape)
+    rank = max(len(x.shape) for x in operands)
     channels_last = (0, *range(2, rank), 1)
 
     def is_channels_last(x: Tensor) -> bool:
+        if x.is_empty:
+            return False
         moving = x.moving_axes
         full_size = [axis for axis in channels_last if x.shape[axis] != ONE]
         return moving == full_size and moving != sorted(moving)

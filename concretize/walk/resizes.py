@@ -71,7 +71,7 @@ def _cat(walk: Walk, node: Node, *operands: Tensor) -> Tensor:
     filled = [walk.current(part) for part in parts if not part.is_empty]
     if not filled:
         return walk.full(0, node.dtype, shape)
-    order = suggested_order(filled)
+    order = suggested_order([walk.current(x) for x in operands])
     if len(filled) > 1:
         return walk.fresh("cat", [part.node for part in filled], node.dtype, shape, order, (axis,))
     if filled[0].dtype is node.dtype:

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import fuser
+from tests.eager import check
 
 
 def define(body, *ranks):
@@ -133,3 +134,13 @@ def test_a_long_float64_sum_is_within_a_few_ulps(axis):
     expected[1], expected[2] = torch.inf, torch.nan
     (result,) = fd.execute([x if axis else x.T.contiguous()])
     assert_close(result, expected, rtol=2**-50, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("cut", [0, 1, 4])
+def test_an_empty_operand_makes_a_cat_or_a_pad_of_channels_last_contiguous(cut):
+    def program(o, x, nothing, cut):
+        head, tail = x[:, :, :cut], x[:, :, cut:]
+        return o.cat([tail, head], 2), o.cat([nothing, x], 1), o.pad(head, [0, 0, 1, 1])
+
+    x = torch.randn(3, 2, 4, 5).contiguous(memory_format=torch.channels_last)
+    check(program, x, torch.empty(0), cut)
