@@ -109,4 +109,5 @@ MODELS = {
 }
 for _name, _load in _PRETRAINED.items():
     MODELS[f"{_name}_prefill"] = partial(_on_tokens, _load, prefill, 96, 10)
-    MODELS[f"{_name}_training_step"] = partial(_on_tokens, _load, _train, 48, 15)
+    # Page faults in the embedding's gradient move one step by a fifth, so this takes many.
+    MODELS[f"{_name}_training_step"] = partial(_on_tokens, _load, _train, 48, 45)
