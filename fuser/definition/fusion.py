@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
 from codegen.target import CompiledKernel
+from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization
 from concretize.graph.ir import Graph, kind_of
 from concretize.walk.walk import concretize
@@ -42,11 +44,13 @@ class FusionDefinition:
     def __init__(self, *, name: str = "fusion") -> None:
         self.name = name
         self.ops = Ops()
+        self._recording = ExitStack()
         self._finished: PlanCache | None = None
         self._by_device: dict[torch.device, PlanCache] = {}
 
     def __enter__(self) -> Self:
         self.ops._check_open()
+        self._recording.enter_context(collector_paused())
         return self
 
     def __exit__(
@@ -55,6 +59,7 @@ class FusionDefinition:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._recording.close()
         self.ops._open = False
         if kind is None:
             self._finished = PlanCache(self.ops._builder.finish(), self.name)

@@ -1,5 +1,6 @@
 """Nothing recurses over a graph, and nothing grows faster than it does."""
 
+import gc
 import pickle
 import sys
 import threading
@@ -111,3 +112,10 @@ def test_a_chain_of_views_folds_into_one_address():
 def test_a_tensor_of_the_highest_rank(device):
     x = torch.randn([2, 1, 1, 1] * 8)
     check(lambda o, x: o.amax(o.permute(x, [*range(32)][::-1]) + x, [0, 7, 31]), x, device=device)
+
+
+def test_the_collector_is_paused_only_while_a_fusion_is_recorded():
+    with pytest.raises(KeyError), fuser.FusionDefinition():
+        assert not gc.isenabled()
+        raise KeyError
+    assert gc.isenabled()
