@@ -7,6 +7,7 @@ import torch
 
 from concretize.errors import ArgumentError, FuserError
 from concretize.graph.ir import DTYPES, HALVES, dtype_name
+from concretize.graph.leniency import FILLS_TRUNCATE_FIRST
 from concretize.symbolic.conditions import Clause, either, eq, ge, le
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.symbolic.symbols import Definition
@@ -44,7 +45,8 @@ def _checked_float(walk: Decisions, value: Poly, dtype: torch.dtype, surplus: Po
         overflows = apply("logical_and", apply("lt", high, size), apply("lt", size, infinity))
         fits = apply("logical_not", overflows)
     else:
-        fits = apply("logical_and", apply("le", low, value), apply("le", value, high))
+        below = apply("lt", value, high + 1) if FILLS_TRUNCATE_FIRST else apply("le", value, high)
+        fits = apply("logical_and", apply("le", low, value), below)
     if fits == ONE or surplus == ZERO:
         return value
     if surplus.constant is None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from concretize.graph.ir import HALVES
+from concretize.graph.ir import HALVES, INTEGERS
+from concretize.graph.leniency import CLAMP_IGNORES_FAR_BOUNDS
 from concretize.graph.ops import REDUCTIONS
 from concretize.graph.pointwise import POINTWISE
 from concretize.graph.promotion import result_type
@@ -71,11 +72,20 @@ class Ops(IndexingOps):
             fill = self.full(x.shape if x.dtype in HALVES else [], value, x.dtype)
         return self.contiguous(self.where(mask, fill, x))
 
+    def _limited(self, op: str, bound: Operand | None, limit: int) -> Any:
+        if bound is None or isinstance(bound, Tensor) or self._node(bound).dtype is not torch.int64:
+            return bound
+        return self._pointwise(op, bound, limit)
+
     def clamp(self, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Any:
         if min is None and max is None:
             raise self._refuse("clamp: `min` and `max` cannot both be None")
         if isinstance(x, Tensor) and min is not None and max is not None:
             x = self.cast(x, result_type([self._node(operand) for operand in (x, min, max)]))
+        if CLAMP_IGNORES_FAR_BOUNDS and self._node(x).dtype in INTEGERS:
+            limits = torch.iinfo(self._node(x).dtype)
+            min = self._limited("maximum", min, limits.min)
+            max = self._limited("minimum", max, limits.max)
         raised = x if min is None else self._pointwise("maximum", x, min)
         return raised if max is None else self._pointwise("minimum", raised, max)
 

@@ -150,3 +150,19 @@ def test_a_large_int_constant_is_rounded_to_float32_once(device):
     x, number = torch.zeros(3), 2**60 + 2**36 + 1
     (result,) = define(lambda o, x: x + number, x).execute([x.to(device)])
     assert torch.equal(result.cpu(), x + number)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+@pytest.mark.parametrize("bounds", [(-300, 50), (-1, None), (None, 300), (300, None), (2, 300)])
+def test_a_clamp_bound_outside_the_type_is_taken_as_eager_takes_it(dtype, bounds):
+    def program(o, x):
+        return o.clamp(x, *bounds)
+
+    x = torch.tensor([0, 1, 60, 127], dtype=dtype)
+    try:
+        program(EAGER, x)
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="does not fit"):
+            define(program, x).execute([x])
+    else:
+        check(program, x)

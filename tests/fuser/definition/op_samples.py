@@ -100,7 +100,7 @@ for dtype in (torch.float64, torch.bool, torch.int16, torch.int64, torch.float16
 error("add", RuntimeError, r"\[5, 19\] and \[4\] do not broadcast", calling("add"), M, (4,))
 error("add", RuntimeError, "cannot be a float", calling("add", alpha=2.5), BYTES, BYTES)
 error("where", RuntimeError, "does not fit int8", calling("where"), BYTES > 0, BYTES, 300)
-error("clamp", RuntimeError, "does not fit int8", calling("clamp", -300, 50), BYTES)
+error("clamp", RuntimeError, "does not fit int8", calling("clamp", 300, 400), BYTES)
 error("pow", RuntimeError, "does not fit int8", calling("pow", 256), BYTES)
 error("masked_fill", RuntimeError, "not fit float16", calling("masked_fill", -1e9), HALF, HALF > 0)
 error("sub", RuntimeError, "does not take bool", calling("sub"), MASK, MASK)
@@ -175,7 +175,7 @@ sample("size", lambda o, x: [o.size(x, -1), x * o.size(x, 0)], M)
 sample("shape", lambda o, x: o.shape(x), CUBE)
 error("full", RuntimeError, "cannot be negative", lambda o, n: o.full([n], 0), -1)
 error("full", RuntimeError, "does not fit int8", lambda o, v: o.full([2], v, torch.int8), 300)
-for value, dtype in ((1e39, torch.float32), (70000, torch.float16), (127.5, torch.int8)):
+for value, dtype in ((1e39, torch.float32), (70000, torch.float16), (128.5, torch.int8)):
     error("full", RuntimeError, "does not fit", lambda o, v, t=dtype: o.full([2], v, t), value)
 error("iota", RuntimeError, "cannot be negative", calling("iota"), -2)
 error("size", IndexError, "out of range", calling("size", 2), M)
