@@ -80,8 +80,8 @@ def _clamp(ops: Ops, x: Tensor, low: Operand | None, high: Operand | None) -> An
     return ops.cast(ops.clamp(ops.cast(x, dtype), low, high), dtype)
 
 
-lowers("clamp_min", "clamp_min.Tensor")(_method("maximum"))
-lowers("clamp_max", "clamp_max.Tensor")(_method("minimum"))
+lowers("clamp_min", "clamp_min.Tensor")(lambda ops, x, low: ops.clamp(x, low))
+lowers("clamp_max", "clamp_max.Tensor")(lambda ops, x, high: ops.clamp(x, None, high))
 lowers("masked_fill.Scalar", "masked_fill.Tensor")(_method("masked_fill"))
 
 
