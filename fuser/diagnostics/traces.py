@@ -14,7 +14,8 @@ from fuser.diagnostics.events import Cause, Change, Level, Place, Reuse, Value
 
 if TYPE_CHECKING:
     from fuser.tracing.state import Link, State
-    from fuser.tracing.trace import Signature, Subject, Trace
+    from fuser.tracing.subject import Subject
+    from fuser.tracing.trace import Signature, Trace
 
 _MAX_CHANGES = 8
 _LONGEST_VALUE = 80

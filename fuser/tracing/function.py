@@ -17,7 +17,8 @@ from fuser.service.service import SERVICE
 from fuser.tracing import private
 from fuser.tracing.entry import MISS, define
 from fuser.tracing.state import State
-from fuser.tracing.trace import Subject, Trace, make_trace, signature_of
+from fuser.tracing.subject import Subject
+from fuser.tracing.trace import Trace, make_trace, signature_of
 
 MAX_TRACES = 64
 """For each function. The one that was used longest ago is dropped first."""

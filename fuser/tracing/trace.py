@@ -6,48 +6,19 @@ from typing import Any
 
 import torch
 
-from concretize.errors import Source, TraceError, located
-from fuser.aten.overlap import any_overlap
+from concretize.errors import TraceError, located
 from fuser.definition.fusion import FusionDefinition
-from fuser.definition.values import Value
-from fuser.service.service import SERVICE
-from fuser.tracing import private
 from fuser.tracing.ambient import Setting, settings
 from fuser.tracing.effects import Effects, find_effects
+from fuser.tracing.ending import Ending, Outline
 from fuser.tracing.entry import Entry
-from fuser.tracing.gradients import Program, differentiate
-from fuser.tracing.numbers import SYMBOLIC
-from fuser.tracing.state import Link, State
-from fuser.tracing.structure import Arguments, result_code
-from fuser.tracing.tensor import Traced
-from fuser.tracing.terms import Term
+from fuser.tracing.state import State
+from fuser.tracing.structure import Arguments
+from fuser.tracing.subject import Subject
 from fuser.tracing.tracer import Tracer
 
 Signature = dict[str, str]
 """What a trace demands of each argument, each thing that it closes over and each setting."""
-
-
-@dataclass(frozen=True)
-class Subject:
-    """The function that is traced."""
-
-    function: Callable[..., Any]
-    name: str
-    source: Source
-    parameters: tuple[str, ...]
-    call: Callable[..., Any]
-    """Calls it, given one argument for each parameter, in order."""
-
-
-@dataclass(frozen=True, eq=False)
-class Outline:
-    """What warm-up needs to know of a trace."""
-
-    guards: tuple[Term, ...]
-    origins: tuple[str | Term, ...]
-    """For each input of the fusion, the variable of its link, or the term that computes it."""
-    device: torch.device
-    gradients: Program | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +74,7 @@ def make_trace(subject: Subject, arguments: Sequence[Any], state: State) -> Trac
             if any(s != seed or state.reads["manual_seed"] > 0 for s in tracer.calls.seeds):
                 message = "jit cannot trace `manual_seed`. Call it outside the function."
                 raise TraceError(located(message, subject.source))
-            ending = _Ending(subject, state, tracer, result)
+            ending = Ending(subject, state, tracer, result)
         entry = Entry([root.variable for root in state.roots], state.constants)
         _add_checks(entry, subject, state, tracer, effects, ambient)
         enter = entry.finish(ending.statements(entry))
@@ -143,120 +114,3 @@ def _add_checks(
         entry.check_tensor(link, traced)
     for guard in tracer.terms.guards.values():
         entry.guard(guard)
-
-
-class _Ending:
-    """Adds a trace's outputs and writes, and gives the statements that run it."""
-
-    def __init__(self, subject: Subject, state: State, tracer: Tracer, result: Any) -> None:
-        self._subject, self._tracer, ops = subject, tracer, tracer.ops
-        self._returned: dict[int, tuple[int, Any]] = {}
-        ops._source = subject.source
-        self._result = result_code(result, self._leaf, state, subject.source)
-        items = [item for _, item in self._returned.values()]
-        for item in items:  # so that every doubt that matters is settled first
-            tracer.value(item)
-        self._hazards = set(tracer.memory.hazards)
-        self._copies: dict[Link, int] = {}
-        writes = {}
-        for link, traced in tracer.inputs.items():
-            family = traced.place.family
-            before = family.given
-            if (
-                before is not None
-                and family.clock
-                and (after := tracer.value(traced)) is not before
-            ):
-                if traced.grad_fn is tracer.histories[link]:
-                    writes[before] = after
-                else:  # autograd must see this write
-                    self._copies[link] = len(items)
-                    self._refuse_views(link, items)
-                    items.append(traced)
-        outputs = [self._output(item) for item in items]
-        for link, position in self._copies.items():
-            outputs[position] = ops.set(tracer.value(tracer.inputs[link]))
-        self.definition, self._run = tracer.definition, None
-        self._gradients: Program | None = None
-        if tracer.leaves:
-            program = self._gradients = differentiate(tracer, items, outputs, writes)
-            self.definition, self._run = program.forward, program.run
-        else:
-            for output in outputs:
-                tracer.definition.add_output(output)
-            for before, after in writes.items():
-                tracer.definition.add_output(after, alias_input=before)
-
-    def _refuse_views(self, link: Link, items: list[Any]) -> None:
-        origin = self._tracer.inputs[link].place
-        if any(isinstance(x, Traced) and x.place.lineage()[-1] is origin for x in items):
-            raise self._tracer.ops._refuse(
-                f"jit cannot return a view of `{link.name}` after a write to it that has a "
-                "gradient. Return a `clone`, or the whole tensor"
-            )
-
-    def _leaf(self, item: Any) -> str | None:
-        tracer = self._tracer
-        if not isinstance(item, (torch.Tensor, *SYMBOLIC)):
-            return None
-        item = tracer.lifted(item)
-        link = next((link for link, traced in tracer.inputs.items() if traced is item), None)
-        if link is None or not tracer.autograd:  # `definition` should still give it
-            position, _ = self._returned.setdefault(id(item), (len(self._returned), item))
-        if link is not None:
-            return link.variable
-        moved = isinstance(item, Traced) and item.device != tracer.device
-        return f"outputs[{position}]" + (f".to({str(item.device)!r})" if moved else "")
-
-    def _output(self, item: Any) -> Value:
-        if isinstance(item, Traced):
-            return self._tracer.memory.as_output(item.place)
-        scalar: Value = self._tracer.ops._wrap(self._tracer.ops._position(self._tracer.value(item)))
-        return scalar
-
-    def _input_code(self, entry: Entry, links: dict[Any, Link], node: int) -> str:
-        tracer = self._tracer
-        if node not in links:
-            return entry.term(tracer.sizes.computed[node])
-        traced = tracer.inputs[links[node]]
-        # Eager lets a CPU tensor of rank 0 join those of any device.
-        if traced.device != tracer.device and not traced.ndim and not traced.place.family.clock:
-            entry.check_tensors_now()
-            return f"{links[node].variable}.to({entry.constant(tracer.device)})"
-        return links[node].variable
-
-    def statements(self, entry: Entry) -> list[str]:
-        tracer, subject = self._tracer, self._subject
-        links = {traced.place.family.input: link for link, traced in tracer.inputs.items()}
-        nodes = [spec.node for spec in tracer.ops._builder.inputs]
-        passed = [node for node in nodes if node in links or node in tracer.sizes.computed]
-        inputs = "(" + "".join(f"{self._input_code(entry, links, n)}, " for n in passed) + ")"
-        computed = tracer.sizes.computed
-        origins = tuple(links[n].variable if n in links else computed[n] for n in passed)
-        self.outline = Outline(tuple(tracer.terms.guards), origins, tracer.device, self._gradients)
-        if self._run or self._hazards:
-            entry.check_tensors_now()
-        if self._run:
-            run = [f"outputs = {entry.constant(self._run)}({inputs})"]
-        else:
-            plans = self.definition._plans if links else self.definition._plans_on(tracer.device)
-            run = entry.run_plans(plans, inputs)
-        if private.autocast_active():  # its casts are in the graph already
-            run = ["with without_autocast():", *(f"    {line}" for line in run)]
-        if self._hazards:
-            involved = sorted({node for pair in self._hazards for node in pair})
-            pairs = entry.constant({tuple(map(involved.index, pair)) for pair in self._hazards})
-            tensors = "".join(f"{links[node].variable}, " for node in involved)
-            eager = entry.constant(_eagerly(subject))
-            test = f"{entry.constant(any_overlap)}(({tensors}), {pairs})"
-            run.insert(0, f"if {test}: return {eager}({entry.parameters})")
-        run += [f"{link.variable}.copy_(outputs[{n}])" for link, n in self._copies.items()]
-        return [*run, f"return {self._result}"]
-
-
-def _eagerly(subject: Subject) -> Callable[..., Any]:
-    def run(*arguments: Any) -> Any:
-        SERVICE.count_fallbacks(1)
-        return subject.call(*arguments)
-
-    return run
