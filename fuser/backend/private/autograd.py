@@ -79,12 +79,6 @@ def _needs_no_wrappers(module: GraphModule, given: Sequence[Any]) -> bool:
     )
 
 
-def _guards_on_floats() -> int:
-    env = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
-    guards = [guard.expr for guard in env.guards] if env else []
-    return sum(any(not symbol.is_integer for symbol in guard.free_symbols) for guard in guards)
-
-
 def _written_inputs(module: GraphModule, count: int) -> frozenset[int] | None:
     """Which of Dynamo's `count` inputs are written, or None if some have been merged."""
     if any(map(is_whole_storage, module.graph.find_nodes(op="placeholder"))):
@@ -111,7 +105,6 @@ def through_autograd(
         flattened: Callable[..., Any] = flatten(module, example_inputs, again)
         return flattened
     cache_tag = cache_tag if cache_tag and can_cache(module) else None
-    dynamos_guards = _guards_on_floats()
 
     def compiler(stage: str) -> Any:
         def compile_aten(aten_module: GraphModule, inputs: Sequence[Any]) -> Compiled:
@@ -121,9 +114,7 @@ def through_autograd(
             written = _written_inputs(aten_module, len(example_inputs))
             program = build(aten_module, stage == "backward")
             bare = stage == "inference" and _needs_no_wrappers(aten_module, example_inputs)
-            # AOTAutogradCache keeps a trace's guards on ints, but not those on floats.
-            savable = _guards_on_floats() == dynamos_guards
-            return Compiled(program, stage == "backward", bare, written, savable)
+            return Compiled(program, stage == "backward", bare, written)
 
         return cacheable(compile_aten) if cache_tag else compile_aten
 

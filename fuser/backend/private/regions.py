@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch.fx import GraphModule
 
+from fuser.backend.private.assumptions import values_of_symbols
 from fuser.backend.private.dynamo import ends_frame, name_of, translator
 from fuser.backend.private.optional import find
 from fuser.backend.private.symbols import expression
@@ -73,7 +74,7 @@ def region_of(module: GraphModule) -> Region | None:
 
 def _region(output: Any, module: GraphModule) -> Region:
     env = output.shape_env
-    hints = dict(env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val)
+    hints = dict(values_of_symbols(env))
     guards = [guard.expr for guard in env.guards]
     for symbol, bounds in env.var_to_range.items():
         if symbol in hints:

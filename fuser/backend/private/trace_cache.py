@@ -19,15 +19,21 @@ from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
+from torch._guards import TracingContext
 from torch._inductor.codecache import sha256_hash
 from torch._inductor.output_code import OutputCode
 from torch._ops import OpOverload
 from torch.fx import GraphModule
+from torch.fx.experimental import _config as shape_config
+
+from fuser.backend.private.assumptions import Assumptions, Unsavable
 
 log = logging.getLogger("fuser.backend")
 
 _LINKED: ContextVar[list["Compiled"] | None] = ContextVar("linked", default=None)
+_LOOKUP: ContextVar["_Lookup | None"] = ContextVar("lookup", default=None)
 _FOLDER = "_get_tmp_dir_for_key"
+_WRITE_GUARDS, _TEST_GUARDS = "generate_guards_expression", "evaluate_guards"
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _SETTINGS = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
 """A backward pass that is built lazily would be built after these settings have ended."""
@@ -59,7 +65,6 @@ class Compiled(OutputCode):
         backward: bool,
         bare: bool,
         written: frozenset[int] | None,
-        savable: bool,
     ) -> None:
         super().__init__()
         self._boxed_call = True  # on the instance, since wrappers copy its attributes
@@ -70,7 +75,6 @@ class Compiled(OutputCode):
         """Whether it may be called without AOTAutograd's wrappers."""
         self.written = written
         """The numbers of the inputs that it writes, or None if some have been merged."""
-        self.savable = savable
         self.run: Any = None
         self.post_compile()
 
@@ -79,8 +83,10 @@ class Compiled(OutputCode):
 
     def prepare_for_serialization(self) -> None:
         """This is called on a copy."""
-        if not self.savable:
-            raise BypassAOTAutogradCache("the trace holds for only some values of a float")
+        lookup = _LOOKUP.get()
+        if refusal := lookup.refusal if lookup else "it was finished after its compile":
+            log.info("A trace is not saved, since %s.", refusal)
+            raise BypassAOTAutogradCache(refusal)
         buffer = io.BytesIO()
         try:
             with torch.utils._python_dispatch._disable_current_modes():
@@ -113,11 +119,13 @@ def can_cache(module: GraphModule) -> bool:
     subgraphs, constants, hooks, annotations or ops that are defined outside torch."""
     needed: list[tuple[object, str]] = [(autograd_config, name) for name in _SETTINGS]
     needed += [(autograd_cache, "AOTAutogradCacheDetails")]
-    needed += [(autograd_cache.AOTAutogradCache, _FOLDER)]
+    cache = autograd_cache.AOTAutogradCache
+    needed += [(cache, name) for name in (_FOLDER, _WRITE_GUARDS, _TEST_GUARDS)]
     if not all(hasattr(owner, name) for owner, name in needed):
         log.info("This torch's AOTAutogradCache holds only Inductor's code.")
         return False
-    if any(True for _ in module.children()):
+    fake_mode = getattr(TracingContext.try_get(), "fake_mode", None)
+    if getattr(fake_mode, "shape_env", None) is None or any(True for _ in module.children()):
         return False
     for node in module.graph.nodes:
         op = getattr(node.target, "_qualified_op_name", None) or getattr(node.target, "_name", "")
@@ -128,27 +136,71 @@ def can_cache(module: GraphModule) -> bool:
     return True
 
 
-def _key_details(tag: str, module: GraphModule, inputs: Any, config: Any, *unused: Any) -> Any:
-    """What the cache hashes. The stock details import and hash all of Inductor and Triton, which
-    takes longer than tracing a small graph does."""
-    cuda, devices = torch.backends.cuda, ("cpu", "cuda")
-    return SimpleNamespace(
-        tags=(tag, torch.compiler.config.cache_key_tag),
-        versions=(str(torch.__version__), torch.version.git_version, sys.version),
-        module=module,
-        # Guards say which values a trace serves. torch 2.14 would hash an int's value too.
-        inputs=[("int", str(x)) if isinstance(x, torch.SymInt) else x for x in inputs],
-        config=config,
-        settings=_settings(autograd_config).save_config(),
-        modes=(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        autocast=[torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in devices],
-        defaults=(torch.get_default_dtype(), torch.get_default_device()),
-        deterministic=torch.are_deterministic_algorithms_enabled(),
-        libraries=(torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
-        attention=[getattr(cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS],
-        gpu=torch.cuda.is_initialized()
+def _described(x: Any) -> Any:
+    """An input, with what torch's own digest of a tensor leaves out."""
+    if isinstance(x, torch.SymInt):  # torch 2.14 would hash its value too
+        return "int", str(x)
+    if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested:
+        return x
+    number = getattr(x, "item_memo", None)  # the symbol of a float that is passed in a tensor
+    symbol = None if number is None else str(number.node._expr)
+    return x, str(x.storage_offset()), x.is_leaf, x._is_view(), symbol
+
+
+def _modes() -> dict[str, Any]:
+    """The settings of torch that can change what an op is traced into."""
+    cuda, devices = torch.backends.cuda, torch._C._autocast_supported_devices()
+    return {
+        "settings": [_settings(part).save_config() for part in (autograd_config, shape_config)],
+        "modes": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        "autocast": [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in devices],
+        "defaults": (torch.get_default_dtype(), torch.get_default_device()),
+        "deterministic": torch.get_deterministic_debug_mode(),
+        "libraries": (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
+        "attention": [getattr(cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS],
+        "attention_order": torch._C._get_sdp_priority_order(),
+        "attention_in_half": cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        "gpu": torch.cuda.is_initialized()
         and (torch.cuda.current_device(), torch.cuda.get_device_name()),
-    )
+    }
+
+
+class _Lookup:
+    """One graph's key and guards. They replace torch's, whose guards cover only int inputs, and
+    whose key hashes all of Inductor and Triton, which takes longer than tracing a small graph."""
+
+    def __init__(self, tag: str, context: Any) -> None:
+        self._tag, self._context = tag, context
+        self._assumptions: Assumptions
+        self._guards_on_memory = len(context.guards_context.aotautograd_guards)
+        self.refusal: str | None = "its guards were not recorded"
+        """Why the trace must not be saved."""
+
+    def key_details(self, module: GraphModule, inputs: Any, config: Any, *unused: Any) -> Any:
+        env = self._context.fake_mode.shape_env
+        self._assumptions = Assumptions(env)
+        return SimpleNamespace(
+            tags=(self._tag, torch.compiler.config.cache_key_tag),
+            versions=(str(torch.__version__), torch.version.git_version, sys.version),
+            module=module,
+            inputs=[_described(x) for x in inputs],
+            known=(self._assumptions.known(), repr(env.settings)),
+            config=config,
+            **_modes(),
+        )
+
+    def write_guards(self, *unused: Any) -> str:
+        if len(self._context.guards_context.aotautograd_guards) > self._guards_on_memory:
+            self.refusal = "it has guards on shared memory"
+            return ""
+        try:
+            learnt, self.refusal = self._assumptions.learnt(), None
+        except Unsavable as reason:
+            learnt, self.refusal = "", str(reason)
+        return learnt
+
+    def test_guards(self, learnt: str, *unused: Any) -> bool:
+        return self._assumptions.adopt(learnt)
 
 
 def _checked_folder(folder_of: Callable[..., str], key: str) -> str:
@@ -178,10 +230,14 @@ def trace_cache(tag: str | None) -> Iterator[list[Compiled]]:
     with ExitStack() as stack:
         stack.callback(_LINKED.reset, _LINKED.set(linked))
         if tag is not None:
-            details = partial(_key_details, tag)
-            stack.enter_context(patch.object(autograd_cache, "AOTAutogradCacheDetails", details))
-            cache = autograd_cache.AOTAutogradCache
-            folder = partial(_checked_folder, getattr(cache, _FOLDER))
-            stack.enter_context(patch.object(cache, _FOLDER, folder))
+            lookup, cache = _Lookup(tag, TracingContext.get()), autograd_cache.AOTAutogradCache
+            stack.callback(_LOOKUP.reset, _LOOKUP.set(lookup))
+            for owner, name, ours in (
+                (autograd_cache, "AOTAutogradCacheDetails", lookup.key_details),
+                (cache, _WRITE_GUARDS, lookup.write_guards),
+                (cache, _TEST_GUARDS, lookup.test_guards),
+                (cache, _FOLDER, partial(_checked_folder, getattr(cache, _FOLDER))),
+            ):
+                stack.enter_context(patch.object(owner, name, ours))
             stack.enter_context(_settings(autograd_config).patch(_SETTINGS))
         yield linked

@@ -1,9 +1,11 @@
 """Programs wait in AOTAutogradCache. Resetting Dynamo stands for a new process."""
 
+import math
 import struct
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 import fuser
@@ -101,3 +103,70 @@ def test_a_trace_is_saved_for_one_way_of_sharing_memory():
         assert_matches(compiled, update, base[:4], base[3:7])
         assert fallbacks() == counted + 1
     assert hits() == 1
+
+
+def attend(x, s):
+    heads = x.view(1, 1, 2, -1)
+    return F.scaled_dot_product_attention(heads * s, heads, heads, scale=s / 2)
+
+
+FLOAT_AS_OPERAND_AND_PARAMETER = {
+    "pad": lambda x, s: F.pad(x * s, (1, 0), value=1 - s),
+    "shape": lambda x, s: F.interpolate(x[None] * s, scale_factor=s + 1),
+    "eps": lambda x, s: F.layer_norm(x * s, (6,), eps=s),
+    "scale": attend,
+    "dropout": lambda x, s: F.dropout(x * s, s),
+    # Only AOTAutograd looks at the value in these.
+    "slope": lambda x, s: F.leaky_relu(x * s, s),
+    "bound": lambda x, s: (x * s).clamp(max=s / 4),
+}
+
+
+@pytest.mark.parametrize("name", FLOAT_AS_OPERAND_AND_PARAMETER)
+def test_a_trace_serves_only_the_floats_that_it_was_made_for(name):
+    function, x = FLOAT_AS_OPERAND_AND_PARAMETER[name], torch.randn(2, 6)
+    for first, second, expected_hits in ((0.5, 0.75, 0), (0.75, 0.5, 2)):
+        restart()
+        compiled = check(function, x, first, dynamic=True)
+        assert_matches(compiled, function, x, second)
+        assert hits() == expected_hits
+
+
+def test_floats_that_differ_in_their_last_bit_have_a_trace_each():
+    def padded(x, s):
+        return F.pad(x * s, (1, 0), value=s)
+
+    for s in (0.5, math.nextafter(0.5, 1)):
+        restart()
+        compiled = torch.compile(padded, backend="fuser", dynamic=True)
+        assert compiled(torch.ones(2, dtype=torch.float64), s)[0].item() == s
+
+
+def test_a_float_that_is_only_an_operand_needs_one_trace():
+    for s in (0.5, 0.75):
+        restart()
+        check(lambda x, s: x * s + 1, torch.randn(2, 6), s, dynamic=True)
+    assert hits() == 1
+
+
+def test_a_loaded_trace_guards_on_what_only_its_backward_pass_assumed():
+    def product(x, n):
+        return x.repeat(n, 1).sin()
+
+    x = torch.randn(2, 6, requires_grad=True)
+    for counts in ((3,), (4, 1, 0)):
+        restart()
+        compiled = torch.compile(product, backend="fuser", dynamic=True)
+        for n in counts:
+            assert_matches(compiled, product, x, n)
+    assert hits() == 1
+
+
+def test_a_trace_is_saved_for_one_offset():
+    def corner(x):
+        return (x + 1).as_strided((2,), (1,)) * x.as_strided((2,), (2,))
+
+    for start in (0, 3):
+        restart()
+        check(corner, torch.randn(9)[start : start + 4])
+    assert hits() == 0
