@@ -11,11 +11,12 @@ import torch
 from concretize.errors import Source
 from fuser.diagnostics import advice, misses
 from fuser.diagnostics.events import Cause, Change, Level, Place, Reuse, Value
+from fuser.tracing.signature import Signature, fetch_again, labels, signature_now
 
 if TYPE_CHECKING:
     from fuser.tracing.state import Link, State
     from fuser.tracing.subject import Subject
-    from fuser.tracing.trace import Signature, Trace
+    from fuser.tracing.trace import Trace
 
 _MAX_CHANGES = 8
 _LONGEST_VALUE = 80
@@ -33,24 +34,23 @@ def mentions(text: str, name: str) -> bool:
     return name in text and bool(re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", text))
 
 
-def _advice(link: "Link | None", old: str) -> str:
+def _advice(link: "Link | None", value: Any, old: str, new: str) -> str:
     if link is None:
         return ""
     if link.kind == "tensor":
-        differs_in_type = old.partition(",")[0] != link.fact and " of rank " in old
+        differs_in_type = old.partition(",")[0] != new.partition(",")[0] and " of rank " in old
         return advice.TENSOR_TYPE.format(link.name) if differs_in_type else ""
     if link.kind == "number":
         return advice.NUMBER_TYPE.format(link.name) if old in ("int", "float") else ""
-    if isinstance(link.value, str):
+    if isinstance(value, str):
         return advice.STRING.format(link.name)
-    is_number = isinstance(link.value, numbers.Real) and not isinstance(link.value, bool)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return advice.CAPTURED_NUMBER.format(link.name) if is_number else ""
 
 
 class _Call(NamedTuple):
     arguments: Sequence[Any]
     state: "State"
-    signature: "Signature"
     numbers: Numbers
 
 
@@ -70,7 +70,6 @@ class TraceHistory:
         self,
         arguments: Sequence[Any],
         state: "State",
-        signature: "Signature",
         earlier: Sequence["Trace"],
         make: Callable[[], "Trace"],
     ) -> "Trace":
@@ -82,7 +81,7 @@ class TraceHistory:
             if link.kind == "tensor" and link.value.layout is torch.strided
             if not link.value.is_nested
         }
-        call = _Call(arguments, state, signature, given)
+        call = _Call(arguments, state, given)
         with misses.Miss(Level.JIT_TRACE, self._name) as miss:
             miss.confirm(lambda: self._explain(call, earlier), self._tally)
             with misses.stage("trace"):
@@ -100,9 +99,10 @@ class TraceHistory:
             return Cause(note="it changes a value that it reads, so its last trace was not kept")
         if not earlier:
             return Cause(note="first call")
-        old = min(earlier, key=lambda trace: len(trace.signature.items() ^ call.signature.items()))
-        if old.signature != call.signature:
-            return Cause(changes=_signature_changes(old.signature, call, self._source))
+        now = {trace: signature_now(trace.state, call.state, call.arguments) for trace in earlier}
+        old = min(earlier, key=lambda trace: len(trace.signature.items() ^ now[trace].items()))
+        if old.signature != now[old]:
+            return Cause(changes=_signature_changes(old, now[old], call, self._source))
         demand = old.mismatch(call.arguments) or ""
         if demand not in old.entry.guards:
             return Cause(note=f"the closest trace needs that {demand}, and the very same one")
@@ -131,20 +131,24 @@ class TraceHistory:
         )
 
 
-def _signature_changes(old: "Signature", call: _Call, source: Source) -> list[Change]:
+def _signature_changes(trace: "Trace", new: Signature, call: _Call, source: Source) -> list[Change]:
     """What only one call has is left out, where a change to what holds it can be shown."""
-    new, links = call.signature, {link.name: link for link in call.state.links}
+    old, read = trace.signature, fetch_again(trace.state, call.arguments)
+    links = {label: link for link, label in labels(trace.state).items()}
+    links |= {link.name: link for link in call.state.links}
+    read |= {link: link.value for link in call.state.links}
     names = [name for name in new if name in old and old[name] != new[name]]
     changes = []
     for name in (names or sorted(old.keys() ^ new.keys()))[:_MAX_CHANGES]:
         before, after = (shortened(side.get(name, _ABSENT)) for side in (old, new))
+        link = links.get(name)
         change = Change(
-            subject=f"`{name}`" if name in links or after == _ABSENT else name,
+            subject=f"`{name}`" if link or after == _ABSENT else name,
             old=before,
             new=after,
             source=Place.of(source),
             values=[Value(name=name, old=before, new=after)],
-            advice=_advice(links.get(name), before),
+            advice=_advice(link, read.get(link) if link else None, before, after),
         )
         changes.append(change)
     return changes
@@ -153,5 +157,6 @@ def _signature_changes(old: "Signature", call: _Call, source: Source) -> list[Ch
 def _reuse(trace: "Trace") -> Reuse:
     """The branches that it took come first, since they say the most."""
     guards = [f"`{text}` is {value}" for text, value, _ in trace.entry.guards.values()]
-    facts = [f"`{name}` is {shortened(fact)}" for name, fact in trace.signature.items()]
+    routine = {label for link, label in labels(trace.state).items() if link.kind == "routine"}
+    facts = [f"`{k}` is {shortened(v)}" for k, v in trace.signature.items() if k not in routine]
     return Reuse(clauses=guards + facts)

@@ -1,5 +1,7 @@
 """The settings of torch that change what a function computes."""
 
+import re
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,8 @@ from fuser.tracing import private
 Setting = tuple[Callable[[], Any], Any]
 """How to read it, and what it was."""
 
+_READER = re.compile(r"(is|are|get)_\w+|\w+_enabled")
+
 
 def _autocast_types() -> tuple[torch.dtype | None, ...]:
     return tuple(
@@ -18,8 +22,9 @@ def _autocast_types() -> tuple[torch.dtype | None, ...]:
     )
 
 
-def settings(attributes: set[str]) -> dict[str, Setting]:
-    """A costly reader is listed only while a cheap one says that it may matter."""
+def settings() -> dict[str, Setting]:
+    """Those that any op may heed. A costly reader is listed only while a cheap one says that it
+    may matter."""
     readers: dict[str, Callable[[], Any]] = {
         "default dtype": torch.get_default_dtype,
         "autocast": private.autocast_active,
@@ -29,7 +34,12 @@ def settings(attributes: set[str]) -> dict[str, Setting]:
         readers["autocast dtypes"] = _autocast_types
     if private.function_modes():
         readers["default device"] = torch.get_default_device
-    for name in ("is_grad_enabled", "is_inference_mode_enabled"):
-        if name in attributes:
-            readers[f"torch.{name}()"] = getattr(torch, name)
     return {name: (read, read()) for name, read in readers.items()}
+
+
+def is_reader(function: Any) -> bool:
+    """Whether it is one of torch's, named as `torch.is_grad_enabled` is."""
+    if type(function) not in (types.FunctionType, types.BuiltinFunctionType):
+        return False
+    is_torchs = str(function.__module__).partition(".")[0] == "torch"
+    return is_torchs and _READER.fullmatch(function.__name__) is not None

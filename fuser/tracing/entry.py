@@ -18,11 +18,13 @@ from fuser.tracing.terms import Guard, Term, needed_for
 MISS = object()
 """What an entry returns, having done nothing, for a call that its trace does not serve."""
 
-_NAMESPACE = {
+UNLIKE = (LookupError, AttributeError, ArithmeticError, ValueError, RuntimeError)
+"""What following a link or evaluating a guard raises, for a call unlike the traced one."""
+
+NAMESPACE = {
     "MISS": MISS,
     "PLAIN_TENSORS": PLAIN_TENSORS,
-    # What following a link or evaluating a guard raises, for a call unlike the traced one.
-    "UNLIKE": (LookupError, AttributeError, ArithmeticError, ValueError, RuntimeError),
+    "UNLIKE": UNLIKE,
     "math": math,
     "grad_enabled": torch.is_grad_enabled,
     "without_autocast": private.without_autocast,
@@ -122,7 +124,7 @@ class Entry:
 
     def _function(self, name: str, body: list[str], **names: Any) -> Callable[..., Any]:
         lines = [f"def {name}({self.parameters}):", *_indented(body)]
-        return define(name, lines, {**_NAMESPACE, **self._constants, **names})
+        return define(name, lines, {**NAMESPACE, **self._constants, **names})
 
     def finish(self, run: Sequence[str]) -> Callable[..., Any]:
         """`run` is the statements that follow the checks."""

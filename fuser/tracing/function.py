@@ -18,7 +18,7 @@ from fuser.tracing import private
 from fuser.tracing.entry import MISS, define
 from fuser.tracing.state import State
 from fuser.tracing.subject import Subject
-from fuser.tracing.trace import Trace, make_trace, signature_of
+from fuser.tracing.trace import Trace, make_trace
 
 MAX_TRACES = 64
 """For each function. The one that was used longest ago is dropped first."""
@@ -105,7 +105,7 @@ class Traces:
                 self._promote(trace)
                 return result
         subject = self.subject
-        state = State(subject.function, subject.parameters, arguments)
+        state = State(subject.parameters, arguments)
         for link in state.links:
             if link.kind == "tensor" and link.is_argument and not _is_plain(link.value):
                 if not link.value.is_meta:
@@ -125,17 +125,16 @@ class Traces:
         with self._lock:
             trace = next((t for t in self._traces if t.mismatch(arguments) is None), None)
             if trace is None:
-                state = state or State(subject.function, subject.parameters, arguments)
+                state = state or State(subject.parameters, arguments)
                 trace = self._retrace(arguments, state, self._traces)
             if trace.reusable:
                 self._promote(trace)
             return trace
 
     def _retrace(self, arguments: Sequence[Any], state: State, earlier: Sequence[Trace]) -> Trace:
-        """Every trace is made here. `signature_of(state)` is this call's signature, by name; each
-        of `earlier` has its own, and its `mismatch` says why it does not serve."""
+        """Every trace is made here. `state` has this call's arguments alone."""
         make = functools.partial(make_trace, self.subject, arguments, state)
-        return self._history.retrace(arguments, state, signature_of(state), earlier, make)
+        return self._history.retrace(arguments, state, earlier, make)
 
 
 def _unlock_traces() -> None:

@@ -1,24 +1,25 @@
 """Runs a function once on traced values, and makes of it a fusion and the code that enters it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from concretize.errors import TraceError, located
 from fuser.definition.fusion import FusionDefinition
+from fuser.tracing import effects, private
 from fuser.tracing.ambient import Setting, settings
-from fuser.tracing.effects import Effects, find_effects
 from fuser.tracing.ending import Ending, Outline
 from fuser.tracing.entry import Entry
-from fuser.tracing.state import State
+from fuser.tracing.observer import Observer
+from fuser.tracing.signature import Signature, signature_of
+from fuser.tracing.state import Link, State
 from fuser.tracing.structure import Arguments
 from fuser.tracing.subject import Subject
 from fuser.tracing.tracer import Tracer
-
-Signature = dict[str, str]
-"""What a trace demands of each argument, each thing that it closes over and each setting."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,8 @@ class Trace:
     enter: Callable[..., Any]
     """Takes what `Subject.call` takes. Gives the function's result, or `MISS`."""
     entry: Entry
+    state: State
+    """What it read, less the objects themselves."""
     reusable: bool
     outline: Outline
 
@@ -36,13 +39,20 @@ class Trace:
         return self.entry.mismatch(*arguments)
 
 
-def signature_of(state: State) -> Signature:
-    facts = {link.name: link.fact for link in state.links}
-    if torch.is_grad_enabled():
-        for link in state.links:
-            if link.kind == "tensor" and link.value.requires_grad:
-                facts[link.name] += ", requiring grad"
-    return facts | {name: str(value) for name, (_, value) in settings(state.attributes).items()}
+@dataclass(frozen=True)
+class Premises:
+    """What a tracer must know before the function has shown which tensors it takes."""
+
+    autograd: bool
+    device: torch.device
+    joins_twins: bool = False
+
+
+class Restart(BaseException):
+    """The premises were wrong. It is no Exception, so that the function does not catch it."""
+
+    def __init__(self, premises: Premises) -> None:
+        self.premises = premises
 
 
 def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
@@ -51,63 +61,130 @@ def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), devices[0])
 
 
+def _given(state: State) -> list[torch.Tensor]:
+    return [link.value for link in state.links if link.kind == "tensor" and link.is_argument]
+
+
+def _at_hand(function: Any, arguments: Sequence[Any]) -> Iterator[torch.Tensor]:
+    """Tensors that the function is likely to take. A wrong guess costs only a restart."""
+    near: list[Any] = [function, getattr(function, "__self__", None), *arguments]
+    if isinstance(function, types.FunctionType):
+        near += [function.__globals__.get(name) for name in function.__code__.co_names]
+        near += [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
+    for item in near:
+        if issubclass(type(item), torch.nn.Module):
+            yield from item.parameters()
+
+
 def make_trace(subject: Subject, arguments: Sequence[Any], state: State) -> Trace:
-    tensors = [link.value for link in state.links if link.kind == "tensor"]
-    autograd = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    autograd |= "requires_grad_" in state.attributes
-    given = [link.value for link in state.links if link.kind == "tensor" and link.is_argument]
-    tracer = Tracer(subject.name, state, _device_of(given or tensors), autograd)
-    ambient, signature = settings(state.attributes), signature_of(state)
-    seed = torch.initial_seed()
+    """`state` has the arguments alone."""
+    given = _given(state)
+    likely = [*given, *_at_hand(subject.function, arguments)]
+    autograd = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in likely)
+    premises = Premises(autograd, _device_of(given))
+    while True:
+        try:
+            return _attempt(subject, state, premises)
+        except Restart as restart:
+            if state.unrepeatable:
+                message = (
+                    f"jit cannot trace a function that {state.unrepeatable}, and then takes a "
+                    "tensor that needs a gradient or is on another device. Pass it in."
+                )
+                raise TraceError(located(message, subject.source)) from None
+            premises, state = restart.premises, State(subject.parameters, arguments)
+
+
+def _test_premises(premises: Premises, wants_grad: bool, has_device: bool, link: Link) -> None:
+    with private.without_torch_function():
+        tensor, autograd, device = link.value, premises.autograd, premises.device
+        autograd |= wants_grad and tensor.requires_grad
+        if not has_device and device.type == "cpu" and not tensor.is_meta:
+            device = tensor.device
+    if (autograd, device) != (premises.autograd, premises.device):
+        raise Restart(replace(premises, autograd=autograd, device=device))
+
+
+def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
+    tracer = Tracer(subject.name, state, premises.device, premises.autograd)
+    observer, ambient, source = Observer(state), settings(), subject.source
+    state.on_use = partial(_test_premises, premises, torch.is_grad_enabled(), bool(_given(state)))
     try:
-        with tracer.definition:
-            tracer.ops._source = subject.source
-            traced = Arguments(state, tracer.add_input)
-            tracer.ops._source = None
-            with tracer.active():
-                result = subject.call(*traced.values)
-            after = State(subject.function, subject.parameters, arguments)
-            effects = find_effects(state, after, subject.source)
-            if changed := traced.changed():
-                message = f"jit cannot trace a function that changes its argument `{changed.name}`."
-                raise TraceError(located(message, subject.source))
-            if any(s != seed or state.reads["manual_seed"] > 0 for s in tracer.calls.seeds):
-                message = "jit cannot trace `manual_seed`. Call it outside the function."
-                raise TraceError(located(message, subject.source))
-            ending = Ending(subject, state, tracer, result)
+        try:
+            with tracer.definition:
+                ending, counters = _run(subject, tracer, observer, premises)
+        finally:
+            effects.take_back(observer)
+        for name, (read, value) in ambient.items():
+            if read() != value:
+                message = f"jit cannot trace a function that leaves torch's {name} changed."
+                raise TraceError(located(message, source))
+        effects.drop_imported(observer)
+        for reader, *given in observer.natives.settings:
+            passed = ", ".join(map(state.constant, given))
+            name = f"torch.{reader.__name__}({', '.join(map(repr, given))})"
+            state.add(None, f"{state.constant(reader)}({passed})", name, reader(*given))
+        reason = state.unrepeatable or (counters and f"changes `{counters[0]}` and reads it")
+        if reason:
+            effects.warn(f"a jit function {reason}, so it will be traced again.", source)
         entry = Entry([root.variable for root in state.roots], state.constants)
-        _add_checks(entry, subject, state, tracer, effects, ambient)
+        _add_checks(entry, state, tracer, ambient)
         enter = entry.finish(ending.statements(entry))
-        return Trace(ending.definition, signature, enter, entry, effects.reusable, ending.outline)
+        signature = signature_of(state)
+        return Trace(ending.definition, signature, enter, entry, state, not reason, ending.outline)
     finally:
         tracer.close()
         state.release()
 
 
-def _add_checks(
-    entry: Entry,
-    subject: Subject,
-    state: State,
-    tracer: Tracer,
-    effects: Effects,
-    ambient: dict[str, Setting],
-) -> None:
+def _run(
+    subject: Subject, tracer: Tracer, observer: Observer, premises: Premises
+) -> tuple[Ending, list[str]]:
+    """Also gives the numbers outside the function that it both reads and changes."""
+    state, source, seed = observer.state, subject.source, torch.initial_seed()
+    state.add_callee(subject.function)
+    tracer.ops._source = source
+    traced = Arguments(state, tracer.add_input, premises.joins_twins)
+    tracer.ops._source = None
+    try:
+        with tracer.active():
+            result = observer.run(subject.call, *traced.values)
+    finally:
+        if "requires_grad_" in state.names and not tracer.autograd:
+            raise Restart(replace(premises, autograd=True))
+        if observer.compares_twins:
+            raise Restart(replace(premises, joins_twins=True))
+    if any(s != seed or "manual_seed" in state.names for s in tracer.calls.seeds):
+        message = "jit cannot trace `manual_seed`. Call it outside the function."
+        raise TraceError(located(message, source))
+    outside, inside = effects.find_effects(observer), traced.effects()
+    state.effects = outside + inside
+    if tracer.leaves:  # a custom `backward` or a hook runs now
+        ending: Ending = observer.run(Ending, subject, state, tracer, result)
+        effects.check_backward(observer, outside, source)
+    else:
+        ending = Ending(subject, state, tracer, result)
+    effects.note_unrepeatable(observer)
+    effects.demand_distinct(
+        observer, [e.holder for e in inside if e.holder.kind == "container"], source
+    )
+    return ending, effects.counters(observer)
+
+
+def _add_checks(entry: Entry, state: State, tracer: Tracer, ambient: dict[str, Setting]) -> None:
     for name, (read, value) in ambient.items():
         entry.check(f"{entry.constant(read)}() == {entry.constant(value)}", f"{name} is {value}")
     for link in state.links:
-        if link in effects.gone and link in tracer.inputs:
-            message = f"jit cannot trace a function that changes what holds `{link.name}`."
-            raise TraceError(located(message, subject.source))
-        if link not in effects.gone:
-            entry.fetch(link)
-            if link not in effects.changed:
-                entry.check(link.check, f"`{link.name}` is {link.fact}")
+        entry.fetch(link)
+        # Such a trace serves only the call that made it, and not all that it did was taken back.
+        if link.check and not state.unrepeatable:
+            entry.check(link.check, f"`{link.name}` is {link.fact}")
     flags = {f"{link.variable}.requires_grad": link.value.requires_grad for link in tracer.inputs}
     if tracer.leaves:
         entry.check(f"grad_enabled() is {torch.is_grad_enabled()}", "gradients are wanted")
     elif flags:
         entry.check(f"not (({' or '.join(flags)}) and grad_enabled())", "no gradient is wanted")
-    if tracer.leaves or "requires_grad" in state.attributes:
+    if tracer.leaves or "requires_grad" in state.names:
         for link, (code, flag) in zip(tracer.inputs, flags.items()):
             entry.check(f"{code} is {flag}", f"`{link.name}.requires_grad` is {flag}")
     for link, traced in tracer.inputs.items():

@@ -130,7 +130,7 @@ class Tracer:
             raise refusal("this tensor was left behind by a trace, and has no data")
         if isinstance(item, Traced):
             return item
-        link = self._state.tensors.get(id(item))
+        link = self._state.source_of(item)
         if link is None:
             raise refusal(
                 "jit cannot tell where this tensor comes from, so it could not fetch it again in "

@@ -11,6 +11,7 @@ import z3
 from concretize.errors import TraceError, located
 from fuser.tracing.function import Traces
 from fuser.tracing.gradients import Program
+from fuser.tracing.signature import fetch_again
 from fuser.tracing.state import Link, State
 from fuser.tracing.terms import Term, needed_for
 from fuser.tracing.trace import Trace
@@ -85,35 +86,40 @@ class _Terms:
         return now if term.value is True else apply("eq", now, Quantity(term.value))
 
 
-def _leaf_names(links: Sequence[Link]) -> dict[Link, str]:
-    """The arguments, as `named_leaves` names them: it has `p.x` where jit has `p[0]`."""
+def _leaf_names(links: Sequence[Link]) -> dict[str, str]:
+    """By variable, as `named_leaves` names them: it has `p.x` where jit has `p[0]`."""
     names: dict[Link, str] = {}
     for link in filter(lambda link: link.is_argument, links):  # parents come first
         if link.parent is None:
             names[link] = link.name
-        elif link.slot and hasattr(link.parent.value, "_fields"):
-            names[link] = f"{names[link.parent]}.{link.parent.value._fields[link.slot[1]]}"
+        elif hasattr(link.parent.value, "_fields"):
+            names[link] = f"{names[link.parent]}.{link.parent.value._fields[link.key]}"
         else:
             names[link] = names[link.parent] + link.name.removeprefix(link.parent.name)
-    return names
+    return {link.variable: name for link, name in names.items()}
 
 
 class _Call:
     """What a trace reads, with the arguments that vary left open."""
 
     def __init__(
-        self, state: State, leaves: Mapping[str, Any], real: Mapping[str, Any], space: Space
+        self,
+        read: Mapping[Link, Any],
+        numbers: Mapping[str, str],
+        leaves: Mapping[str, Any],
+        real: Mapping[str, Any],
+        space: Space,
     ) -> None:
-        """`real` has what stood for each of `leaves` in the call."""
+        """`numbers` names the variables of the arguments. `real` has what stood for each of
+        `leaves` in the call."""
         self._leaves, self._space = leaves, space
-        links = [link for link in state.links if link.kind in ("tensor", "number")]
-        numbers = _leaf_names(state.links)
+        links = {link: x for link, x in read.items() if link.kind in ("tensor", "number")}
         tensors = {id(x): name for name, x in real.items() if isinstance(leaves[name], TensorSpec)}
         self._names = {
-            link.variable: tensors.get(id(link.value), "")
+            link.variable: tensors.get(id(x), "")
             if link.kind == "tensor"
-            else numbers[link]
-            for link in links
+            else numbers[link.variable]
+            for link, x in links.items()
         }
         """Of the leaf behind each variable."""
         self.held = frozenset(
@@ -124,10 +130,10 @@ class _Call:
         )
         """The ranges behind ints that jit fixes, as it does those in an OrderedDict."""
         self._fixed: dict[str, Input] = {
-            link.variable: Geometry.of(link.value)
+            link.variable: Geometry.of(x)
             if link.kind == "tensor"
-            else Quantity(float(link.value) if isinstance(link.value, float) else int(link.value))
-            for link in links
+            else Quantity(float(x) if isinstance(x, float) else int(x))
+            for link, x in links.items()
         }
 
     def at(self, point: Point) -> dict[str, Input]:
@@ -166,8 +172,8 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
         given = inspect.BoundArguments(bound, real)
         given.apply_defaults()
         arguments = list(given.arguments.values())
-        state = State(function.function, function.parameters, arguments)
-        call = _Call(state, leaves, named_leaves(real), space)
+        state = State(function.parameters, arguments)
+        names = _leaf_names(state.links)
         try:
             trace = traces.find(arguments, state)
         except Exception as error:  # noqa: BLE001  whatever the function raises for these inputs
@@ -178,6 +184,7 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
             message = f"`{function.name}` is traced on every call, so it cannot be warmed up."
             raise TraceError(located(message, function.source))
         traces.pinned.add(trace)
+        call = _Call(fetch_again(trace.state, arguments), names, leaves, named_leaves(real), space)
         outline, fd = trace.outline, trace.definition
         has_tensors = any(isinstance(origin, str) for origin in outline.origins)
         plans = fd._plans if has_tensors else fd._plans_on(outline.device)

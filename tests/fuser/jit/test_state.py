@@ -142,20 +142,12 @@ def test_a_tensor_of_unknown_origin_is_an_error():
         fuser.jit(lambda x: x + next(tensors))(randn(3))
 
 
-def test_keeping_a_traced_tensor_is_an_error():
-    state = types.SimpleNamespace(total=randn(3))
-
-    def accumulate(x):
-        state.total = state.total + x
-
-    with pytest.raises(fuser.FuserError, match=r"assigns to `state.total`"):
-        fuser.jit(accumulate)(randn(3))
+def test_a_traced_tensor_that_escapes_cannot_be_used():
     hidden = queue.SimpleQueue()
-    fuser.jit(lambda x: hidden.put(x + 1))(randn(3))
+    with pytest.warns(UserWarning, match="uses `hidden`"):
+        fuser.jit(lambda x: hidden.put(x + 1))(randn(3))
     with pytest.raises(fuser.FuserError, match="left behind"):
         hidden.get() + 1
-    with pytest.raises(fuser.FuserError, match="changes its argument `items`"):
-        fuser.jit(lambda items: items.append(items[0] + 1))([randn(3)])
 
 
 def test_a_function_that_reads_its_own_counter_is_traced_each_time():
@@ -169,19 +161,6 @@ def test_a_function_that_reads_its_own_counter_is_traced_each_time():
 
     with pytest.warns(UserWarning, match="changes `step`"):
         assert [function(torch.ones(())).item() for _ in range(3)] == [1, 2, 3]
-
-
-def test_a_log_that_is_only_written_does_not_retrace():
-    log = []
-
-    @fuser.jit
-    def function(x):
-        log.append(x.ndim)
-        return x + 1
-
-    for shape in [(2,), (2, 2)] * 2:
-        function(randn(shape))
-    assert log == [1, 2]
 
 
 def test_seeding_inside_is_an_error():
@@ -327,32 +306,3 @@ def test_a_parametrized_weight_is_computed_from_its_originals():
         assert_close(jitted(x), layer(x))
         assert_close(*(torch.autograd.grad(f(x).sum(), parameters) for f in (jitted, layer)))
         layer.parametrizations.weight.original0.data.mul_(2)
-
-
-def test_a_refused_assignment_is_taken_back():
-    x, kept = randn(3), randn(3)
-    holder = types.SimpleNamespace(tables={}, last=kept, seen=[kept])
-
-    def spill(x):
-        holder.tables["rope"] = (x.cos(), x.sin())
-        holder.last = holder.new = x + 1
-        holder.seen.extend([x, x])
-
-    with pytest.raises(fuser.FuserError, match="assigns to"):
-        fuser.jit(spill)(x)
-    assert vars(holder) == {"tables": {}, "last": kept, "seen": [kept]}
-
-
-def test_a_cache_that_was_filled_eagerly_can_be_read():
-    x, tables = randn(3), {}
-
-    @fuser.jit
-    def shifted(x):
-        if "steps" not in tables:
-            tables["steps"] = torch.arange(3)
-        return x + tables["steps"]
-
-    with pytest.raises(fuser.FuserError, match="assigns to"):
-        shifted(x)
-    shifted.__wrapped__(x)
-    assert_close(shifted(x), x + torch.arange(3))

@@ -1,0 +1,261 @@
+"""Turns each instruction that a traced function runs into the reads and writes that it makes."""
+
+import operator
+import sys
+import types
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from fuser.tracing.accesses import Accesses, Place
+from fuser.tracing.bytecode import Step
+from fuser.tracing.frames import EMPTY, function_of, slots_of
+from fuser.tracing.natives import Call, Natives, Sequel
+from fuser.tracing.numbers import SYMBOLIC, Float, Int
+from fuser.tracing.roles import Role
+from fuser.tracing.state import Link, State
+from fuser.tracing.tensor import Traced, refusal
+from fuser.tracing.values import ABSENT, CONTAINERS, class_attribute, is_python, items_of
+from fuser.tracing.watch import watched
+
+_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
+_DEFAULTS = [vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")]
+_UPDATES = {
+    **{"+=": operator.add, "-=": operator.sub, "*=": operator.mul, "/=": operator.truediv},
+    **{"//=": operator.floordiv, "%=": operator.mod},
+}
+_STANDS_FOR: dict[Any, type] = {Int: int, Float: float, Traced: torch.Tensor}
+_METAS = (type, type(Traced))
+
+
+class Observer:
+    """Has a method for each action in `bytecode.py`."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.accesses = Accesses(state)
+        self.natives = Natives(self.accesses)
+        self.compares_twins = False
+        """Whether `is` has met the two stand-ins of a tensor that was passed twice."""
+        self._told_apart: set[tuple[Link, Link]] = set()
+        self._entered: set[int] = set()
+        self._sequels: dict[int, Sequel] = {}
+        """By frame, while it is in a call to C."""
+        self._updating: dict[int, Place] = {}
+        """By frame, while it works out the right side of a `+=`."""
+        self._frame: Any = None
+        self._is_user = False
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return watched(self, function, *arguments)
+        finally:
+            self._frame = None
+            self._sequels.clear()
+
+    def enter(self, frame: FrameType, role: Role) -> None:
+        function, code, accesses = function_of(frame), frame.f_code, self.accesses
+        self._sequels.pop(id(frame), None)
+        if code.co_name.startswith("__") and code.co_argcount:  # which C looked up
+            (first,) = slots_of(frame, range(1))
+            is_cell = code.co_varnames[0] in code.co_cellvars
+            first = first.cell_contents if is_cell else first
+            if id(first) in self.state.objects or accesses.is_users(type(first)):
+                accesses.inherited(type(first).__mro__, code.co_name)
+        if id(function) not in self._entered and id(function) not in self.state.made:
+            self._enter_function(function, role)
+
+    def _enter_function(self, function: types.FunctionType, role: Role) -> None:
+        state, code = self.state, function.__code__
+        link = state.objects.get(id(function))
+        if link is None and role is not Role.USER:
+            return
+        if link is None or not link.check:
+            link = state.root(function, function.__name__)
+            check = f"{link.variable}.__code__ is {state.constant(code)}"
+            state.demand(link, check, f"the code of {link.name}", "unchanged")
+        self._entered.add(id(function))
+        if "_jit_function" in function.__globals__:
+            self.accesses.load(function, "__wrapped__", is_user=False)
+        for position, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
+            if name != "__class__":
+                added = state.add(link, f"{link.variable}.__closure__[{position}]", name, cell)
+                added.fact = ""
+                added.check = added.check if added.kind == "routine" else ""
+        for descriptor in _DEFAULTS:
+            if descriptor.__get__(function):
+                store, key = self.accesses.slot(link, descriptor)
+                if by_name := self.accesses.container(store.get(key)):
+                    by_name.get_all()
+
+    def step(self, frame: FrameType, role: Role, step: Step) -> None:
+        sequel = self._sequels.pop(id(frame), None)
+        if sequel and step.result:
+            sequel(*slots_of(frame, step.result))
+        if step.action:
+            self._frame, self._is_user = frame, role is Role.USER
+            getattr(self, f"_{step.action}")(step, *slots_of(frame, step.operands))
+
+    def _then(self, sequel: Sequel | None) -> None:
+        if sequel:
+            self._sequels[id(self._frame)] = sequel
+
+    def _loaded(self, step: Step, place: Place | None) -> None:
+        if step.updates:
+            self._updating.pop(id(self._frame), None)
+            if place:
+                self._updating[id(self._frame)] = place
+
+    def _load_global(self, step: Step) -> None:
+        if self._is_user:
+            self.state.names.add(step.argument)
+            scope = self.accesses.scope(self._frame.f_globals)
+            scope.get(step.argument, step.updates)
+            self._loaded(step, Place(scope, step.argument))
+
+    def _store_global(self, step: Step) -> None:
+        if self._is_user:
+            self.accesses.scope(self._frame.f_globals).set(step.argument)
+
+    def _cell(self, cell: Any) -> Place | None:
+        link = self.state.objects.get(id(cell))
+        return self.accesses.slot(link, _CELL_CONTENTS) if link else None
+
+    def _load_cell(self, step: Step, cell: Any) -> None:
+        if place := self._cell(cell):
+            place.store.get(place.key, step.updates)
+        self._loaded(step, place)
+
+    def _store_cell(self, step: Step, cell: Any) -> None:
+        if place := self._cell(cell):
+            place.store.set(place.key)
+
+    def _load_attribute(self, step: Step, item: Any) -> None:
+        name = step.argument
+        if self._is_user:
+            self.state.names.add(name)
+        self._loaded(step, self.accesses.load(item, name, self._is_user, step.updates))
+
+    def _load_inherited(self, step: Step, start: Any, item: Any) -> None:
+        self.accesses.load_inherited(start, item, step.argument)
+
+    def _store_attribute(self, step: Step, item: Any) -> None:
+        self.accesses.store(item, step.argument, self._is_user, removes=False)
+
+    def _delete_attribute(self, step: Step, item: Any) -> None:
+        self.accesses.store(item, step.argument, self._is_user, removes=True)
+
+    def _load_item(self, step: Step, item: Any, key: Any) -> None:
+        store, kind = self.accesses.container(item), type(item)
+        if store and step.updates and not is_python(kind, "__getitem__"):
+            place = self.accesses.load_item(store, key, not is_python(kind, "__setitem__"))
+            self._loaded(step, place)
+        else:
+            self._loaded(step, None)
+            self.natives.operator(item, "__getitem__", [key])
+
+    def _store_item(self, step: Step, stored: Any, item: Any, key: Any) -> None:
+        self.natives.operator(item, "__setitem__", [key, stored])
+
+    def _delete_item(self, step: Step, item: Any, key: Any) -> None:
+        self.natives.operator(item, "__delitem__", [key])
+
+    def _store_slice(self, step: Step, stored: Any, item: Any, start: Any, stop: Any) -> None:
+        self.natives.operator(item, "__setitem__", [slice(start, stop), stored])
+        self.accesses.use(stored)
+
+    def _contains(self, step: Step, key: Any, item: Any) -> None:
+        if type(key) in _METAS and type(item) in (tuple, list, set):
+            self._check_types(key, *item)
+        self.natives.operator(item, "__contains__", [key])
+
+    def _identify(self, step: Step, left: Any, right: Any) -> None:
+        self._check_types(left, right)
+        a, b = self.state.link_of(left), self.state.link_of(right)
+        if a is None or b is None or a is b:
+            return
+        if a.value is not b.value:
+            if (a, b) not in self._told_apart:
+                self._told_apart.add((a, b))
+                check, name = f"{a.variable} is not {b.variable}", f"{a.name} is {b.name}"
+                self.state.demand(None, check, name, "False")
+        elif all(link.is_argument and link.kind == "tensor" for link in (a, b)):
+            self.compares_twins = True
+        else:
+            raise refusal(f"jit cannot trace `{a.name} is {b.name}` when both are one object")
+
+    def _compare(self, step: Step, left: Any, right: Any) -> None:
+        self._check_types(left, right)
+        self.accesses.use(left, right)
+
+    def _check_types(self, *items: Any) -> None:
+        """`type(n)` is the one question to which a stand-in cannot give eager's answer."""
+        kinds = [item for item in items if type(item) in _METAS] if self._is_user else []
+        for kind in kinds:
+            if (real := _STANDS_FOR.get(kind)) and real in kinds and not self._in_torch():
+                raise refusal("jit cannot trace a test of the exact type. Use `isinstance`")
+
+    def _in_torch(self) -> bool:
+        return str(self._frame.f_globals.get("__name__")).startswith("torch.")
+
+    def _operate(self, step: Step, left: Any, right: Any) -> None:
+        place = self._updating.pop(id(self._frame), None) if step.updates else None
+        is_number = type(right) in (int, float) or issubclass(type(right), SYMBOLIC)
+        if place and is_number and step.argument in _UPDATES:
+            place.store.update(place.key, (_UPDATES[step.argument], right))
+        elif place:
+            place.store.get(place.key)
+        if step.argument.endswith("=") and self.accesses.container(left):
+            self.natives.operator(left, "__iadd__" if step.argument == "+=" else "__ior__", [right])
+        else:
+            self.accesses.use(left, right)
+
+    def _test(self, step: Step, item: Any) -> None:
+        if type(item) is not bool:
+            self.natives.test(item)
+
+    def _iterate(self, step: Step, item: Any) -> None:
+        self.natives.iterate(item)
+
+    def _use(self, step: Step, *items: Any) -> None:
+        self.accesses.use(*items)
+
+    def _match_class(self, step: Step, item: Any, kind: Any, names: Any) -> None:
+        by_position = class_attribute(kind, "__match_args__") if step.argument else ()
+        for name in (*(() if by_position is ABSENT else by_position[: step.argument]), *names):
+            self.accesses.load(item, name, self._is_user)
+
+    def _give_back(self, step: Step, item: Any) -> None:
+        if issubclass(type(item), (*CONTAINERS, tuple)) and id(self._frame.f_back) in self._sequels:
+            self.accesses.use(item)
+
+    def _make_function(self, step: Step) -> None:
+        self._then(lambda made: self.state.made.__setitem__(id(made), made))
+
+    def _import_module(self, step: Step) -> None:
+        def imported(module: Any) -> None:
+            self.state.root(sys.modules, "sys.modules")
+            name, modules = getattr(module, "__name__", None), self.accesses.container(sys.modules)
+            if modules and sys.modules.get(name or "") is module:
+                modules.get(name)
+
+        self._then(imported if self._is_user else None)
+
+    def _call(self, step: Step, *slots: Any) -> None:
+        callee, *given = [item for item in slots if item is not EMPTY]
+        names = given.pop() if step.argument is None else step.argument
+        count = len(given) - len(names)
+        self._called(step, callee, given[:count], dict(zip(names, given[count:])))
+
+    def _call_unpacked(self, step: Step, *slots: Any) -> None:
+        callee, given, *rest = [item for item in slots if item is not EMPTY]
+        self.natives.iterate(given)
+        arguments = items_of(given) if isinstance(given, list | tuple) else []
+        self._called(step, callee, arguments, dict(*rest))
+
+    def _called(self, step: Step, callee: Any, given: list[Any], named: dict[str, Any]) -> None:
+        if callee is globals and self._is_user:
+            self.accesses.scope(self._frame.f_globals)
+        self._then(self.natives.call(callee, Call(given, named, self._is_user, step.looped)))
