@@ -8,9 +8,12 @@ import torch
 
 import fuser
 from benchmarks.cold import from_cold
-from benchmarks.contenders import prepare
+from benchmarks.contenders import CONTENDERS, prepare
+from benchmarks.kernels import arguments
 from benchmarks.measure import check, synchronize, take_turns
-from benchmarks.workloads import window_softmax
+from benchmarks.workloads import WORKLOADS, window_softmax
+
+ONE_KERNEL_CALLS = ("window_softmax", "bias_gelu", "residual_rms_norm", "rope")
 
 
 def _timed(call, *args):
@@ -26,6 +29,14 @@ def tiny_softmax(device):
     runners = {name: prepare(name, window_softmax) for name in ("eager", "fuser_jit")}
     check(runners, window_softmax, args)
     return take_turns({name: partial(run, *args) for name, run in runners.items()}, 1)
+
+
+def prepare_host_time(name, device):
+    """A small workload, called back to back, so that a GPU is always waiting for the host."""
+    function, args = WORKLOADS[name][0], arguments(name, "small", 1, device)
+    runners = {contender: prepare(contender, function) for contender in CONTENDERS}
+    check(runners, function, args)
+    return partial(take_turns, {c: partial(run, *args) for c, run in runners.items()}, 0.5)
 
 
 def new_shapes(device):

@@ -11,18 +11,25 @@ def _jit(function):
     return fuser.jit(function)
 
 
+def _compiler(**settings):
+    return lambda function: torch.compile(function, fullgraph=True, **settings)
+
+
 CONTENDERS = {
     "eager": lambda function: function,
-    "inductor": lambda function: torch.compile(function, dynamic=True),
-    "inductor_static": lambda function: torch.compile(function, dynamic=False),
-    "fuser": lambda function: torch.compile(function, backend="fuser", dynamic=True),
+    "inductor": _compiler(dynamic=True),
+    "inductor_static": _compiler(dynamic=False),
+    "fuser": _compiler(backend="fuser", dynamic=True),
     "fuser_jit": _jit,
 }
 
 
-def prepare(contender, function):
+def own_copy(function):
     """Each contender gets its own code object, so none pays for another's Dynamo guards."""
-    own = types.FunctionType(
+    return types.FunctionType(
         function.__code__.replace(), function.__globals__, closure=function.__closure__
     )
-    return CONTENDERS[contender](own)
+
+
+def prepare(contender, function):
+    return CONTENDERS[contender](own_copy(function))

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.contenders import prepare
-from benchmarks.measure import check, copied, copy_bandwidth, take_turns
+from benchmarks.contenders import CONTENDERS, own_copy
+from benchmarks.measure import check, copied, copy_seconds, require_compiled, time_kernels
 from benchmarks.training import TRAINING, with_backward
 from benchmarks.workloads import SCALES, WORKLOADS
 
@@ -16,8 +16,8 @@ _WARM_STEPS, _TIMED_STEP = (0, 1), 2
 
 
 def arguments(name, scale, step, device):
-    args = (WORKLOADS | TRAINING)[name][1](ALL_SCALES[scale], step)
-    args = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
+    with torch.device(device):
+        args = (WORKLOADS | TRAINING)[name][1](ALL_SCALES[scale], step)
     for arg in args:
         if name in TRAINING and torch.is_tensor(arg) and arg.is_floating_point():
             arg.requires_grad_()
@@ -34,19 +34,28 @@ def _least_bytes(function, args):
     return total
 
 
-def measure_workload(name, scale, contenders, device, seconds):
-    torch.compiler.reset()
+def prepare_workload(name, scale, device, seconds):
+    """Compiles it for each contender, and gives the function that checks and times them."""
     function = (WORKLOADS | TRAINING)[name][0]
     wrap = with_backward if name in TRAINING else lambda f: f
-    runners = {contender: wrap(prepare(contender, function)) for contender in contenders}
-    for step in _WARM_STEPS:  # so that dynamic code is timed on a shape it was not compiled for
+    copies = {contender: own_copy(function) for contender in CONTENDERS}
+    runners = {contender: wrap(CONTENDERS[contender](own)) for contender, own in copies.items()}
+    # Dynamic code is timed on a shape that it was not compiled for.
+    for step in (*_WARM_STEPS, _TIMED_STEP):
         args = arguments(name, scale, step, device)
         for contender, runner in runners.items():
-            if contender not in ("eager", "inductor_static"):
+            if contender != "eager" and (contender != "inductor_static" or step == _TIMED_STEP):
                 runner(*copied(args))
-    args = arguments(name, scale, _TIMED_STEP, device)
-    check(runners, wrap(function), args)
-    size = _least_bytes(wrap(function), args)
-    times = take_turns({c: partial(runner, *args) for c, runner in runners.items()}, seconds)
-    copy_seconds = size / copy_bandwidth(size, device)
-    return {"workload": name, "scale": scale, "seconds": times, "copy_seconds": copy_seconds}
+
+    def measure():
+        args = arguments(name, scale, _TIMED_STEP, device)
+        check(runners, wrap(function), args)
+        size = _least_bytes(wrap(function), args)
+        calls = {contender: partial(runner, *args) for contender, runner in runners.items()}
+        times = time_kernels(calls, seconds, device)
+        for contender in calls.keys() - {"eager"}:
+            require_compiled(contender, calls[contender], [copies[contender].__code__])
+        copy = copy_seconds(size, device)
+        return {"workload": name, "scale": scale, "seconds": times, "copy_seconds": copy}
+
+    return measure

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import sys
 import time
 
 import torch
@@ -10,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _SAMPLE_SECONDS = 0.004
 _MIN_ROUNDS = 7
 _ULPS = 8
+_FLUSHED_BYTES = 256 << 20
+_CYCLES_IN_A_SECOND = 2e9
 
 
 def synchronize():
@@ -46,6 +49,19 @@ def check(contenders, oracle, args):
             assert error <= slack * allowed, f"{name} is off by {error}, against {allowed}"
 
 
+def require_compiled(name, call, codes):
+    """Fails if Python itself runs one of these code objects, as it does where a compiler has given
+    up. A compiled call runs other code in their place."""
+    ran = set()
+    sys.setprofile(lambda frame, event, argument: ran.add(id(frame.f_code)))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    for code in codes:
+        assert id(code) not in ran, f"{name} ran {code.co_qualname} in eager"
+
+
 def _sample(call, count):
     synchronize()
     start = time.perf_counter()
@@ -71,8 +87,33 @@ def take_turns(calls, seconds):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def copy_bandwidth(size, device):
-    """Bytes read and written in a second by a copy that moves `size` bytes, into warm memory."""
-    source = torch.ones(max(size // 8, 1), device=device)
+def time_on_gpu(calls, seconds):
+    """Median seconds that the GPU spends on each call, between CUDA events and with a flushed L2.
+    The GPU is held back while the host queues the call, so the host's time does not count."""
+    flushed = torch.empty(_FLUSHED_BYTES, dtype=torch.uint8, device="cuda")
+    waits = {name: 2 * _sample(call, 2) for name, call in calls.items()}
+    samples, order = {name: [] for name in calls}, list(calls)
+    deadline = time.perf_counter() + seconds
+    while len(samples[order[0]]) < _MIN_ROUNDS or time.perf_counter() < deadline:
+        random.shuffle(order)
+        for name in order:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(int(waits[name] * _CYCLES_IN_A_SECOND))
+            flushed.zero_()
+            start.record()
+            calls[name]()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) / 1000)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def time_kernels(calls, seconds, device):
+    return (time_on_gpu if device == "cuda" else take_turns)(calls, seconds)
+
+
+def copy_seconds(size, device):
+    """The time of a copy that reads and writes `size` bytes in all, into warm memory."""
+    source = torch.rand(max(size // 8, 1), device=device)
     target = torch.zeros_like(source)
-    return size / take_turns({"copy": lambda: target.copy_(source)}, 0.1)["copy"]
+    return time_kernels({"copy": lambda: target.copy_(source)}, 0.1, device)["copy"]

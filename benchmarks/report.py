@@ -8,6 +8,8 @@ _TITLES = {
     "inductor_static": "Inductor, static",
     "fuser": "fuser backend",
     "fuser_jit": "`fuser.jit`",
+    "inductor_graphs": "Inductor, CUDA graphs",
+    "fuser_graphs": "fuser, CUDA graphs",
     "aot_eager": "`aot_eager`",
 }
 
@@ -28,11 +30,12 @@ def _ratios(rows, slower, faster):
 
 def _workloads(title, rows):
     names = list(rows[0]["seconds"])
-    pairs = [("inductor", "fuser"), ("eager", "fuser_jit")]
+    pairs = [("inductor", "fuser"), ("inductor_static", "fuser"), ("eager", "fuser_jit")]
     header = [
         "workload",
         *map(_TITLES.get, names),
         "backend over Inductor",
+        "over static Inductor",
         "jit over eager",
         "jit's share of copy",
     ]
@@ -81,17 +84,30 @@ def markdown(results):
     parts += [
         _workloads(f"Workloads, {scale}", rows)
         for scale, rows in results.get("workloads", {}).items()
+        if rows
     ]
     if "calls" in results:
         parts.append(_calls(results["calls"]))
+    if "host" in results:
+        parts.append(_by_contender("Host time of a call", "call", results["host"]))
     if "models" in results:
         parts.append(_by_contender("Models", "step", results["models"]))
+    if "gpu_models" in results:
+        steps = {}
+        for name, times in results["gpu_models"].items():
+            steps.setdefault(name.partition(":")[0], {}).update(times)
+        parts.append(_by_contender("Models, from configurations", "step", steps))
     if "first" in results:
         parts.append(_by_contender("Time to the first result", "program", results["first"]))
     if "stream" in results:
         stream = results["stream"]
         rows = {what: {n: t[what] for n, t in stream.items()} for what in ("total", "p50", "p99")}
         parts.append(_by_contender("1,000 changing shapes, from cold", "time", rows))
+    parts += [
+        f"### {name} FAILED\n\n```\n{failure}```"
+        for failures in results.get("failures", {}).values()
+        for name, failure in failures.items()
+    ]
     return "\n\n".join(parts) + "\n"
 
 

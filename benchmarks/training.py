@@ -30,8 +30,10 @@ def with_backward(function):
         outputs = result if isinstance(result, tuple) else (result,)
         shapes = tuple(output.shape for output in outputs)
         if shapes not in seeds:
-            generator = torch.Generator().manual_seed(0)
-            seeds[shapes] = [torch.randn(o.shape, generator=generator).to(o) for o in outputs]
+            seeds.clear()
+            device = outputs[0].device
+            options = {"generator": torch.Generator(device).manual_seed(0), "device": device}
+            seeds[shapes] = [torch.randn(o.shape, **options).to(o.dtype) for o in outputs]
         leaves = [arg for arg in args if torch.is_tensor(arg) and arg.requires_grad]
         return torch.autograd.grad(outputs, leaves, seeds[shapes])
 

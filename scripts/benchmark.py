@@ -4,12 +4,14 @@ Sections that are not run keep the figures already in the output folder.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import platform
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -18,16 +20,25 @@ import torch
 from rich.progress import track
 
 from benchmarks import cold, report
-from benchmarks.calls import measure_calls
+from benchmarks.calls import ONE_KERNEL_CALLS, measure_calls, prepare_host_time
 from benchmarks.contenders import CONTENDERS
-from benchmarks.kernels import ALL_SCALES, NAMES, measure_workload
+from benchmarks.gpu_models import model_jobs
+from benchmarks.kernels import ALL_SCALES, NAMES, prepare_workload
 from benchmarks.models import MODELS
+from benchmarks.parallel import run_jobs
 
 HUGE_PAGES = "large_huge_pages"
 SECTIONS = ("small", "medium", "large", HUGE_PAGES, "calls", "models", "first", "stream")
+GPU_SECTIONS = ("large", "huge", "host", "gpu_models")
 
 
-def describe_machine(device):
+def gpu_name():
+    """From another process, since one that has used a GPU cannot fork workers."""
+    script = "import torch; print(torch.cuda.get_device_name())"
+    return subprocess.check_output([sys.executable, "-c", script], text=True).strip()
+
+
+def describe_machine(options):
     cpu = platform.machine()
     if sys.platform == "linux":
         lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -39,7 +50,7 @@ def describe_machine(device):
         else "none"
     )
     return {
-        "Device": torch.cuda.get_device_name() if device == "cuda" else cpu,
+        "Device": gpu_name() if options.device == "cuda" else cpu,
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "transparent huge pages": mode,
@@ -82,14 +93,36 @@ def first_results(device):
     return rows
 
 
+def jobs_of(section, options):
+    """What may compile side by side, by its section and name."""
+    device, seconds = options.device, options.seconds
+    if section in ALL_SCALES:
+        jobs = {
+            n: partial(prepare_workload, n, section, device, seconds) for n in options.workloads
+        }
+    elif section == "host":
+        jobs = {name: partial(prepare_host_time, name, device) for name in ONE_KERNEL_CALLS}
+    else:
+        jobs = model_jobs(device) if section == "gpu_models" else {}
+    return {(section, name): job for name, job in jobs.items()}
+
+
+def run_together(sections, options, results):
+    jobs = {key: job for section in sections for key, job in jobs_of(section, options).items()}
+    figures, failures = run_jobs(jobs, options.workers)
+    for section in sections:
+        rows = {name: row for (own, name), row in figures.items() if own == section}
+        if section in ALL_SCALES:
+            results.setdefault("workloads", {})[section] = list(rows.values())
+        else:
+            results[section] = rows
+        failed = {name: text for (own, name), text in failures.items() if own == section}
+        results.setdefault("failures", {})[section] = failed
+
+
 def run_section(section, options, results):
     device = options.device
-    if section in ALL_SCALES:
-        results.setdefault("workloads", {})[section] = [
-            measure_workload(name, section, CONTENDERS, device, options.seconds)
-            for name in track(options.workloads, section, auto_refresh=False)
-        ]
-    elif section == HUGE_PAGES:
+    if section == HUGE_PAGES:
         results.setdefault("workloads", {})["large, THP_MEM_ALLOC_ENABLE=1"] = with_huge_pages(
             options
         )
@@ -110,29 +143,32 @@ def run_section(section, options, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "sections", nargs="*", metavar="SECTION", help=", ".join((*SECTIONS, "huge"))
-    )
+    known = dict.fromkeys((*SECTIONS, *GPU_SECTIONS))
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(known))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
     parser.add_argument("--seconds", type=float, default=1.0, help="spent timing each workload")
     parser.add_argument("--output", type=Path, default=Path("results"))
+    parser.add_argument("--workers", type=int, default=1, help="processes that compile at once")
     options = parser.parse_args()
-    default = ["huge" if s == HUGE_PAGES and options.device == "cuda" else s for s in SECTIONS]
-    for section in set(options.sections) - {*SECTIONS, "huge"}:
+    sections = options.sections or (GPU_SECTIONS if options.device == "cuda" else SECTIONS)
+    for section in set(sections) - set(known):
         parser.error(f"there is no section {section!r}")
     options.output.mkdir(parents=True, exist_ok=True)
-    saved, machine = options.output / "benchmark.json", describe_machine(options.device)
+    saved, machine = options.output / "benchmark.json", describe_machine(options)
     results = json.loads(saved.read_text()) if saved.exists() else {}
     if results.get("machine") != machine:
         results = {"machine": machine}
-    for section in options.sections or default:
-        run_section(section, options, results)
+    together = [section for section in sections if jobs_of(section, options)]
+    steps = [partial(run_together, together)] * bool(together)
+    for step in steps + [partial(run_section, s) for s in sections if s not in together]:
+        step(options, results)
         saved.write_text(json.dumps(results, indent=1))
     (options.output / "benchmark.md").write_text(report.markdown(results))
-    if "workloads" in results:
+    if "workloads" in results and importlib.util.find_spec("matplotlib"):
         report.plot(results, options.output / "benchmark.png")
     print(report.markdown(results))
+    sys.exit(any(results.get("failures", {}).get(section) for section in sections))
 
 
 if __name__ == "__main__":
