@@ -24,7 +24,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="the number of the first program")
     parser.add_argument("--count", type=int, default=20_000, help="how many programs to run")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
-    parser.add_argument("--target", choices=("cpu", "interpreter"), default="cpu")
+    parser.add_argument("--target", choices=("cpu", "interpreter", "cuda"), default="cpu")
     parser.add_argument("--moves", type=int, default=6, help="the most random moves in a program")
     parser.add_argument("--large", type=float, help="the share of programs with one large call")
     parser.add_argument("--keep-going", action="store_true", help="do not stop at a failure")
@@ -35,14 +35,15 @@ def main() -> int:
     options = _arguments()
     os.environ["FUSER_TARGET"] = "triton" if options.target == "interpreter" else "auto"
     os.environ.setdefault("FUSER_CACHE_SIZE_MB", "0")
-    default_large = 0.05 if options.target == "cpu" else 0.005
+    default_large = 0.005 if options.target == "interpreter" else 0.05
     large = default_large if options.large is None else options.large
     counts = collections.Counter[str]()
     start = shown = time.monotonic()
     streak = 0
     for seed in range(options.seed, options.seed + options.count):
         try:
-            counts += check(generate(random.Random(seed), options.moves), seed, large)
+            program = generate(random.Random(seed), options.moves)
+            counts += check(program, seed, large, gpu=options.target == "cuda")
             streak += 1
         except Disagreement as failure:
             print(f"FAILED --seed {seed}: {failure}", flush=True)

@@ -87,6 +87,33 @@ def check_success(program, execute, expected):
             assert torch.equal(_bytes(a), _bytes(b)), f"memory around {value.name} was changed"
 
 
+def on_gpu(execute):
+    """Runs on copies of the inputs, and brings back all that it did to memory."""
+
+    def moved(items, storages, device):
+        def twin(x):
+            key = x.untyped_storage()._cdata
+            if key not in storages:
+                storages[key] = _bytes(x).to(device).untyped_storage()
+            geometry = x.storage_offset(), x.shape, x.stride()
+            return torch.empty(0, dtype=x.dtype, device=device).set_(storages[key], *geometry)
+
+        return [twin(x) if torch.is_tensor(x) else x for x in items]
+
+    def run(inputs):
+        copies = moved(inputs, {}, "cuda")
+        pairs = [(x, y, y._version) for x, y in zip(inputs, copies) if torch.is_tensor(x)]
+        outputs = execute(copies, device="cuda")
+        for x, y, version in pairs:
+            _bytes(x).copy_(_bytes(y))
+            if y._version > version:
+                torch.autograd.graph.increment_version(x)
+        homes = {y.untyped_storage()._cdata: x.untyped_storage() for x, y, _ in pairs}
+        return moved(outputs, homes, "cpu")
+
+    return run
+
+
 def check_failure(fd, inputs, error):
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
     try:
@@ -117,13 +144,15 @@ def calls(program, seed, large):
             continue
 
 
-def check(program, seed, large=0.05):
+def check(program, seed, large=0.05, gpu=False):
     """Gives counts of what the calls did. A share `large` of programs gets one large call."""
     counts, keys, earlier = collections.Counter(), set(), None
     fd = program.define()
     for number, expected in enumerate(calls(program, seed, large)):
         used, inputs = fd, expected.inputs
         try:
+            if expected.failure and gpu:
+                continue  # a device assert would end the process
             if expected.failure:
                 step, error = expected.failure
                 if earlier and not step.reads_data_to_fail:  # a cached plan must refuse the call
@@ -134,7 +163,7 @@ def check(program, seed, large=0.05):
                 counts["errors"] += 1
                 continue
             key, before = fd.concretize(inputs).key, fuser.stats().concretizations
-            check_success(program, fd.execute, expected)
+            check_success(program, on_gpu(fd.execute) if gpu else fd.execute, expected)
             built = fuser.stats().concretizations - before
             assert built == (key not in keys), f"{built} plans were built for the key\n{key}"
             counts["new plans" if built else "reused plans"] += 1

@@ -32,6 +32,12 @@ def test_random_programs_agree_with_eager(monkeypatch, target, source, seed):
     check(generate(source), seed, large=0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(400))
+def test_random_programs_agree_with_eager_on_a_gpu(seed):
+    check(program(seed), seed, large=0.3, gpu=True)
+
+
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_the_reference_and_the_repro_scripts_agree_with_plain_torch():
     for seed in range(150):
