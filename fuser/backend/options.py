@@ -9,6 +9,7 @@ from concretize.errors import ArgumentError
 
 _MODES: dict[str, dict[str, bool]] = {
     "default": {},
+    "reduce-overhead": {},
     "max-autotune": {"autotune": True},
     "max-autotune-no-cudagraphs": {"autotune": True},
 }
