@@ -2,18 +2,19 @@
 
     .venv/bin/python scripts/code_report.py [--scale medium] [--unaligned] [workload ...]
 
-Registers, local memory and access widths are read from the binaries. Bytes are counted as the
+Registers, instructions and access widths are read from the binaries. Bytes are counted as the
 `cuda:sm_90` source runs in the interpreter, which takes a few seconds for each million elements.
 """
 
 import argparse
+import math
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -26,8 +27,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import fuser
 from benchmarks.workloads import SCALES, WORKLOADS
-from codegen.triton import language
-from codegen.triton.resources import resources
+from codegen.program import build_program
+from codegen.triton import language, named_target
+from codegen.triton.calls import launch_function
+from codegen.triton.resources import Resources, resources
+from codegen.triton.targets import program_of
+from fuser.service.service import SERVICE
 
 TARGETS = ("cuda:sm_80", "cuda:sm_90", "hip:gfx942")
 Arguments = tuple[Any, ...]
@@ -128,6 +133,39 @@ def bytes_moved(function: Callable[..., Any], arguments: Arguments) -> tuple[int
     return traffic.moved(), traffic.least(inputs, outputs)
 
 
+class Figures(NamedTuple):
+    name: str
+    used: Resources
+    per_element: list[float]
+    """Instructions, in each loop; or in the whole kernel, if it has no loop."""
+    busy: float
+    """The share of the processors that get work, in the kernel's largest launch."""
+
+
+def _grids(kernel: Any, arguments: list[int]) -> list[int]:
+    """The number of programs in each of its launches."""
+    grids: list[int] = []
+    names = {"grids": grids, "allocate": lambda size: torch.empty(size, device="meta")}
+    launch_function(program_of(kernel), "grids.append({x} * {y})", names)(None, *arguments)
+    return grids
+
+
+def compiled(function: Any, arguments: Arguments, name: str) -> Iterator[Figures]:
+    """For each launch of a jit function."""
+    target = named_target(name)
+    program = build_program(function.definition(*arguments).concretize(arguments).graph)
+    for launch, request in zip(program.launches, SERVICE.requests(program, arguments, target)):
+        (built,) = SERVICE.kernels.get([request])
+        bound, used = launch.bound, resources(built.compiled)
+        schedule = target.schedule(request.kernel, request.variant)
+        numbers = map(program.graph.symbols.value, (*bound.sizes, *bound.scalars))
+        programs = max(_grids(built.compiled, [*[0] * len(bound.pointers), *numbers]))
+        elements = math.prod(schedule.tile) / schedule.threads
+        per_element = [count / elements for count in used.loops or [used.instructions]]
+        busy = min(1, programs / target.device.processors)
+        yield Figures(built.compiled.name, used, per_element, busy)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("workloads", nargs="*", metavar="workload", help="by default, all of them")
@@ -139,7 +177,8 @@ def main() -> None:
     os.environ["FUSER_TARGET"] = "triton"
 
     table = Table("workload", "MB moved / least", "target", "kernel", box=box.MARKDOWN)
-    for heading in ("load bits", "store bits", "registers", "spilled bytes"):
+    headings = "load bits", "store bits", "registers", "spilled bytes", "barriers"
+    for heading in (*headings, "instructions an element", "processors busy"):
         table.add_column(heading, justify="right")
     for name in options.workloads or WORKLOADS:
         function = fuser.jit(WORKLOADS[name][0])
@@ -147,12 +186,13 @@ def main() -> None:
         moved, least = bytes_moved(function, arguments)
         lead = [name, f"{moved / 1e6:.2f} / {least / 1e6:.2f} = {moved / least:.2f}"]
         for target in TARGETS:
-            for kernel in function.definition(*arguments).compile(arguments, target=target):
-                used = resources(kernel)
-                figures = used.load_bits, used.store_bits, used.registers, used.local_bytes
-                table.add_row(*lead, target, kernel.name, *map(str, figures))
+            for kernel, used, per_element, busy in compiled(function, arguments, target):
+                counts = used.load_bits, used.store_bits, used.registers, used.local_bytes
+                instructions = " + ".join(f"{count:.0f}" for count in per_element)
+                figures = *map(str, (*counts, used.barriers)), instructions, f"{busy:.0%}"
+                table.add_row(*lead, target, kernel, *figures)
                 lead = ["", ""]
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    Console(width=None if sys.stdout.isatty() else 240).print(table)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,9 @@ class Pass:
 class Analysis:
     """Facts about one kernel, by instruction position."""
 
+    TAKE_A_PASS: tuple[str, ...] = ("reduce",)
+    """The ops whose value is known only after a sweep over their operand."""
+
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.inner_axes = ((1 << kernel.inner) - 1) << kernel.outer
@@ -43,11 +46,11 @@ class Analysis:
             if instr.op == "axis":
                 axes = 1 << instr.attr
             elif instr.op == "reduce":
-                axes, depth = axes & ~self.inner_axes, depth + 1
+                axes &= ~self.inner_axes
             elif instr.op == "scan" or (instr.op == "store" and instr.attr.per_element):
                 axes |= self.inner_axes
             self.axes.append(axes)
-            self.depth.append(depth)
+            self.depth.append(depth + (instr.op in self.TAKE_A_PASS))
 
     def find(self, *ops: str) -> list[int]:
         return [position for position, instr in enumerate(self.kernel.body) if instr.op in ops]
@@ -58,7 +61,7 @@ class Analysis:
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
         """The sweeps, in order. An effect runs in the first that can, an in-place store last."""
-        reductions = self.find("reduce")
+        reductions = self.find(*self.TAKE_A_PASS)
         effects = [p for p in self.find("check", "store") if self.per_element(p)]
         count = max(
             [self.depth[p] for p in reductions] + [self.depth[p] + 1 for p in effects], default=0

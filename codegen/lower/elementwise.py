@@ -26,6 +26,12 @@ _POWERS: dict[float, Expansion] = {
 }
 
 
+def _exact_inverse(divisor: bool | int | float | None) -> float | None:
+    """Of a power of two, where float32 holds both: the product then has the quotient's bits."""
+    fraction, exponent = math.frexp(divisor or 0)
+    return 1 / divisor if divisor and abs(fraction) == 0.5 and abs(exponent) < 126 else None
+
+
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "Term", *others: Any) -> Any:
         return self.emitter.apply(name, *((*others, self) if reflected else (self, *others)))
@@ -66,6 +72,8 @@ class Emitter:
 
     def primitive(self, name: str, *operands: Term | int | float) -> Term:
         values = [self._term(operand).value for operand in operands]
+        if name == "div" and (inverse := _exact_inverse(self.draft.literal(values[1]))):
+            name, values[1] = "mul", self.draft.const(inverse, self.draft.type(values[1]))
         type = Type.BOOL if name in _COMPARISONS else self.draft.type(values[-1])
         return Term(self, self.draft.add(name, type, *values))
 

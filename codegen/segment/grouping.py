@@ -11,13 +11,14 @@ from typing import NamedTuple
 from codegen.lower.stages import find_conflict
 from codegen.segment.memory import Memory
 from codegen.segment.space import Domain, Space
-from codegen.segment.storing import LIBRARY
+from codegen.segment.storing import LIBRARY, LOAD
 from concretize.concrete.ir import ConcreteGraph
 from concretize.normalize.verify import REDUCE
 
 MAX_KERNEL_COST = 400
 MAX_KERNEL_STAGES = 16
 _MAX_SIBLING_CANDIDATES = 3
+_MAX_REPEATED_COST = 2 * LOAD
 
 
 @dataclass
@@ -143,6 +144,9 @@ class _Grouper:
         yield space.fit(stage, domain, list(space.loops))
         if space.inner:
             yield space.fit(stage, domain, [n for n in space.loops if n not in space.inner])
+        # Such as the count beside a masked sum: it is cheaper to repeat than to launch.
+        if self.nodes[stage].op in REDUCE and self.memory.costs[stage] <= _MAX_REPEATED_COST:
+            yield space.repeat(stage, domain)
 
     def _join(self, segment: Segment, stage: int) -> str | None:
         """Adds the stage to a kernel, or gives the reason why not."""

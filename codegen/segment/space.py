@@ -72,13 +72,31 @@ class Space:
     def place(self, stage: int, placement: Placement, domain: Domain) -> "Space | None":
         """Adds a stage, unless it reduces over other loops than those here do."""
         reduced = frozenset(loop for axis in domain.reduced for loop in placement[axis])
-        is_outer = sum(map(len, placement)) < len(self.loops)
+        used = {loop for axis in placement for loop in axis}
+        is_outer = len(used) < len(self.loops)
+        if is_outer and used != self.loops.keys() - self.inner:
+            return None  # only a reduction is repeated
         if reduced and (is_outer or self.inner not in (reduced, frozenset())):
             return None
         outer_stages = self.outer_stages | {stage} if is_outer else self.outer_stages
         return Space(
             self.loops, self.inner | reduced, {**self.stages, stage: placement}, outer_stages
         )
+
+    def repeat(self, stage: int, domain: Domain) -> "Space | None":
+        """Adds a reduction over the same loops as those here, which lacks some of the others and
+        so is computed again at each of their points."""
+        free, placement = list(self.loops), list[tuple[int, ...]]()
+        for axis, extent in enumerate(domain.shape):
+            is_inner = axis in domain.reduced
+            like = [n for n in free if self.loops[n] == extent and (n in self.inner) == is_inner]
+            if extent != ONE and not like:
+                return None
+            placement.append(tuple(like[:1]))
+            free = [n for n in free if n not in like[:1]]
+        if not self.inner or not self.inner.isdisjoint(free):
+            return None
+        return replace(self, stages={**self.stages, stage: tuple(placement)})
 
     def fit(self, stage: int, domain: Domain, loops: Sequence[int]) -> "Space | None":
         """Lays a domain over `loops` in row-major order, splitting them where it has more axes."""

@@ -9,6 +9,7 @@ Launch = Callable[..., Any]
 """Takes a stream, then the kernel's pointers, sizes and scalars."""
 
 PARTIAL_BYTES = 8
+"""Room for one partial result. They are allotted in pairs, which keeps each array aligned."""
 
 
 def launch_function(
@@ -28,7 +29,7 @@ def launch_function(
         lines = [
             f"tiles = {program.grid}",
             f"splits = {split['splits']}",
-            f"span = {split['outputs']} * splits * {PARTIAL_BYTES}",
+            f"span = ({split['outputs']} * splits + 1) // 2 * {2 * PARTIAL_BYTES}",
             # Freed on return, which is safe: the allocator reuses it in this stream's order.
             f"scratch = allocate(span * {len(partials)})",
             "base = scratch.data_ptr()",

@@ -33,6 +33,9 @@ def facts(family: Family, arguments: Arguments) -> tuple[Fact, ...]:
         alignment = f"{level} if {test} else {alignment}"
 
     names = {"outer": outer, "inner": inner, "aligned": tests[0] if tests else "False"}
+    if family.peel:
+        in_phase = family.peel.in_phase(family.analysis, arguments)
+        names["peels"] = f"not ({names['aligned']}) and {in_phase}"
     *conditional, general = family.buckets
     cases = [f"{b.label} if {b.condition.format(*extents, **names)} else " for b in conditional]
     return (

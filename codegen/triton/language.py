@@ -109,6 +109,13 @@ def _associative_scan(tile: Tile, axis: int, combine: Combine) -> Tile:
     return tile.holding(data)
 
 
+def _multiple_of(pointers: Tile, divisors: list[int]) -> Tile:
+    """A promise that a GPU would take on trust, and fault on."""
+    if pointers.data.flat[0] % divisors[-1]:
+        raise AssertionError("a peeled row is not aligned as promised")
+    return pointers
+
+
 def _range(*bounds: Tile | int) -> Iterator[Tile]:
     wide = any(isinstance(b, Tile) and b.tensor.dtype.is_int64() for b in bounds)
     for value in range(*(b.data.item() if isinstance(b, Tile) else b for b in bounds)):
@@ -140,9 +147,9 @@ def _math(name: str) -> Callable[..., Tile]:
 
 
 _BUILTINS = (
-    *("program_id", "arange", "full", "broadcast", "broadcast_to", "where"),
+    *("program_id", "arange", "full", "broadcast", "broadcast_to", "reshape", "where"),
     *("load", "store", "atomic_add", "atomic_xor", "device_assert", "debug_barrier"),
-    *("abs", "maximum", "minimum", "div_rn", "sqrt", "sqrt_rn"),
+    *("abs", "maximum", "minimum", "div_rn", "exp", "sqrt", "sqrt_rn"),
 )
 _TYPES = (
     *("int1", "uint8", "int8", "int16", "int32", "int64"),
@@ -155,5 +162,6 @@ TL = SimpleNamespace(
     reduce=_reduce,
     associative_scan=_associative_scan,
     range=_range,
+    multiple_of=_multiple_of,
 )
 MATH = SimpleNamespace(**{spelling: _math(name) for name, spelling in LIBDEVICE.items()})

@@ -1,7 +1,13 @@
-"""Finds the sums that can share a pass with the maximum that they depend on."""
+"""Analyses that move work between passes, for the schedules that loop."""
 
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Kernel
+
+
+class SplitScanAnalysis(Analysis):
+    """A running sum waits for a pass that finds the total of each split."""
+
+    TAKE_A_PASS = ("reduce", "scan")
 
 
 class OnlineAnalysis(Analysis):

@@ -1,21 +1,56 @@
-"""Reductions as states that can be updated by an element, and merged along the inner dimension.
+"""Reductions as states that can be updated by a tile, and merged along the inner dimension.
 
 One merge serves for the lanes of a tile and for the partial results of a split reduction. It adds
-as a tree, but a lane of a loop adds one element after another, so there a float sum is compensated.
+as a tree, but a lane of a loop adds one tile after another, so there a float sum is compensated.
 """
 
 import math
 from typing import NamedTuple
 
 from codegen.kernel.ir import Type, identity
-from codegen.triton.primitives import COMBINERS, OPERATORS, literal
-from codegen.triton.writer import Value, Writer
+from codegen.triton.primitives import COMBINERS, literal, type_name
+from codegen.triton.writer import Shape, Value, Writer
 
 
 class State(NamedTuple):
     name: str
     type: Type
     initial: int | float
+
+
+class Fold(NamedTuple):
+    """How a loop's tile falls on its lanes, each of which keeps one state.
+
+    The inner dimension is `repeats * lanes * vector`. That is how Triton deals a tile out to
+    threads, so a lane's elements are in one thread and combine with no shuffle.
+    """
+
+    outputs: int
+    inner_dimension: int
+    repeats: int
+    lanes: int
+    vector: int
+
+    def _around(self, *inner: int) -> Shape:
+        return (self.outputs, *inner) if self.inner_dimension else (*inner, self.outputs)
+
+    @property
+    def state(self) -> Shape:
+        return self._around(1, self.lanes, 1)
+
+    def spread(self, tile: str) -> str:
+        return f"tl.reshape({tile}, {list(self._around(self.repeats, self.lanes, self.vector))})"
+
+    def combine(self, spread: str, combiner: str) -> str:
+        """Gives a value of the shape of a state."""
+        for axis, size in ((2, self.vector), (0, self.repeats)):
+            if size > 1:
+                axis += self.inner_dimension
+                spread = f"tl.reduce({spread}, {axis}, {combiner}, keep_dims=True)"
+        return spread
+
+    def as_tile(self, state: str) -> str:
+        return f"tl.reshape({state}, {list(self._around(self.lanes))})"
 
 
 class Reduction:
@@ -26,30 +61,29 @@ class Reduction:
         self.writer = writer
         self.positions = [position]
         self.operand = instr.args[0]
-        self._kind = instr.attr
+        self._kind = kind = "sum" if instr.op == "scan" else instr.attr
         self._is_bool = instr.type is Type.BOOL
         type = Type.INT32 if self._is_bool else writer.type_of(position)
-        initial = identity(instr.attr, Type.BOOL if self._is_bool else type)
-        self.states = [State(f"{instr.attr}_{position}", type, initial)]
-        compensates = instr.attr == "sum" and type.is_float
-        self.aids = [State(f"lost_{position}", type, 0)] if compensates else []
+        initial = identity(kind, Type.BOOL if self._is_bool else type)
+        self.states = [State(f"{kind}_{position}", type, initial)]
+        self.aids = [State(f"lost_{position}", type, 0)] if kind == "sum" and type.is_float else []
         """What each lane of a loop keeps besides the states."""
 
     def element(self) -> str:
-        """The operand, with the identity in the lanes past the end."""
-        code = self.writer.values[self.operand].code + ".to(tl.int32)" * self._is_bool
-        state = self.states[0]
-        return f"tl.where(inner_mask, {code}, {literal(state.initial, state.type)})"
+        """A whole tile of the operand, with the identity in the lanes past the end."""
+        writer, state = self.writer, self.states[0]
+        operand, mask = writer.values[self.operand], writer.in_range[writer.inner_dimension]
+        code = operand.code + ".to(tl.int32)" * self._is_bool
+        code = f"tl.where({mask.code}, {code}, {literal(state.initial, state.type)})"
+        return writer.as_tile(code, operand.shape, mask.shape)
 
-    def update(self, lanes: list[str]) -> None:
-        operator = OPERATORS.get({"sum": "add", "prod": "mul"}.get(self._kind, ""))
-        if self.aids:
-            both = ", ".join(lanes)
-            self.writer.assign(both, f"add_compensated({both}, {self.element()})")
-        elif operator:
-            self.writer.line(f"{lanes[0]} {operator}= {self.element()}")
-        else:
-            self.writer.assign(lanes[0], f"{COMBINERS[self._kind]}({lanes[0]}, {self.element()})")
+    def update(self, lanes: list[str], fold: Fold) -> None:
+        combiner, names = COMBINERS[self._kind], ", ".join(lanes)
+        part = fold.combine(fold.spread(self.element()), combiner)
+        part = self.writer.define(f"part_{self.positions[0]}", part).code
+        self.writer.assign(
+            names, f"{'add_compensated' if self.aids else combiner}({names}, {part})"
+        )
 
     def merge(self, lanes: list[str], final: bool) -> None:
         """Assigns each state's name. Unless `final`, the states will be merged again."""
@@ -59,6 +93,20 @@ class Reduction:
     def publish(self) -> None:
         for position, state in zip(self.positions, self.states):
             self.writer.values[position] = Value(state.name, self.writer.reduced)
+
+    def finish_splits(self, parts: list[str]) -> None:
+        """Brings the result into scope, given each state's partial results."""
+        self.merge(parts, final=True)
+        self.publish()
+
+
+class ScanTotal(Reduction):
+    """The total of one split of a running sum, from which the later splits go on."""
+
+    def finish_splits(self, parts: list[str]) -> None:
+        (scan,), writer = self.positions, self.writer
+        wide = f"{parts[0]}.to({type_name(writer.carry_type(scan))})"
+        writer.assign(f"carry_{scan}", writer.reduce(f"tl.where(part < split, {wide}, 0)", "add"))
 
 
 class OnlineSoftmax(Reduction):
@@ -75,19 +123,25 @@ class OnlineSoftmax(Reduction):
         self.states = [State(f"amax_{peak}", type, -math.inf), State(f"sum_{total}", type, 0)]
         self.aids = [State(f"lost_{total}", type, 0), State(f"base_{total}", type, -math.inf)]
 
-    def update(self, lanes: list[str]) -> None:
+    def update(self, lanes: list[str], fold: Fold) -> None:
         peak, total, lost, base = lanes
-        assign, suffix = self.writer.assign, self.positions[0]
-        new = assign(f"element_{suffix}", self.element()).code
-        rise = assign(f"rise_{suffix}", f"gap({new}, {base})").code
-        moves = assign(f"moves_{suffix}", f"{rise} > 1.0").code
-        # One of the two exponentials of the usual form is always 1.
-        ratio = assign(f"ratio_{suffix}", f"libdevice.exp(tl.where({moves}, -{rise}, {rise}))").code
-        scale = assign(f"scale_{suffix}", f"tl.where({moves}, {ratio}, 1.0)").code
-        term = assign(f"term_{suffix}", f"tl.where({moves}, 1.0, {ratio})").code
-        assign(f"{total}, {lost}", f"add_compensated({total} * {scale}, {lost} * {scale}, {term})")
-        assign(base, f"tl.where({moves}, {new}, {base})")
-        assign(peak, f"maximum({peak}, {new})")
+        assign = self.writer.assign
+
+        def define(name: str, code: str) -> str:
+            return self.writer.define(f"{name}_{self.positions[0]}", code).code
+
+        new = define("elements", fold.spread(self.element()))
+        top = define("top", fold.combine(new, "maximum"))
+        moved = define("moved", f"tl.where({top} > {base} + 1.0, {top}, {base})")
+        scale = define("scale", f"libdevice.exp(gap({base}, {moved}))")
+        # While every element is -inf, the sum stays 0.
+        origin = define("origin", f'tl.where({moved} == float("-inf"), 0.0, {moved})')
+        # The short exponential errs by as much as the subtraction before it has already.
+        exp = "tl.exp" if self.states[0].type is Type.FLOAT32 else "libdevice.exp"
+        part = define("part", fold.combine(f"{exp}({new} - {origin})", "add"))
+        assign(f"{total}, {lost}", f"add_compensated({total} * {scale}, {lost} * {scale}, {part})")
+        assign(base, moved)
+        assign(peak, f"maximum({peak}, {top})")
 
     def merge(self, lanes: list[str], final: bool) -> None:
         peaks, totals, *aids = lanes

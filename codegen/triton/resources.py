@@ -16,6 +16,10 @@ class Resources(NamedTuple):
     load_bits: int
     """The widest global load, or 0 if there is none."""
     store_bits: int
+    barriers: int
+    instructions: int
+    loops: tuple[int, ...]
+    """The instructions in each loop that accesses global memory."""
 
 
 _SASS_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128, "256": 256}
@@ -54,7 +58,29 @@ def _of_cubin(binary: bytes) -> Resources:
         return max(widths, default=0)
 
     local = _number(r"STACK:(\d+)", usage) + _number(r"LOCAL:(\d+)", usage)
-    return Resources(_number(r"REG:(\d+)", usage), local, widest("LDG"), widest("STG"))
+    # What follows the last exit is padding, and the slow paths of division and the like.
+    code = re.sub(r"/\*[0-9a-f]+\*/", "", sass[: sass.rindex("EXIT")])
+    lines = [line.strip() for line in code.splitlines() if line.endswith((";", ":"))]
+    counts = _count(lines, r"\bBRA\b.*\((\.L\w+)\)", r"\b(LDG|STG)\b", r"\bBAR\b")
+    return Resources(_number(r"REG:(\d+)", usage), local, widest("LDG"), widest("STG"), *counts)
+
+
+def _count(
+    lines: list[str], branch: str, access: str, barrier: str
+) -> tuple[int, int, tuple[int, ...]]:
+    """The barriers, instructions and loops in a listing of instructions and labels."""
+    instructions: list[str] = []
+    labels: dict[str, int] = {}
+    loops = []
+    for line in lines:
+        if line.endswith(":"):
+            labels[line[:-1]] = len(instructions)
+            continue
+        instructions.append(line)
+        if (jump := re.search(branch, line)) and jump[1] in labels:
+            body = instructions[labels[jump[1]] :]
+            loops += [len(body)] if re.search(access, "\n".join(body)) else []
+    return len(re.findall(barrier, "\n".join(instructions))), len(instructions), tuple(loops)
 
 
 def _of_amdgcn(assembly: str) -> Resources:
@@ -62,9 +88,11 @@ def _of_amdgcn(assembly: str) -> Resources:
         accesses = re.findall(rf"(?:global|buffer)_{kind}_[us]?(byte|short|dword)x?(\d?)", assembly)
         return max((_GCN_BITS[unit] * int(count or 1) for unit, count in accesses), default=0)
 
+    lines = re.findall(r"^\s*(\.LBB\w+:|(?:[sv]|ds|global|buffer)_\w+.*)", assembly, re.MULTILINE)
     return Resources(
         _number(r"\.vgpr_count:\s+(\d+)", assembly),
         _number(r"\.private_segment_fixed_size:\s+(\d+)", assembly),
         widest("load"),
         widest("store"),
+        *_count(lines, r"s_c?branch\w* (\.LBB\w+)", r"(global|buffer)_", r"s_barrier"),
     )

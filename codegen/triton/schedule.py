@@ -16,6 +16,7 @@ from typing import NamedTuple
 from codegen.kernel.analysis import Analysis, Stride
 from codegen.kernel.ir import Kernel
 from codegen.triton.alignment import Alignment, alignment_levels, pointer_of, vector_length
+from codegen.triton.peeling import Peel, find_peel
 
 MIN_THREADS, MAX_THREADS = 128, 512
 MAX_PER_THREAD = 16
@@ -28,10 +29,9 @@ SHORT = 16
 ROW_WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 ALIGNED_ROW_WIDTHS = (128, 16384)
 """Unaligned rows skip these, which keeps a softmax under 24 variants."""
-PROGRAMS_PER_PROCESSOR = 4
-"""What a split reduction aims for."""
 
 FLAT, LOOPED, SPLIT, NARROW_LOOPED, NARROW_SPLIT = 1, 0, -1, -2, -3
+PEELED, PEELED_SPLIT, SECTORS = -4, -5, -6
 """The labels of the buckets that are not named after the width of their tile."""
 
 
@@ -75,10 +75,15 @@ class Schedule:
     threads: int
     sweep: Sweep = Sweep.NONE
     inner_block: int = 1
+    peel: Peel | None = None
+    """Only where a program has one row."""
+    programs: int = 4
+    """For each processor: what a split aims for."""
 
     @property
     def name(self) -> str:
-        return self.family if self.sweep is Sweep.NONE else f"{self.sweep.value}_{self.family}"
+        name = self.family if self.sweep is Sweep.NONE else f"{self.sweep.value}_{self.family}"
+        return f"peeled_{name}" if self.peel else name
 
     @property
     def inner_dimension(self) -> int:
@@ -103,7 +108,7 @@ class Bucket(NamedTuple):
     label: int
     condition: str
     """A format string over the extents `{0}`, `{1}`, ..., their products `{outer}` and `{inner}`,
-    and `{aligned}`. The last bucket's is empty."""
+    `{aligned}` and `{peels}`. The last bucket's is empty."""
     schedule: Schedule
 
 
@@ -121,6 +126,8 @@ class Family:
         """The axes along which memory is contiguous."""
         self.alignments: list[Alignment] = alignment_levels(analysis, self.lanes)
         self._vector = vector_length(analysis, self.lanes)
+        has_rows = rows or not (kernel.inner or across is not None)
+        self.peel = find_peel(analysis, self.lanes[0], self._vector) if has_rows else None
         vectors = 1 if len(kernel.body) > LARGE_BODY else 2
         self._per_thread = min(MAX_PER_THREAD, vectors * self._vector)
         self._short_tile = MIN_THREADS * (1 if len(kernel.body) > LARGE_BODY else 4)
@@ -144,7 +151,8 @@ class Family:
         *leading, last = self._outer
         tile = MIN_THREADS * self._per_thread
         if not leading:
-            return [Bucket(FLAT, "", self._flat(tile))]
+            flat = Bucket(FLAT, "", self._flat(tile))
+            return [*self._peeled(PEELED, f"{{{last}}} >= {4 * tile}", flat.schedule), flat]
 
         def tiled(width: int, condition: str) -> Bucket:
             groups = Group(tuple(leading), tile // width), Group((last,), width)
@@ -156,8 +164,13 @@ class Family:
             Bucket(FLAT, f"{{{last}}} <= {SHORT}", self._flat(self._short_tile)),
             tiled(min(64, narrow // 2), f"{{{last}}} < {2 * narrow}"),
             tiled(narrow, f"{{{last}}} < {4 * tile}"),
+            *self._peeled(PEELED, "", tiled(tile, "").schedule),
             tiled(tile, ""),
         ]
+
+    def _peeled(self, label: int, condition: str, schedule: Schedule) -> list[Bucket]:
+        condition = " and ".join(filter(None, [condition, "{peels}"]))
+        return [Bucket(label, condition, replace(schedule, peel=self.peel))] if self.peel else []
 
     def _transpose(self, across: int) -> list[Bucket]:
         last = self._outer[-1]
@@ -194,10 +207,15 @@ class Family:
             if width <= longest
         ]
         looped = self._reduction("rows", Sweep.LOOPED, 1, min(4096, 4 * tile))
-        if not self.analysis.find("scan"):
-            split = self._reduction("rows", Sweep.SPLIT, 1, min(4096, 2 * tile))
-            buckets.append(Bucket(SPLIT, f"{{outer}} < {self._device.processors}", split))
-        return [*buckets, Bucket(LOOPED, "", looped)]
+        split = self._reduction("rows", Sweep.SPLIT, 1, min(4096, 2 * tile))
+        few = f"{{outer}} < {self._device.processors}"
+        return [
+            *buckets,
+            *self._peeled(PEELED_SPLIT, few, split),
+            Bucket(SPLIT, few, split),
+            *self._peeled(PEELED, "", looped),
+            Bucket(LOOPED, "", looped),
+        ]
 
     def _columns(self) -> list[Bucket]:
         tile = min(4096, 2 * MIN_THREADS * self._per_thread)
@@ -208,21 +226,27 @@ class Family:
             Bucket(n, f"{{inner}} <= {n}", self._reduction("columns", Sweep.PERSISTENT, outputs, n))
             for n, outputs in ((8, tile // 8), (64, max(line // 2, tile // 64)))
         ]
-        if not self.analysis.find("scan"):
-            few = 2 * self._device.processors * line
-            buckets += [
-                Bucket(
-                    NARROW_SPLIT,
-                    f"{{outer}} <= 8 and {{inner}} > {16 * narrow.inner_block}",
-                    replace(narrow, sweep=Sweep.SPLIT),
-                ),
-                Bucket(
-                    SPLIT,
-                    f"8 < {{outer}} < {few} and {{inner}} > {16 * wide.inner_block}",
-                    replace(wide, sweep=Sweep.SPLIT),
-                ),
-            ]
-        return [*buckets, Bucket(NARROW_LOOPED, "{outer} <= 8", narrow), Bucket(LOOPED, "", wide)]
+        sector = line // 4
+        sectors = self._reduction("columns", Sweep.LOOPED, sector, tile // sector)
+        few = self._device.processors * line
+        return [
+            *buckets,
+            Bucket(
+                NARROW_SPLIT,
+                f"{{outer}} <= 8 and {{inner}} > {16 * narrow.inner_block}",
+                replace(narrow, sweep=Sweep.SPLIT),
+            ),
+            Bucket(NARROW_LOOPED, "{outer} <= 8", narrow),
+            Bucket(
+                SECTORS, f"{{outer}} < {few} and {{inner}} <= {8 * sectors.inner_block}", sectors
+            ),
+            Bucket(
+                SPLIT,
+                f"{{outer}} < {2 * few} and {{inner}} > {16 * wide.inner_block}",
+                replace(wide, sweep=Sweep.SPLIT),
+            ),
+            Bucket(LOOPED, "", wide),
+        ]
 
     def _words(self) -> float:
         """Roughly, the registers that one element of a row needs: its loads and a temporary.
@@ -258,5 +282,5 @@ def alternatives(schedule: Schedule) -> list[Schedule]:
         larger = replace(schedule, groups=(first._replace(block=2 * first.block), *rest))
     threads = [replace(schedule, threads=n) for n in (schedule.threads // 2, schedule.threads * 2)]
     # A transpose has two tile dimensions, and its first group, if any, is not one of them.
-    fixed = schedule.family == "transpose" or schedule.inner_block > 4096
+    fixed = schedule.family == "transpose" or schedule.inner_block > 4096 or schedule.peel
     return threads if fixed else [*threads, larger]

@@ -46,7 +46,7 @@ class _TritonTarget:
         listed = ", ".join(["stream", *arguments.pointers, *arguments.sizes, *arguments.scalars])
         return f"{loaded}({listed})"
 
-    def _schedule(self, kernel: Kernel, variant: Variant) -> Schedule:
+    def schedule(self, kernel: Kernel, variant: Variant) -> Schedule:
         return _family(kernel, self.device).schedule(Choice(*variant).bucket)
 
     def _emit(
@@ -72,7 +72,7 @@ def program_of(compiled: CompiledKernel) -> Program:
 
 class InterpreterTarget(_TritonTarget):
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
-        program = self._emit(kernel, variant, self._schedule(kernel, variant), about)
+        program = self._emit(kernel, variant, self.schedule(kernel, variant), about)
         return CompiledKernel(
             program.name, program.source, b"", self, {"program": _stored(program)}
         )
@@ -102,7 +102,7 @@ class GpuTarget(_TritonTarget):
         return self._index
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
-        return self._build(self._emit(kernel, variant, self._schedule(kernel, variant), about))
+        return self._build(self._emit(kernel, variant, self.schedule(kernel, variant), about))
 
     def _build(self, program: Program) -> CompiledKernel:
         from codegen.triton import compiler
@@ -140,7 +140,7 @@ class AutotuningTarget(GpuTarget):
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
         first = super().compile(kernel, variant, about)
-        schedules = alternatives(self._schedule(kernel, variant)) if tunable(kernel) else []
+        schedules = alternatives(self.schedule(kernel, variant)) if tunable(kernel) else []
         others = [self._build(self._emit(kernel, variant, other, about)) for other in schedules]
         stored = [[c.source, base64.b64encode(c.binary).decode(), c.metadata] for c in others]
         return replace(first, metadata={**first.metadata, "alternatives": stored})

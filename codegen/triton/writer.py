@@ -7,6 +7,7 @@ from typing import NamedTuple
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Instr, Type
 from codegen.triton import primitives
+from codegen.triton.alignment import pointer_of
 from codegen.triton.primitives import constant, literal, type_name
 from codegen.triton.schedule import Schedule
 
@@ -68,7 +69,10 @@ class Writer:
         """For each dimension of the tile, which of its lanes are points of the kernel."""
         self.eviction = ""
         """The cache policy of loads that sweep the inner axes."""
+        self.promised: dict[int, int] = {}
+        """The loads and stores whose vectors are known to be aligned, each with the bytes."""
         self._indent = 1
+        self._suffix = ""
         self._approximate: set[int] = set()
         """Exponentials and sums of them. Dividing by one need not be correctly rounded."""
         for position, instr in enumerate(self.body):
@@ -83,15 +87,38 @@ class Writer:
         self.line(f"{name} = {code}")
         return Value(name, shape)
 
+    def define(self, name: str, code: str, shape: Shape = ()) -> Value:
+        """Assigns a name that belongs to the current scope."""
+        return self.assign(name + self._suffix, code, shape)
+
+    @contextmanager
+    def scope(self, suffix: str = "") -> Iterator[None]:
+        """What is computed inside is forgotten after it. Triton lets no loop or branch change the
+        shape of a variable, so a scope with tiles of another shape needs a suffix for its names."""
+        tables = dict(self.values), dict(self.axes), dict(self.in_range)
+        settings = self.tile, self.promised, self._suffix
+        self._suffix += suffix
+        yield
+        self.values, self.axes, self.in_range = tables
+        self.tile, self.promised, self._suffix = settings
+
     @contextmanager
     def block(self, opening: str) -> Iterator[None]:
-        """A loop or a branch. What is computed inside is forgotten after it."""
-        saved = dict(self.values), dict(self.axes), dict(self.in_range)
+        """A loop or a branch."""
         self.line(opening)
         self._indent += 1
-        yield
+        with self.scope():
+            yield
         self._indent -= 1
-        self.values, self.axes, self.in_range = saved
+
+    def as_tile(self, code: str, *shapes: Shape) -> str:
+        """A whole tile of a value whose operands have these shapes."""
+        whole = broadcast(shapes) == self.tile
+        return code if whole else f"tl.broadcast_to({code}, {list(self.tile)})"
+
+    def carry_type(self, scan: int) -> Type:
+        """A float32 carry would gain a rounding error with every tile."""
+        return Type.FLOAT64 if self.type_of(scan).is_float else self.type_of(scan)
 
     def reduce(self, code: str, combiner: str) -> str:
         return f"tl.reduce({code}, {self.inner_dimension}, {combiner}, keep_dims=True)"
@@ -117,11 +144,11 @@ class Writer:
         self.compute(arg for effect in effects for arg in self.body[effect].args)
         ranges = list(self.in_range.values())
         checks = [self.body[p] for p in effects if self.body[p].op == "check"]
-        stores = [self.body[p] for p in effects if self.body[p].op == "store"]
+        stores = [p for p in effects if self.body[p].op == "store"]
         for check in checks:
             ok = [self.values[check.args[0]].code, *(f"~{mask.code}" for mask in ranges)]
             self.line(f'tl.device_assert({" | ".join(ok)}, "{CHECK_MESSAGE}{check.attr}")')
-        if any(store.attr.in_place for store in stores):
+        if any(self.body[store].attr.in_place for store in stores):
             # An element may be loaded by one thread and stored by another.
             self.line("tl.debug_barrier()")
         for store in stores:
@@ -142,8 +169,13 @@ class Writer:
                 return self._scan(position)
         shape = broadcast(self.values[arg].shape for arg in instr.args)
         name = "index" if instr.op == "affine" else instr.op.removeprefix("bitwise_")
-        code = self._load(instr, shape) if instr.op == "load" else self._expression(instr)
-        return self.assign(f"{name}_{position}", code, shape)
+        if instr.op != "load":
+            return self.define(f"{name}_{position}", self._expression(instr), shape)
+        fills_tile = self.analysis.per_element(position) or not self.analysis.inner_axes
+        if fills_tile and shape and shape[-1] > 1:
+            # Loaded as one row, a bias would reach the tile's other rows through shared memory.
+            shape = self.tile
+        return self.define(f"{name}_{position}", self._load(position, shape), shape)
 
     def _expression(self, instr: Instr) -> str:
         typed = [self.values[arg].code for arg in instr.args]
@@ -181,17 +213,23 @@ class Writer:
         # Scalars first, so that fewer of the additions are on whole tiles.
         return " + ".join(term.code for term in sorted(terms, key=lambda term: term.shape[::-1]))
 
-    def _pointer(self, number: int, address: int, shape: Shape) -> str:
-        code = f"{self.parameters.pointers[number]} + {self.beside(address)}"
+    def _pointer(self, access: int, shape: Shape) -> str:
+        address = self.body[access].args[0]
+        pointer = self.parameters.pointers[pointer_of(self.analysis, access)]
+        code = f"{pointer} + {self.beside(address)}"
+        if access in self.promised:
+            return f"tl.multiple_of({code}, {[*shape[:-1], self.promised[access]]})"
         if self.values[address].shape == shape:
             return code
         return f"tl.broadcast_to({code}, {list(shape)})"
 
-    def _load(self, instr: Instr, shape: Shape) -> str:
+    def _load(self, position: int, shape: Shape) -> str:
+        instr = self.body[position]
         address, *given = instr.args
-        masks = [mask for d, mask in self.in_range.items() if shape and shape[d] > 1]
+        own = broadcast(self.values[arg].shape for arg in instr.args)
+        masks = [mask for d, mask in self.in_range.items() if own and own[d] > 1]
         masks += [self.values[mask] for mask in given]
-        arguments = [self._pointer(instr.attr, address, shape)]
+        arguments = [self._pointer(position, shape)]
         if masks:
             arguments.append("mask=" + " & ".join(mask.code for mask in masks))
         if given:
@@ -204,12 +242,13 @@ class Writer:
             return f"{code} != 0"
         return f"{code}.to(tl.float32)" if stored.is_half else code
 
-    def _store(self, instr: Instr, ranges: list[Value]) -> None:
+    def _store(self, position: int, ranges: list[Value]) -> None:
+        instr = self.body[position]
         address, data, *given = instr.args
         value = self.values[data]
         masks = ranges + [self.values[mask] for mask in given]
         shape = broadcast(v.shape for v in (self.values[address], value, *masks))
-        pointer = self._pointer(instr.attr.pointer, address, shape)
+        pointer = self._pointer(position, shape)
         stored = self.analysis.kernel.pointers[instr.attr.pointer]
         accumulate, code = instr.attr.accumulate, value.code
         if stored is Type.BOOL:
@@ -232,9 +271,7 @@ class Writer:
     def _scan(self, position: int) -> Value:
         """A running sum that goes on from `carry`, which holds the sum of the earlier tiles."""
         operand = self.values[self.body[position].args[0]]
-        code = operand.code
-        if operand.shape != self.tile:
-            code = f"tl.broadcast_to({code}, {list(self.tile)})"
+        code = self.as_tile(operand.code, operand.shape)
         partial = f"partial_{position}"
         self.assign(partial, f"tl.associative_scan({code}, {self.inner_dimension}, add)")
         code = f"carry_{position}.to({type_name(self.type_of(position))}) + {partial}"

@@ -34,6 +34,9 @@ def _bucket(label: int) -> str:
         schedule.SPLIT: "split",
         schedule.NARROW_LOOPED: "narrow, looped",
         schedule.NARROW_SPLIT: "narrow, split",
+        schedule.SECTORS: "few columns, looped",
+        schedule.PEELED: "peeled",
+        schedule.PEELED_SPLIT: "peeled, split",
     }
     return names.get(label, str(label))
 

@@ -35,6 +35,11 @@ ONE_KERNEL = {
     "rotary embedding": (_rotary, X, ROW),
     "a stencil": (lambda o, x: x[:, 2:] - 2 * x[:, 1:-1] + x[:, :-2], X),
     "column statistics": (lambda o, x: [o.sum(x, 0), o.amax(x, 0), o.mean(x * x, 0)], X),
+    "a masked mean": (
+        lambda o, x, w: o.sum(x * w[:, :, None], 1) / o.sum(w, 1, True),
+        *(torch.randn(3, 6, 40), torch.rand(3, 6)),
+    ),
+    "a weighted mean of rows": (lambda o, x, w: o.sum(x * w, 1) / o.sum(w), X, ROW.abs()),
     "two outputs": (lambda o, x, row: [o.exp(x + row), x + row > 0], X, ROW),
     "norm of an embedding": (lambda o, x, i: _norm(o, o.embedding(i, x)), X, torch.tensor([5, 0])),
     "a causal mask": (
@@ -56,6 +61,28 @@ def test_these_are_one_kernel_that_stores_only_outputs(name, device):
     fd = check(program, *inputs, device=device)
     (launch,) = launches(fd, inputs)
     assert len(launch.stored) == len(fd.concretize(inputs).graph.outputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64], ids=str)
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("lacks", range(3))
+@pytest.mark.parametrize("shape", [(5, 5, 5), (3, 70, 40)])
+def test_a_narrower_reduction_beside_a_wide_one(shape, lacks, axis, dtype, device):
+    """It is computed again at each point of the axis that it lacks. Its readers are not."""
+
+    def program(o, x, w, i):
+        total, count, peak = o.sum(x * w, axis, True), o.sum(w, axis, True), o.amax(w, axis, True)
+        counted = o.index_put(w, [i], w * count, accumulate=True)
+        return [total * count, count, count + peak, w - peak, o.sum(x - peak, axis), counted]
+
+    x, w = torch.randint(-9, 9, (2, *shape)).to(dtype)
+    w = w.narrow(lacks, 0, 1).contiguous()
+    check(program, x, w, torch.zeros(len(w), dtype=torch.int64), device=device)
+
+
+def test_threads_share_a_narrower_reduction():
+    x, w = torch.randint(-9, 9, (30000, 40)), torch.randint(-9, 9, (30000, 1))
+    check(lambda o, x, w: o.sum(x * w, 0) + o.sum(w, 0), x, w)
 
 
 def test_views_of_an_input_need_no_kernel():

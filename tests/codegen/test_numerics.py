@@ -166,3 +166,12 @@ def test_a_clamp_bound_outside_the_type_is_taken_as_eager_takes_it(dtype, bounds
             define(program, x).execute([x])
     else:
         check(program, x)
+
+
+@pytest.mark.parametrize("divisor", [8.0, -0.25, 2.0**-126, 2.0**127, 2.0**-149, 3.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_constant_divisor_gives_the_bits_of_a_division(dtype, divisor, device):
+    x = torch.tensor([1e-45, 7e-45, 3e-38, -0.0, 0.1, 5.0, 3e38, torch.inf], dtype=dtype)
+    (result,) = define(lambda o, x: x / divisor, x).execute([x.to(device)])
+    expected = x / torch.full_like(x, divisor)
+    assert result.cpu().view(torch.uint8).equal(expected.view(torch.uint8))

@@ -8,7 +8,7 @@ from functools import partial
 from codegen.cpu.accumulate import Fold
 from codegen.cpu.frame import SPLIT, THREAD, THREADS, Frame, Scope, product
 from codegen.cpu.llvm import Function, Value
-from codegen.cpu.primitives import IN_MEMORY, pack, widen
+from codegen.cpu.primitives import IN_MEMORY, cast, pack, widen
 from codegen.cpu.reuse import pass_roots, plan_reuse
 from codegen.cpu.schedules.passes import PassSweep
 from codegen.cpu.sweep import Hook, Step, Sweep
@@ -140,15 +140,32 @@ class _Tile:
         sweep = PassSweep(frame, number, self.schedule.kept, {})
         frame.hoist(self.scope, sweep.roots, [*self.leaves, *sweep.leaves])
 
+        # A reduction that is the same in every column is computed once.
+        shared = {
+            position: f.variable(fold.identity())
+            for position, fold in reductions.items()
+            if not (analysis.axes[position] >> axis & 1 or fold.compensates or number)
+        }
+
         def visit(step: Step) -> None:
             sweep.save(step)
             for position, fold in reductions.items():
-                self._accumulate(position, fold, step)
+                if position not in shared:
+                    self._accumulate(position, fold, step)
 
         hooks = {position: partial(self._scan, position, fold) for position, fold in scans.items()}
         with frame.count(inner, *rows) as at:
             scope = frame.bind(self.scope, range(axis + 1, axis + 1 + len(inner)), at)
-            sweep.sweep(scope, axis, self.leaves, hooks).run(self.left, self.right, visit)
+            row = sweep.sweep(scope, axis, self.leaves, hooks)
+            row.run(self.left, self.right, visit)
+            for position, total in shared.items():
+                fold = reductions[position]
+                new = cast(f, row.scope[fold.instr.args[0]], fold.instr.type, fold.type)
+                total.set(fold.combine(new, total.get()))
+        for position, total in shared.items():
+            with f.loop(0, self.length, width, "share") as column:
+                address = self._at("total", position, reductions[position].element, column)
+                f.store(address, f.splat(total.get(), width))
         if reductions:
             self._join(reductions)
 

@@ -17,14 +17,15 @@ from benchmarks.workloads import WORKLOADS
 from codegen.target import Description
 from codegen.triton import interpreter_target, named_target
 from codegen.triton.resources import resources
-from scripts.code_report import bytes_moved, inputs_of
+from scripts.code_report import bytes_moved, compiled, inputs_of
 
 ONE_KERNEL = {
     *("window_softmax", "split_heads", "rope", "cache_append", "swiglu", "bias_gelu"),
     *("residual_rms_norm", "residual_layer_norm_bf16", "causal_softmax", "padded_stencil"),
-    "concat_normalize",
+    *("concat_normalize", "masked_mean_pool"),
 }
-SCALAR_RESULT = {"shifted_cross_entropy", "lagged_energy"}
+REDUCED_RESULT = {"shifted_cross_entropy", "lagged_energy", "masked_mean_pool"}
+"""Their results have fewer elements than a program has threads."""
 
 
 def window(x, start, stop):
@@ -39,7 +40,7 @@ def test_aligned_workloads_move_128_bits_and_spill_nothing(kernels_of, name):
     used = [resources(kernel) for kernel in kernels]
     assert all(kernel.local_bytes == 0 for kernel in used)
     assert max(kernel.load_bits for kernel in used) == 128
-    assert max(kernel.store_bits for kernel in used) == 128 or name in SCALAR_RESULT
+    assert max(kernel.store_bits for kernel in used) == 128 or name in REDUCED_RESULT
     assert len(kernels) == 1 or name not in ONE_KERNEL
 
 
@@ -54,6 +55,45 @@ def test_workloads_equal_eager(device, name):
         tolerance = 0.04 if name.endswith("bf16") else 1e-4
         assert_close(fuser.jit(function)(*ours), function(*eager), atol=tolerance, rtol=tolerance)
         assert_close(ours, eager)
+
+
+def only_kernel(function, *shapes, dtype=torch.float32):
+    arguments = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
+    (figures,) = compiled(fuser.jit(function), arguments, "cuda:sm_90")
+    return figures
+
+
+@pytest.mark.parametrize("words", [32000, 50257])
+def test_a_softmax_over_a_vocabulary_is_vectors_and_few_instructions(words):
+    figures = only_kernel(lambda x: x.softmax(-1), (1024, words), dtype=torch.bfloat16)
+    assert (figures.used.load_bits, figures.used.store_bits) == (128, 128)
+    assert len(figures.per_element) == 2
+    assert max(figures.per_element) < 16
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x.cumsum(0), (1 << 24,)),
+        (lambda x: x.cumsum(0), (1 << 16, 256)),
+        (lambda x: x.sum(0), (1024, 768)),
+        (lambda x: x.sum(0), (8192, 768)),
+    ],
+)
+def test_most_processors_get_work(function, shape):
+    assert only_kernel(function, shape).busy > 0.7
+
+
+def test_a_bias_needs_no_barrier():
+    assert only_kernel(lambda x, bias: x + bias, (4096, 768), (768,)).used.barriers == 0
+
+
+def test_dividing_by_a_power_of_two_costs_a_product():
+    by_eight, scaled, by_three = (
+        only_kernel(function, (1 << 20,)).per_element
+        for function in (lambda x: x / 8.0, lambda x: x * 0.3, lambda x: x / 3.0)
+    )
+    assert by_eight == scaled < by_three
 
 
 def test_a_softmax_moves_no_more_than_it_must():

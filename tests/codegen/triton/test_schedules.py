@@ -120,8 +120,9 @@ def standardize(x):
         ((200, 40), "looped_columns"),
         ((200, 41), "looped_columns"),
         ((700, 3), "looped_columns"),
-        ((1100, 20), "split_columns"),
-        ((1100, 21), "split_columns"),
+        ((1100, 20), "looped_columns"),
+        ((2100, 20), "split_columns"),
+        ((2100, 21), "split_columns"),
         ((8300, 3), "split_columns"),
     ],
 )
@@ -169,12 +170,70 @@ def test_argmax_takes_the_first_of_a_tie(run, length):
     ("shape", "axis", "name"),
     [
         ((9, 50), 1, "persistent_rows"),
-        ((2, 17000), 1, "looped_rows"),
+        ((3, 17000), 1, "looped_rows"),
+        ((1, 17001), 1, "split_rows"),
         ((150, 20), 0, "looped_columns"),
+        ((4200, 20), 0, "split_columns"),
+        ((9000, 3), 0, "split_columns"),
     ],
 )
-def test_running_sums(run, shape, axis, name):
+def test_running_sums(run, few_processors, shape, axis, name):
     run(lambda x: (x * 2).cumsum(axis) + 1, torch.randint(-9, 9, shape), schedule=name)
+
+
+def test_a_split_running_sum_of_another(run):
+    x = torch.randint(-9, 9, (20001,))
+    run(lambda x: (x.cumsum(0).cumsum(0), (x > 0).cumsum(0)), x, schedule="split_rows")
+
+
+def test_a_split_running_sum_in_place_is_as_accurate_as_eagers(device):
+    x = torch.rand(70001, device=device)
+    exact, eager = x.double().cumsum(0), x.cpu().cumsum(0).to(device)
+    fuser.jit(lambda x: x.cumsum_(0))(x)
+    allowed = 2 * (eager - exact).abs().max() + 2 * torch.finfo().eps * exact[-1]
+    assert (x - exact).abs().max() <= allowed
+
+
+def at_offset(offset, shape, device, dtype=torch.float32):
+    """A contiguous tensor that starts this many elements past a 16-byte boundary."""
+    return torch.randn(offset + math.prod(shape), device=device).to(dtype)[offset:].view(shape)
+
+
+PEELED = {
+    "one odd axis": (lambda x, y: x * 2 + y, [(9001,), (9001,)], "peeled_pointwise"),
+    "a number for each row": (lambda x, y: x - y, [(9, 8195), (9, 1)], "peeled_pointwise"),
+    "a bias": (lambda x, y: x + y, [(9, 8195), (8195,)], "peeled_pointwise"),
+    "two widths": (lambda x: (x.double(), x > 0), [(9, 8195)], "peeled_pointwise"),
+    "a vocabulary": (lambda x: x.softmax(-1), [(9, 16387)], "peeled_looped_rows"),
+    "one token": (lambda x: x.log_softmax(-1), [(1, 50257)], "peeled_split_rows"),
+    "the largest": (lambda x: x.max(-1), [(3, 16387)], "peeled_looped_rows"),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", PEELED)
+def test_rows_of_odd_length_are_peeled(run, few_processors, name, dtype):
+    function, shapes, schedule = PEELED[name]
+    run(function, *(torch.randn(shape, dtype=dtype) for shape in shapes), schedule=schedule)
+
+
+@pytest.mark.parametrize("offset", range(1, 8))
+def test_a_peeled_row_may_start_anywhere(run, device, offset):
+    def whole_numbers(shape):
+        return at_offset(offset, shape, device, torch.bfloat16).round_()
+
+    run(lambda x: x.float().sum(-1), whole_numbers((2, 16390)), schedule="peeled_split_rows")
+    x = whole_numbers((9001,))
+    expected = x + 1
+    fuser.jit(lambda x: x.add_(1))(x)
+    assert_close(x, expected)
+
+
+def test_operands_that_are_out_of_phase_are_not_peeled(run, device):
+    x, y = (at_offset(offset, (9001,), device) for offset in (0, 1))
+    assert "peeled" not in run(lambda x, y: x + y, x, y, schedule="pointwise").name
+    strided = torch.randn(5, 8197, device=device)[:, :8195]
+    assert "peeled" not in run(lambda x: x + 1, strided, schedule="pointwise").name
 
 
 @pytest.mark.parametrize("width", [64, 61])

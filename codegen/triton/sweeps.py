@@ -1,0 +1,201 @@
+"""Lays a kernel's passes out as a schedule says: on one tile, in loops, or in several launches."""
+
+from codegen.kernel.analysis import Analysis, Pass
+from codegen.kernel.ir import Kernel, Type
+from codegen.triton.passes import OnlineAnalysis, SplitScanAnalysis
+from codegen.triton.points import Points, tiles
+from codegen.triton.primitives import constant, literal
+from codegen.triton.reductions import Fold, OnlineSoftmax, Reduction, ScanTotal, State
+from codegen.triton.schedule import Schedule, Sweep
+from codegen.triton.writer import Writer
+
+ZIGZAG = True
+EVICT = ("evict_last", "evict_first")
+
+
+def _analyze(kernel: Kernel, sweep: Sweep) -> Analysis:
+    if sweep is Sweep.SPLIT and any(instr.op == "scan" for instr in kernel.body):
+        return SplitScanAnalysis(kernel)
+    return OnlineAnalysis(kernel) if sweep in (Sweep.LOOPED, Sweep.SPLIT) else Analysis(kernel)
+
+
+class Sweeps:
+    def __init__(self, kernel: Kernel, schedule: Schedule, index_type: Type, vector: int) -> None:
+        """`vector` is the number of elements in one access."""
+        self.schedule, self._vector = schedule, vector
+        self.analysis = analysis = _analyze(kernel, schedule.sweep)
+        self.writer = writer = Writer(analysis, schedule, index_type)
+        self.points = Points(writer, schedule)
+        self._scans = analysis.find("scan")
+        self.reductions = {
+            p: (ScanTotal if p in self._scans else Reduction)(writer, p)
+            for p in analysis.find(*analysis.TAKE_A_PASS)
+        }
+        if isinstance(analysis, OnlineAnalysis):
+            for peak, total in analysis.online.items():
+                self.reductions[peak] = OnlineSoftmax(writer, peak, total)
+                del self.reductions[total]
+        self.partials = [state for r in self.reductions.values() for state in r.states]
+        self.stages = [True] * len(analysis.passes) + [False] * bool(analysis.epilogue)
+
+    def write(self) -> None:
+        writer = self.writer
+        tile = self.points.place_program()
+        if self.schedule.peel:
+            self.points.find_ends(self.schedule.peel)
+        for scan in self._scans:
+            writer.assign(f"carry_{scan}", constant(0, writer.carry_type(scan), writer.reduced))
+        match self.schedule.sweep:
+            case Sweep.NONE:
+                self._pointwise(tile)
+            case Sweep.PERSISTENT:
+                self._persistent()
+            case Sweep.LOOPED:
+                self._looped()
+            case Sweep.SPLIT:
+                self._split()
+
+    def _pointwise(self, tile: str) -> None:
+        writer, peel = self.writer, self.schedule.peel
+        if peel is None:
+            writer.perform(self.analysis.epilogue)
+            return
+        with writer.scope():
+            self.points.place_middle(peel, f"{tile} * {writer.tile[-1]}")
+            writer.perform(self.analysis.epilogue)
+        with writer.block(f"if {tile} == 0:"), self.points.on_the_ends(peel, 2 * peel.length):
+            writer.perform(self.analysis.epilogue)
+
+    def _reductions_of(self, sweep: Pass) -> list[Reduction]:
+        return [self.reductions[p] for p in sweep.reductions if p in self.reductions]
+
+    def _roots(self, sweep: Pass) -> list[int]:
+        operands = [reduction.operand for reduction in self._reductions_of(sweep)]
+        return operands + [arg for p in sweep.effects for arg in self.writer.body[p].args]
+
+    def _persistent(self) -> None:
+        writer = self.writer
+        self.points.place_inner("")
+        # Loads go first where they can: one that follows a reduction would wait for its barrier.
+        writer.compute(p for p in self.analysis.find("load") if not self.analysis.depth[p])
+        for sweep in self.analysis.passes:
+            writer.compute(self._roots(sweep))
+            for reduction in self._reductions_of(sweep):
+                reduction.merge([reduction.element()], final=True)
+                reduction.publish()
+            writer.perform(sweep.effects)
+        del writer.in_range[writer.inner_dimension]
+        writer.perform(self.analysis.epilogue)
+
+    @property
+    def _length(self) -> str:
+        """Of what the loops run over."""
+        return "middle" if self.schedule.peel else self.points.count(self.points.inner_axes)
+
+    def _looped(self) -> None:
+        for sweep in self.analysis.passes:
+            self.writer.line("")
+            self._loop(sweep, "0", self._length)
+            for reduction in self._reductions_of(sweep):
+                reduction.publish()
+        self.writer.perform(self.analysis.epilogue)
+
+    def _fold(self) -> Fold:
+        schedule, outputs = self.schedule, self.schedule.groups[0].block
+        block, along_memory = schedule.inner_block, bool(schedule.inner_dimension)
+        vector = self._vector if along_memory else 1
+        beside = 1 if along_memory else max(1, outputs // self._vector)
+        lanes = max(1, min(block // vector, schedule.threads // beside))
+        return Fold(outputs, schedule.inner_dimension, block // vector // lanes, lanes, vector)
+
+    def _loop(self, sweep: Pass, begin: str, end: str) -> None:
+        writer, analysis, fold = self.writer, self.analysis, self._fold()
+        block, peel = self.schedule.inner_block, self.schedule.peel
+        is_split = self.schedule.sweep is Sweep.SPLIT
+        roots = self._roots(sweep)
+        writer.compute(p for p in analysis.needed(roots) if not analysis.per_element(p))
+        lanes = {
+            reduction: [
+                writer.assign(f"{s.name}_lanes", constant(s.initial, s.type, fold.state)).code
+                for s in (*reduction.states, *reduction.aids)
+            ]
+            for reduction in self._reductions_of(sweep)
+        }
+
+        def visit(fold: Fold) -> None:
+            writer.compute(roots)
+            for reduction, names in lanes.items():
+                reduction.update(names, fold)
+            writer.perform(sweep.effects)
+
+        if len(analysis.passes) > 1:
+            writer.eviction = EVICT[sweep is analysis.passes[-1]]
+        if peel:
+            with self.points.on_the_ends(peel, fold.lanes, "split == 0" * is_split):
+                visit(fold._replace(repeats=1, vector=1))
+        # A pass that runs back over the one before it starts on what is still in the cache.
+        backwards = ZIGZAG and analysis.passes.index(sweep) % 2 and not self._scans
+        with writer.block(f"for start in tl.range({begin}, {end}, {block}):"):
+            start = "start"
+            if backwards:
+                last = f"({end} - 1) // {block} * {block}"
+                start = writer.assign("mirrored", f"{last} - (start - {begin})").code
+            if peel:
+                self.points.place_middle(peel, start)
+            else:
+                self.points.place_inner(start)
+            visit(fold)
+            for scan in (p for p in self._scans if p in writer.values):
+                last = f"inner == start + {block - 1}"
+                chosen = f"tl.where({last}, partial_{scan}, {literal(0, writer.type_of(scan))})"
+                writer.assign(f"carry_{scan}", f"carry_{scan} + {writer.reduce(chosen, 'add')}")
+        for reduction, names in lanes.items():
+            reduction.merge([fold.as_tile(name) for name in names], final=not is_split)
+
+    def _split(self) -> None:
+        writer, analysis, block = self.writer, self.analysis, self.schedule.inner_block
+        writer.assign("split", f"tl.program_id(1){self.points.widen}")
+        steps = writer.assign("steps", tiles(self._length, block)[1:-1]).code
+        writer.assign("each, spare", f"{steps} // splits, {steps} % splits")
+        for name, split in (("begin", "split"), ("end", "(split + 1)")):
+            writer.assign(name, f"({split} * each + tl.minimum({split}, spare)) * {block}")
+        mask = ", mask=outer_mask" if writer.in_range else ""
+        for stage, sweep in enumerate(analysis.passes):
+            writer.line("")
+            with writer.block(f"if stage == {stage}:"):
+                self._merge_partials(self._roots(sweep))
+                self._loop(sweep, "begin", "end")
+                for state in (s for r in self._reductions_of(sweep) for s in r.states):
+                    pointer = self._partial(state, "split")
+                    if not writer.in_range:
+                        pointer = f"tl.broadcast_to({pointer}, [1, 1])"
+                    writer.line(f"tl.store({pointer}, {state.name}{mask})")
+        if analysis.epilogue:
+            writer.line("")
+            with writer.block(f"if stage == {len(analysis.passes)}:"):
+                self._merge_partials([a for p in analysis.epilogue for a in writer.body[p].args])
+                writer.perform(analysis.epilogue)
+
+    def _partial(self, state: State, split: str) -> str:
+        """Its pointer. Neighbours in the tile's last dimension are neighbours in memory."""
+        if self.schedule.inner_dimension:
+            return f"{state.name}_parts + outer * splits + {split}"
+        outputs = self.points.count(self.schedule.groups[0].axes)
+        return f"{state.name}_parts + {split} * {outputs} + outer"
+
+    def _merge_partials(self, roots: list[int]) -> None:
+        """Finishes the reductions that `roots` need. The order is fixed, and so are the bits."""
+        writer = self.writer
+        used = {*roots, *(arg for p in self.analysis.needed(roots) for arg in writer.body[p].args)}
+        reductions = [r for r in self.reductions.values() if not used.isdisjoint(r.positions)]
+        if reductions:
+            parts = self.points.lanes(self.schedule.max_splits, writer.inner_dimension)
+            writer.assign("part", parts.code)
+            writer.assign("part_mask", "(part < splits)" + " & outer_mask" * bool(writer.in_range))
+        for reduction in reductions:
+            reduction.finish_splits([self._load_partials(state) for state in reduction.states])
+
+    def _load_partials(self, state: State) -> str:
+        other = literal(state.initial, state.type)
+        code = f"tl.load({self._partial(state, 'part')}, mask=part_mask, other={other})"
+        return self.writer.assign(f"{state.name}_splits", code).code
