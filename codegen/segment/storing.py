@@ -9,8 +9,8 @@ from concretize.normalize.ordering import input_updates
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ONE
 
-LIBRARY = frozenset(("matmul", "call"))
-IN_MEMORY = frozenset(("input", "matmul", "result", "empty"))
+LIBRARY = frozenset(("matmul", "transfer", "call"))
+IN_MEMORY = frozenset(("input", "matmul", "transfer", "result", "empty"))
 """Ops whose value is in memory without any kernel of ours."""
 
 # Costs are in additions for each element.
