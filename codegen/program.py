@@ -9,6 +9,8 @@ from codegen.segment.grouping import Refusal, Segment, Segmentation, segment
 from codegen.segment.memory import Memory
 from concretize.collector import collector_paused
 from concretize.concrete.ir import ConcreteGraph
+from concretize.errors import CompileError, located
+from concretize.graph.ir import OPAQUE, Device
 from concretize.normalize.normalize import normalize
 
 
@@ -25,6 +27,19 @@ class Program:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
+    def device_of(self, launch: Launch) -> Device:
+        return self.graph.nodes[launch.bound.pointers[0].storage].device
+
+
+def verify_devices(program: Program) -> Program:
+    """A kernel that followed another device's pointer would crash the process, or worse."""
+    for launch in program.launches:
+        devices = {program.graph.nodes[buffer.storage].device for buffer in launch.bound.pointers}
+        if len(devices) > 1 or OPAQUE in devices:
+            message = f"internal error: `{launch.about.name}` reads memory of another device."
+            raise CompileError(located(message, launch.source))
+    return program
+
 
 def lower_all(segments: Segmentation) -> Program:
     memory = segments.memory
@@ -38,4 +53,4 @@ def lower_all(segments: Segmentation) -> Program:
 
 @collector_paused()
 def build_program(concrete: ConcreteGraph) -> Program:
-    return lower_all(segment(normalize(concrete)))
+    return verify_devices(lower_all(segment(normalize(concrete))))

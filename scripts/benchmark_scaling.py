@@ -29,7 +29,7 @@ from codegen.program import lower_all
 from codegen.segment.grouping import segment
 from concretize.collector import collector_paused
 from concretize.normalize.normalize import normalize
-from fuser.service.targets import target_named
+from fuser.service.targets import placement_on
 
 SIZES = {
     "chain": 20_000,
@@ -92,7 +92,7 @@ def _stages(graph: LargeGraph, meter: Meter) -> dict[str, float]:
         with meter(costs, "lower"):
             program = lower_all(segments)
         with meter(costs, "host"):
-            host = write_host(call, program, target_named("cpu"), torch.device("cpu"), False)
+            host = write_host(call, program, placement_on(torch.device("cpu")), False)
             host.link(dict.fromkeys(host.kernels, {}), "benchmark")  # noqa: RUF024
     return costs
 

@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from codegen.host.guard import WRONG_INPUTS, write_guard
 from codegen.host.integers import Integers
+from codegen.host.placement import Placement
 from codegen.host.runtime import namespace
 from codegen.host.steps import StepWriter
 from codegen.kernel.ir import Kernel
@@ -20,7 +19,6 @@ from codegen.segment.storing import LIBRARY
 from codegen.target import Target, Variant
 from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization
-from concretize.graph.ir import dtype_name
 
 HostFunction = Callable[[Sequence[Any]], list[Any] | int]
 
@@ -29,9 +27,11 @@ HostFunction = Callable[[Sequence[Any]], list[Any] | int]
 class Host:
     source: str
     constants: Mapping[str, Any]
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[tuple[Target, Kernel], ...]
 
-    def link(self, variants: Mapping[Kernel, Mapping[Variant, Any]], name: str) -> HostFunction:
+    def link(
+        self, variants: Mapping[tuple[Target, Kernel], Mapping[Variant, Any]], name: str
+    ) -> HostFunction:
         """`variants` gives each kernel's loaded code by its facts, compiling on a miss."""
         scope = dict(self.constants)
         scope |= {f"variants{number}": variants[k] for number, k in enumerate(self.kernels)}
@@ -46,33 +46,31 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 @collector_paused()
 def write_host(
-    call: Concretization, program: Program, target: Target, device: torch.device, owns_inputs: bool
+    call: Concretization, program: Program, placement: Placement, owns_inputs: bool
 ) -> Host:
     integers = Integers(program.graph.symbols, [])
-    dtypes = write_guard(call, device, integers)
-    steps = StepWriter(program, target, device, integers)
+    named = write_guard(call, placement, integers)
+    steps = StepWriter(program, placement, integers)
     steps.write(range(len(call.dynamic.inputs)) if owns_inputs else ())
     kernels = {k: n for n, k in enumerate(dict.fromkeys(kernel for kernel, _ in steps.variants))}
     # The walk turns each of these into an error that names the input and the user's line.
     errors = "ValueError, RuntimeError, ArithmeticError"
     body = ["try:", *_indented(integers.lines), f"except ({errors}): return {WRONG_INPUTS}"]
-    scope = namespace(device) | steps.constants | {f"{dtype_name(d)}_type": d for d in dtypes}
+    scope = namespace() | steps.constants | named
     body += [
         f"{name} = variants{kernels[kernel]}[{facts}]"
         for (kernel, facts), name in steps.variants.items()
     ]
     if kernels:
-        named = [f"{name} = Profiled({name}, {title!r})" for name, title in steps.titles.items()]
-        body += ["if profiler._is_profiler_enabled:", *_indented(named)]
-        prologue, names = target.prologue(device.index)
-        body, scope = body + prologue, scope | names
+        titled = [f"{name} = Profiled({name}, {title!r})" for name, title in steps.titles.items()]
+        body += ["if profiler._is_profiler_enabled:", *_indented(titled), *steps.prologue]
     if any(node.op in LIBRARY for node in program.graph.nodes):
         body += ["with library_mode():", *_indented(steps.lines)]
     else:
         body += steps.lines
-    if device.type == "cuda":
+    if steps.gpus:
         body = [
-            "previous_device = enter_device(device.index)",
+            f"previous_device = enter_device({steps.gpus[0].index})",
             "try:",
             *_indented(body),
             "finally: leave_device(previous_device)",

@@ -44,6 +44,8 @@ class Integers:
                 return f"x{number}_strides[{axis}]"
             case "contiguous":
                 return f"{input_name(definition.attr)}.is_contiguous()"
+            case "item":
+                return f"{input_name(definition.attr)}.item()"
             case "overlap":
                 numbers, written = definition.attr
                 starts = as_tuple([input_pointer(number) for number in numbers])

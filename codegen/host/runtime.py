@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from codegen.lower.draft import Failure
-from concretize.errors import FuserError, ShapeError, Source, located
+from concretize.errors import FuserError, InputError, ShapeError, Source, located
 from concretize.graph.ir import dtype_name
 from concretize.graph.scalars import NAMESPACE
 from concretize.walk.inputs import PLAIN_TENSORS
@@ -32,7 +32,15 @@ def _view(
     return source.as_strided(shape, strides, base.storage_offset() + offset)
 
 
-def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+def constant_name(value: torch.dtype | torch.device) -> str:
+    """What a host function calls it."""
+    if isinstance(value, torch.dtype):
+        return f"{dtype_name(value)}_type"
+    return f"{value.type}{'' if value.index is None else value.index}_device"
+
+
+@cache
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     fast: Callable[..., torch.Tensor] | None = getattr(_FAST, f"_empty_strided_{device.type}", None)
     if fast is not None and not torch.version.hip:
         return fast
@@ -62,6 +70,7 @@ def _conform(
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     dtype: torch.dtype,
+    device: torch.device,
     source: Source,
 ) -> torch.Tensor:
     """A call's result, laid out as the kernels that read it expect."""
@@ -69,6 +78,11 @@ def _conform(
         expected = f"{dtype_name(dtype)}{list(shape)}"
         got = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
         raise ShapeError(located(f"a library call should give {expected}, but gave {got}.", source))
+    if tensor.device != device:
+        message = (
+            f"a library call should give a tensor on {device}, but gave one on {tensor.device}."
+        )
+        raise InputError(located(message, source))
     same = all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride()))
     if same and not tensor.data_ptr() % 16 and not tensor.is_neg():
         return tensor
@@ -112,13 +126,11 @@ class _Profiled:
 
 
 @cache
-def namespace(device: torch.device) -> dict[str, Any]:
+def namespace() -> dict[str, Any]:
     return NAMESPACE | {
         "torch": torch,
-        "device": device,
         "PLAIN_TENSORS": PLAIN_TENSORS,
         "overlapping": overlapping,
-        "allocate": _allocator(device),
         "reinterpret": getattr(_FAST, "_reinterpret_tensor", _view),
         "view": _view,
         "use_huge_pages": _use_huge_pages,

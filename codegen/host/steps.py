@@ -6,32 +6,40 @@ from typing import Any
 import torch
 
 from codegen.host.integers import Integers, as_tuple, input_name, input_pointer
-from codegen.host.runtime import HUGE_BUFFER
+from codegen.host.placement import Placement
+from codegen.host.runtime import HUGE_BUFFER, allocator, constant_name
 from codegen.kernel.ir import Kernel
 from codegen.lower.lower import Launch
 from codegen.program import Program
 from codegen.target import Arguments, Target
 from concretize.concrete.ir import Node, Output
 from concretize.concrete.layout import same_layout
-from concretize.graph.ir import dtype_name
+from concretize.graph.ir import OPAQUE
 from concretize.symbolic.poly import ONE, ZERO
+
+_RESULT_FACTS = ("shape", "stride()", "dtype", "device", "data_ptr() % 16")
 
 
 class StepWriter:
     """Integers go to `integers.lines`, which run before any of the `lines` here."""
 
-    def __init__(
-        self, program: Program, target: Target, device: torch.device, integers: Integers
-    ) -> None:
-        self.program, self.target, self.device, self.integers = program, target, device, integers
+    def __init__(self, program: Program, placement: Placement, integers: Integers) -> None:
+        self.program, self.placement, self.integers = program, placement, integers
         self.nodes, self.locations = program.graph.nodes, program.memory.locations
         self.symbols = program.graph.symbols
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {}
-        self.variants: dict[tuple[Kernel, str], str] = {}
+        self.variants: dict[tuple[tuple[Target, Kernel], str], str] = {}
         """The name of the loaded kernel, for each kernel and text of its facts."""
         self.titles: dict[str, str] = {}
         """What the profiler calls each loaded kernel."""
+        self.gpus = placement.gpus(program)
+        """The first must be current when `lines` start."""
+        self.prologue: list[str] = []
+        """The lines that come before these."""
+        self._current = self.gpus[0] if self.gpus else None
+        self._prepared: torch.device | None = None
+        """The device whose target's prologue ran last."""
         self._results: dict[int, list[int]] = {}
         for position, node in enumerate(self.nodes):
             if node.op == "result":
@@ -42,10 +50,26 @@ class StepWriter:
         self.constants[name] = value
         return name
 
-    def _dtype(self, node: Node) -> str:
-        name = f"{dtype_name(node.dtype)}_type"
-        self.constants[name] = node.dtype
-        return name
+    def _named(self, value: torch.dtype | torch.device) -> str:
+        self.constants[constant_name(value)] = value
+        return constant_name(value)
+
+    def _device(self, position: int) -> torch.device:
+        return self.placement.device(self.nodes[position].device)
+
+    def _enter(self, device: torch.device) -> None:
+        """Allocations and launches go to the current GPU."""
+        if device.type == "cuda" and device != self._current:
+            self.lines.append(f"enter_device({device.index})")
+            self._current = device
+
+    def _prepare(self, target: Target, device: torch.device) -> None:
+        self._enter(device)
+        lines, names = target.prologue(device.index)
+        self.constants |= names
+        if lines and device != self._prepared:
+            (self.prologue if self._prepared is None else self.lines).extend(lines)
+            self._prepared = device
 
     def _tensor(self, storage: int) -> str:
         node = self.nodes[storage]
@@ -61,16 +85,23 @@ class StepWriter:
 
     def _allocate(self, storage: int) -> None:
         node, tensor, pointer = self.nodes[storage], self._tensor(storage), self._pointer(storage)
-        self.lines.append(f"{tensor} = allocate({self._geometry(storage)}, {self._dtype(node)})")
+        device, dtype = self._device(storage), self._named(node.dtype)
+        is_own = device == self.placement.own
+        allocate = "allocate" if is_own else f"allocate_on_{constant_name(device)}"
+        self.constants[allocate] = allocator(device)
+        self._enter(device)
+        self.lines.append(f"{tensor} = {allocate}({self._geometry(storage)}, {dtype})")
         self.lines.append(f"{pointer} = {tensor}.data_ptr()")
         count, limit = self.symbols.product(node.shape), HUGE_BUFFER // node.dtype.itemsize
-        if self.device.type == "cpu" and (count.constant is None or count.constant >= limit):
+        if device.type == "cpu" and (count.constant is None or count.constant >= limit):
             name = " * ".join(self.integers.name(n) for n in node.shape if n != ONE)
             size = f"{name} * {node.dtype.itemsize}"
             self.lines.append(f"if {name} >= {limit}: use_huge_pages({pointer}, {size})")
 
     def _launch(self, launch: Launch) -> None:
         bound, name = launch.bound, self.integers.name
+        target = self.placement.target(self.program, launch)
+        self._prepare(target, self.placement.device(self.program.device_of(launch)))
         for stage in launch.stored:
             if self.locations[stage].storage == stage:
                 self._allocate(stage)
@@ -83,11 +114,12 @@ class StepWriter:
             is_input = self.nodes[storage].op == "input"
             early.append(pointers[number] if is_input else f"(0{shift})")
         sizes, scalars = tuple(map(name, bound.sizes)), tuple(map(name, bound.scalars))
-        facts = self.target.facts(bound.kernel, Arguments(tuple(early), sizes, scalars))
+        facts = target.facts(bound.kernel, Arguments(tuple(early), sizes, scalars))
         variant = as_tuple([fact.expression for fact in facts])
-        loaded = self.variants.setdefault((bound.kernel, variant), f"kernel{len(self.variants)}")
+        wanted = (target, bound.kernel), variant
+        loaded = self.variants.setdefault(wanted, f"kernel{len(self.variants)}")
         self.titles.setdefault(loaded, launch.about.name)
-        call = self.target.launch(bound.kernel, loaded, Arguments(tuple(pointers), sizes, scalars))
+        call = target.launch(bound.kernel, loaded, Arguments(tuple(pointers), sizes, scalars))
         failures = self._constant("failures", bound.failures) if bound.failures else "()"
         self.lines.append(
             f"if failed := {call}: raise failure({failures}, failed)  # {launch.about.name}"
@@ -122,19 +154,31 @@ class StepWriter:
             call = f"torch.matmul({a}, {b}).contiguous()"
         self.lines += [f"t{position} = {call}", f"t{position}_pointer = t{position}.data_ptr()"]
 
+    def _transfer(self, position: int) -> None:
+        node, tensor = self.nodes[position], f"t{position}"
+        source, to_gpu = self._operand(node.args[0]), self._device(position).type == "cuda"
+        self._allocate(position)
+        if not node.shape and self._device(node.args[0]).type == "cpu":
+            self.lines.append(f"{tensor}.fill_({source}.item())")  # a copy would wait for the GPU
+        else:  # the next step may read the CPU's memory, so a copy to there always waits
+            self.lines.append(f"{tensor}.copy_({source}, {node.attrs[0] and to_gpu})")
+
     def _call(self, position: int) -> None:
         node = self.nodes[position]
         function = self._constant("function", node.attrs[0].function)
         self.lines.append(f"results = {function}({', '.join(map(self._operand, node.args))})")
         for result in self._results.get(position, ()):
             declared, tensor = self.nodes[result], f"t{result}"
-            geometry, dtype = self._geometry(result), self._dtype(declared)
+            self.lines.append(f"{tensor} = results[{declared.attrs[0]}]")
+            if declared.device is OPAQUE:
+                continue
+            kind = f"{self._named(declared.dtype)}, {self._named(self._device(result))}"
+            expected = f"{self._geometry(result)}, {kind}"
             source = self._constant("source", declared.source)
-            actual = f"{tensor}.shape, {tensor}.stride(), {tensor}.dtype, {tensor}.data_ptr() % 16"
+            actual = ", ".join(f"{tensor}.{fact}" for fact in _RESULT_FACTS)
             self.lines += [
-                f"{tensor} = results[{declared.attrs[0]}]",
-                f"if ({actual}) != ({geometry}, {dtype}, 0): "
-                f"{tensor} = conform({tensor}, {geometry}, {dtype}, {source})",
+                f"if ({actual}) != ({expected}, 0): "
+                f"{tensor} = conform({tensor}, {expected}, {source})",
                 f"{tensor}_pointer = {tensor}.data_ptr()",
             ]
         self.lines.append("del results")
@@ -198,6 +242,6 @@ class StepWriter:
             if isinstance(step, Launch):
                 self._launch(step)
             else:
-                writers = {"matmul": self._matmul, "call": self._call}
+                writers = {"matmul": self._matmul, "transfer": self._transfer, "call": self._call}
                 writers.get(self.nodes[step].op, self._allocate)(step)
         self.lines.append(f"return [{', '.join(map(self._output, graph.outputs))}]")

@@ -16,7 +16,7 @@ class Concretization:
     graph: ConcreteGraph
     dynamic: Graph
     device: torch.device | None
-    """Where the tensor inputs are, if there are any."""
+    """The fusion's own device, if any tensor input lies on it."""
 
     @property
     def ops(self) -> list[str]:

@@ -20,6 +20,7 @@ the constant 0 or at least 1. Pointwise ops broadcast where an extent is the con
     matmul     a, b[, bias]
     gather     x, *indices         picks, wraps
     update     x, values, *indices picks, wraps, accumulates    starts, steps, extents
+    transfer   x                   non-blocking
     call       *operands           call
     result     call                position
 
@@ -36,6 +37,7 @@ import torch
 
 from concretize.concrete.layout import Layout, Order
 from concretize.errors import Source
+from concretize.graph.ir import Device
 from concretize.symbolic.poly import ZERO, Poly, Shape
 from concretize.symbolic.symbols import Symbols
 
@@ -64,6 +66,7 @@ class Node(NamedTuple):
     attrs: tuple[Any, ...]
     params: tuple[Poly, ...]
     source: Source
+    device: Device = None
 
     @property
     def is_empty(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from concretize.concrete.ir import ConcreteGraph, Node
-from concretize.graph.ir import dtype_name
+from concretize.graph.ir import device_note, dtype_name
 from concretize.graph.ops import REDUCTIONS
 from concretize.symbolic.poly import ONE, ZERO
 from concretize.symbolic.symbols import Symbols
@@ -37,6 +37,7 @@ def node_lines(
             continue
         names.append(input_names[node.attrs[0]] if node.op == "input" else f"t{len(lines)}")
         type = f": {dtype_name(node.dtype)}[{', '.join(map(symbols.text, node.shape))}]"
+        type += device_note(node.device)
         operands = ", ".join([*(names[arg] for arg in node.args), *_details(node, symbols)])
         value = "" if node.op == "input" else f" = {node.op}({operands})"
         lines[position] = names[position] + ("" if node.op == "call" else type) + value

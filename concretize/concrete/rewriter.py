@@ -18,7 +18,7 @@ class Rewriter:
     def add(self, node: Node) -> int:
         position = len(self.nodes)
         if self._seen is not None and node.op not in ("call", "empty"):
-            position = self._seen.setdefault(node[:-1], position)
+            position = self._seen.setdefault((*node[:-2], node.device), position)
         if position == len(self.nodes):
             self.nodes.append(node)
         return position
@@ -28,8 +28,9 @@ class Rewriter:
 
     def copy_of(self, position: int, like: Node | None = None, stored: bool = False) -> int:
         """A `copy` of a new node, laid out as `like` is."""
-        _, _, dtype, shape, order, _, _, source = like or self.nodes[position]
-        return self.add(Node("copy", (position,), dtype, shape, order, (stored,), (), source))
+        _, _, dtype, shape, order, _, _, source, device = like or self.nodes[position]
+        attrs = (stored,)
+        return self.add(Node("copy", (position,), dtype, shape, order, attrs, (), source, device))
 
     def finish(self, **changes: Any) -> ConcreteGraph:
         new, graph = self.new, self.graph

@@ -7,8 +7,19 @@ from typing import Any
 import torch
 
 from concretize.errors import UNKNOWN_SOURCE, DefinitionError, LimitError, Source, located
-from concretize.graph.ir import DTYPES, MAX_NODES, MAX_RANK, Graph, Input, Node, Write, dtype_name
-from concretize.graph.ops import Invalid, infer
+from concretize.graph.ir import (
+    DTYPES,
+    MAX_NODES,
+    MAX_RANK,
+    Device,
+    Graph,
+    Input,
+    Node,
+    Write,
+    device_name,
+    dtype_name,
+)
+from concretize.graph.ops import Invalid, infer, infer_device
 
 
 class GraphBuilder:
@@ -19,21 +30,31 @@ class GraphBuilder:
         self._writes: dict[int, Write] = {}
         self._constants: dict[str, int] = {}
 
-    def add(self, op: str, args: Sequence[int], attrs: tuple[Any, ...], source: Source) -> int:
-        """Appends a node and gives its position. A refused node leaves no trace."""
+    def add(
+        self,
+        op: str,
+        args: Sequence[int],
+        attrs: tuple[Any, ...],
+        source: Source,
+        device: Device = None,
+    ) -> int:
+        """Appends a node and gives its position. A refused node leaves no trace. `device` is for
+        the ops whose operands do not decide it."""
         count = len(self.nodes)
         if count >= MAX_NODES:
             raise LimitError(located(f"a fusion can have at most {MAX_NODES:,} nodes.", source))
         if not all(0 <= arg < count for arg in args):
             raise DefinitionError(located(f"{op}: an operand is not defined yet.", source))
         try:
-            dtype, rank = infer(op, [self.nodes[arg] for arg in args], attrs)
+            operands = [self.nodes[arg] for arg in args]
+            dtype, rank = infer(op, operands, attrs)
+            device = None if rank is None else infer_device(op, operands, device)
         except Invalid as error:
             raise error.error(located(f"{op}: {error}.", source)) from None
         if rank is not None and rank > MAX_RANK:
             message = f"{op}: a tensor can have at most {MAX_RANK} axes, but this has {rank}."
             raise LimitError(located(message, source))
-        self.nodes.append(Node(op, tuple(args), attrs, dtype, rank, source))
+        self.nodes.append(Node(op, tuple(args), attrs, dtype, rank, source, device))
         return count
 
     def constant(self, value: bool | int | float | None) -> int:
@@ -43,12 +64,17 @@ class GraphBuilder:
         return self._constants[text]
 
     def input(
-        self, name: str, dtype: torch.dtype, shape: tuple[int, ...] | None, source: Source
+        self,
+        name: str,
+        dtype: torch.dtype,
+        shape: tuple[int, ...] | None,
+        source: Source,
+        device: Device = None,
     ) -> int:
         if shape is not None and not all(type(size) is int and size >= -1 for size in shape):
             message = f"a shape holds sizes, or -1 for any size, but this is {list(shape)}."
             raise DefinitionError(located(message, source))
-        node = self.add("input", (), (dtype, None if shape is None else len(shape)), source)
+        node = self.add("input", (), (dtype, None if shape is None else len(shape)), source, device)
         self.inputs.append(Input(node, name, shape))
         return node
 
@@ -67,6 +93,11 @@ class GraphBuilder:
             problem = (
                 f"the input is {dtype_name(old.dtype)} of rank {old.rank}, "
                 f"but the value is {dtype_name(new.dtype)} of rank {new.rank}"
+            )
+        elif new.device != old.device:
+            problem = (
+                f"the input is on {device_name(old.device)}, "
+                f"but the value is on {device_name(new.device)}"
             )
         if problem:
             raise DefinitionError(located(f"alias_input: {problem}.", source))

@@ -3,6 +3,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -29,6 +30,28 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+class Unknown(Enum):
+    OPAQUE = "any device"
+
+
+OPAQUE = Unknown.OPAQUE
+"""The device of a tensor that only calls read, and that may lie anywhere in any run."""
+CPU = torch.device("cpu")
+Device = torch.device | Unknown | None
+"""Where a tensor lies. None is the fusion's own device, which each call's inputs decide."""
+
+
+def device_name(device: Device) -> str:
+    if device is None:
+        return "the fusion's own device"
+    return device.value if device is OPAQUE else str(device)
+
+
+def device_note(device: Device) -> str:
+    """What follows a printed type."""
+    return "" if device is None else f" on {device_name(device)}"
+
+
 class Node(NamedTuple):
     """One op. A node with no rank is a Python number: bool, int64 or float64."""
 
@@ -38,6 +61,7 @@ class Node(NamedTuple):
     dtype: torch.dtype
     rank: int | None
     source: Source
+    device: Device = None
 
 
 class Input(NamedTuple):
@@ -100,6 +124,7 @@ class Graph:
             operands = [names[arg] for arg in node.args]
             operands += [str(attr) for attr in attrs if not isinstance(attr, torch.dtype)]
             axes = "" if node.rank is None else f"[{', '.join('?' * node.rank)}]"
-            lines.append(f"{name}: {dtype_name(node.dtype)}{axes} = {op}({', '.join(operands)})")
+            type = f"{dtype_name(node.dtype)}{axes}{device_note(node.device)}"
+            lines.append(f"{name}: {type} = {op}({', '.join(operands)})")
         lines += [f"{self.inputs[w.input].name} <- {names[w.node]}" for w in self.writes]
         return "\n".join([*lines, "return " + ", ".join(names[n] for n in self.outputs)])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from concretize.errors import DefinitionError, IndexTypeError
-from concretize.graph.ir import DTYPES, Call, Node, dtype_name, kind_of
+from concretize.graph.ir import DTYPES, OPAQUE, Call, Device, Node, device_name, dtype_name, kind_of
 from concretize.graph.pointwise import POINTWISE, Promotion
 from concretize.graph.scalars import SCALAR_OPS
 
@@ -393,6 +393,14 @@ def _slice_scatter(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     return x.dtype, x.rank
 
 
+@_op("transfer")
+def _transfer(name: str, args: Operands, non_blocking: bool) -> Typed:
+    """A copy on another device. A CPU tensor of rank 0 travels as a kernel's argument."""
+    (x,) = args
+    _need(x.rank is not None, "expected a tensor, but got a scalar")
+    return x.dtype, x.rank
+
+
 @_op("call")
 def _call(name: str, args: Operands, call: Call) -> Typed:
     _need(isinstance(call, Call), "expected a Call")
@@ -412,3 +420,20 @@ def _result(
 def infer(name: str, args: Operands, attrs: tuple[Any, ...]) -> Typed:
     _need(name in OPS, "there is no such op")
     return OPS[name].infer(name, args, *attrs)
+
+
+PLACED = frozenset(("input", "full", "iota", "transfer", "result"))
+"""The ops that are told their device. Any other tensor lies where its operands do."""
+
+
+def infer_device(name: str, args: Operands, placed: Device) -> Device:
+    """Of an op that gives a tensor."""
+    found = list(dict.fromkeys(arg.device for arg in args if arg.rank is not None))
+    _need(OPAQUE not in found, "only a library call can read this tensor")
+    if name in PLACED:
+        _need(placed is not OPAQUE or name in ("input", "result"), "its device must be known")
+        return placed
+    if len(found) > 1:
+        listed = " and ".join(map(device_name, found))
+        raise Invalid(f"its tensors must be on one device, but are on {listed}")
+    return found[0] if found else placed

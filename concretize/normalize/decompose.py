@@ -30,8 +30,9 @@ class _Reducer:
     def add(
         self, op: str, args: tuple[int, ...], like: Node, dtype: torch.dtype, *attrs: object
     ) -> int:
+        source, device = self.node.source, self.node.device
         return self.out.add(
-            Node(op, args, dtype, like.shape, like.order, attrs, (), self.node.source)
+            Node(op, args, dtype, like.shape, like.order, attrs, (), source, device)
         )
 
     def scalar(self, value: Poly, dtype: torch.dtype = torch.int64) -> int:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from concretize.concrete.ir import ConcreteGraph, Output
+from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ZERO
 
-_STORED_ANYWAY = ("input", "matmul", "result", "update", "sum", "prod", "amax", "amin", "cumsum")
+_STORED_ANYWAY = REDUCE | {"input", "matmul", "transfer", "result", "update", "cumsum"}
 
 
 def narrow_sliced_outputs(graph: ConcreteGraph) -> ConcreteGraph:

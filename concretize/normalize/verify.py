@@ -7,7 +7,7 @@ from concretize.symbolic.poly import ONE
 
 REDUCE = frozenset(("sum", "prod", "amax", "amin"))
 _OTHERS = {"input", "scalar", "full", "iota", "empty", "copy", "cast", "pad", "cat", "cumsum"}
-_OTHERS |= {"gather", "update", "matmul", "call", "result"}
+_OTHERS |= {"gather", "update", "matmul", "transfer", "call", "result"}
 PRIMITIVES = frozenset(POINTWISE.keys() | VIEWS | REDUCE | _OTHERS)
 _SAME_TYPE = VIEWS | REDUCE | {"copy", "pad", "cat", "cumsum", "gather", "update", "matmul"}
 
@@ -20,6 +20,9 @@ def _problem(graph: ConcreteGraph, position: int, node: Node) -> str | None:
     if sorted(node.order) != list(range(len(node.shape))):
         return "its order does not list each axis once"
     operands = [graph.nodes[arg] for arg in node.args]
+    crosses = node.op in ("transfer", "call", "result", "scalar")
+    if not crosses and any(x.device != node.device for x in operands if x.op != "scalar"):
+        return "it reads memory of another device"
     if node.op != "call" and any(x.is_empty for x in (node, *operands)) and node.op != "copy":
         return None if node.op in ("full", "input") else "it computes with an empty tensor"
     if node.op in _SAME_TYPE and operands[0].dtype is not node.dtype:

@@ -17,6 +17,7 @@ class Definition(NamedTuple):
 
     size, stride   of axis `attr[1]` of input `attr[0]`
     scalar         input `attr`
+    item           the one element of input `attr`. Nothing may depend on its value here
     contiguous     whether input `attr` is
     overlap        `concretize.walk.overlap.overlapping`; `args` are spans in bytes
     literal        the float whose hex form is `attr`

@@ -9,7 +9,7 @@ import torch
 from concretize.concrete.key import Kind
 from concretize.concrete.layout import Layout, Order, complete_order, dense, row_major
 from concretize.errors import InputError, located
-from concretize.graph.ir import Graph, dtype_name
+from concretize.graph.ir import OPAQUE, Graph, dtype_name
 from concretize.symbolic.conditions import Clause, eq, ge, gt, ne
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.symbolic.symbols import Definition
@@ -81,8 +81,9 @@ def _tensor_problem(given: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> s
 
 
 def check_inputs(graph: Graph, inputs: Sequence[Any]) -> torch.device | None:
-    """Gives the device of the tensors."""
+    """Gives the fusion's own device, if any tensor is on it."""
     first: int | None = None
+    stand_ins = all(x.is_meta for x in inputs if isinstance(x, torch.Tensor))
     for number, (spec, given) in enumerate(zip(graph.inputs, inputs)):
         dtype = graph.nodes[spec.node].dtype
         if spec.shape is None:
@@ -91,10 +92,14 @@ def check_inputs(graph: Graph, inputs: Sequence[Any]) -> torch.device | None:
                 raise _wrong(graph, number, f"must be {wanted}, but is {type(given).__name__}")
             continue
         problem = _tensor_problem(given, dtype, spec.shape)
-        first = number if first is None else first
-        if not problem and given.device != inputs[first].device:
-            other = f"input {first} (`{graph.inputs[first].name}`)"
-            problem = f"is on device {given.device}, but {other} is on {inputs[first].device}"
+        device = graph.nodes[spec.node].device
+        if not problem and device is None:
+            first = number if first is None else first
+            if given.device != inputs[first].device:
+                other = f"input {first} (`{graph.inputs[first].name}`)"
+                problem = f"is on device {given.device}, but {other} is on {inputs[first].device}"
+        elif not problem and not stand_ins and device not in (OPAQUE, given.device):
+            problem = f"must be on device {device}, but is on {given.device}"
         if problem:
             raise _wrong(graph, number, problem)
     for write in graph.writes:

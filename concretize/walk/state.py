@@ -7,7 +7,7 @@ import torch
 
 from concretize.concrete.ir import Node
 from concretize.concrete.layout import Layout, Order, dense, row_major, view_layout
-from concretize.graph.ir import Graph, kind_of
+from concretize.graph.ir import Device, Graph, kind_of
 from concretize.graph.ops import NUMBER_TYPES
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.walk.decisions import Decisions
@@ -59,6 +59,8 @@ class Walk(Decisions):
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
         super().__init__(graph, inputs)
         self.nodes: list[Node] = []
+        self.repeated: dict[tuple[int, Device], int] = {}
+        """For a CPU node of rank 0, the node that holds its value on another device."""
 
     def resolved(self, polys: Sequence[Poly]) -> Shape:
         return tuple(map(self.resolve, polys))
@@ -86,8 +88,9 @@ class Walk(Decisions):
         if ZERO in extents and op not in ("full", "input"):
             return self.full(0, dtype, extents)
         order = row_major(len(extents)) if order is None else order
-        source = self.dynamic.nodes[self.position].source
-        node = Node(op, tuple(args), dtype, extents, order, attrs, self.resolved(params), source)
+        origin = self.dynamic.nodes[self.position]
+        where = origin.source, None if op == "scalar" else origin.device
+        node = Node(op, tuple(args), dtype, extents, order, attrs, self.resolved(params), *where)
         self.nodes.append(node)
         return Tensor(len(self.nodes) - 1, dtype, extents, order, len(self.nodes) - 1)
 

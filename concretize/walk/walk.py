@@ -15,7 +15,7 @@ from concretize.graph.ops import OPS
 from concretize.symbolic.conditions import eq
 
 # Importing these modules fills RULES.
-from concretize.walk import arithmetic, indexing, reductions, reshapes, resizes, slices  # noqa: F401
+from concretize.walk import arithmetic, indexing, reductions, reshapes, resizes, slices, transfers  # noqa: F401
 from concretize.walk.inputs import (
     bind_scalar,
     bind_tensor,

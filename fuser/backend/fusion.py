@@ -1,6 +1,6 @@
 """One fusion, while FX nodes are being added to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -8,11 +8,14 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from concretize.graph.ir import Call
+from concretize.errors import DefinitionError
+from concretize.graph.ir import OPAQUE, Call, Device
 from concretize.graph.scalars import SCALAR_OPS
 from fuser.aten import Unsupported, lower
+from fuser.aten.devices import Devices
+from fuser.aten.matrices import is_library_call
 from fuser.backend import private
-from fuser.backend.nodes import NUMBERS, dense_order, example, picks
+from fuser.backend.nodes import NUMBERS, dense_order, example, picks, tensors_in
 from fuser.backend.scalars import is_arithmetic, lower_arithmetic, lower_expression
 from fuser.backend.snippet import Printer, Snippet
 from fuser.definition.ops import Ops
@@ -29,9 +32,17 @@ _SCALAR_TYPES = (
 
 
 class Fusion:
-    def __init__(self, device: torch.device, names: Mapping[Node, str], origins: Origins) -> None:
-        self.device = device
+    def __init__(
+        self,
+        device: torch.device,
+        names: Mapping[Node, str],
+        origins: Origins,
+        opaque: Container[Node],
+        repeatable: Container[Node],
+    ) -> None:
+        """`repeatable` has the arithmetic on CPU tensors of rank 0 that Python has run so far."""
         self.ops = Ops()
+        self.devices = Devices(self.ops, device)
         self.defined: dict[Node, Any] = {}
         """The nodes that it computes."""
         self.inputs: list[Node] = []
@@ -39,6 +50,7 @@ class Fusion:
         """The input that each of these values is written to."""
         self._names = names
         self._origins = origins
+        self._opaque, self._repeatable = opaque, repeatable
         self._imported: dict[Node, Any] = {}
         self._sizes: dict[sympy.Expr, tuple[Tensor, int]] = {}
         self._examples: dict[int, Any] = {}
@@ -52,15 +64,26 @@ class Fusion:
             top = pending.pop()
             if top in self._imported:
                 continue
-            if not is_arithmetic(top.target) or private.literal(example(top)) is not None:
+            repeats = is_arithmetic(top.target) or top in self._repeatable
+            if not repeats or private.literal(example(top)) is not None:
                 self._imported[top] = self._note(self._import(top), example(top))
             elif missing := [x for x in top.all_input_nodes if x not in self._imported]:
                 pending += [top, *missing]
             else:
-                operands = map_arg(top.args, self._imported.__getitem__)
-                result = lower_arithmetic(self.ops, top.target, operands)
-                self._imported[top] = self._note(result, example(top))
+                self._imported[top] = self._note(self._repeat(top), example(top))
         return self._imported[node]
+
+    def _repeat(self, node: Node) -> Any:
+        if node not in self._repeatable:
+            return self.lowered(node, node.target)
+        try:
+            return self.ops.cast(self.lowered(node, node.target), example(node).dtype)
+        except (Unsupported, DefinitionError):
+            return self._import(node)
+
+    def device_of(self, node: Node) -> Device:
+        """Of its tensor, as the graph names it."""
+        return OPAQUE if node in self._opaque else self.devices.in_graph(example(node).device)
 
     def _import(self, node: Node) -> Any:
         model = example(node)
@@ -69,9 +92,6 @@ class Fusion:
                 return literal
             size = self._size(private.expression(model))
             return self._scalar_input(node, model) if size is None else size
-        if model.device != self.device:  # a number that eager lets stay on the CPU
-            number = self._scalar_input(node, torch.zeros((), dtype=model.dtype).item())
-            return self.ops.full([], number, model.dtype)
         sizes = [private.literal(size) for size in model.shape]
         return self._input(node, model.dtype, tuple(-1 if s is None else int(s) for s in sizes))
 
@@ -82,7 +102,8 @@ class Fusion:
     def _input(self, node: Node, dtype: torch.dtype, shape: tuple[int, ...] | None) -> Any:
         self.inputs.append(node)
         name = self._names.get(node, node.name)
-        return self.ops._wrap(self.ops._builder.input(name, dtype, shape, self.ops._line()))
+        device = None if shape is None else self.device_of(node)
+        return self.ops._wrap(self.ops._builder.input(name, dtype, shape, self.ops._line(), device))
 
     def _note(self, value: Any, model: Any) -> Any:
         if isinstance(value, Value):
@@ -97,7 +118,7 @@ class Fusion:
         """A tensor's size is better than an equal int input: it is known to be that size."""
         if expression not in self._sizes:
             for node, axis in self._origins.get(expression, ()):
-                if axis is not None and example(node).device == self.device:
+                if axis is not None:
                     return self.ops.size(self.value(node), axis)
             return None
         return self.ops.size(*self._sizes[expression])
@@ -140,7 +161,10 @@ class Fusion:
         args, kwargs = map_arg((node.args, node.kwargs), self.value)
         if is_arithmetic(op):
             return lower_arithmetic(self.ops, op, args)
-        return lower(self.ops, op, args, kwargs, self._decide)
+        result = next(tensors_in(example(node)), None)
+        if result is None:  # a size
+            return lower(self.ops, op, args, kwargs, self._decide)
+        return self.devices.lower(op, args, kwargs, self._decide, result.device)
 
     def add_lowered(self, node: Node) -> None:
         self.define(node, self.lowered(node, node.target))
@@ -152,17 +176,21 @@ class Fusion:
         many = isinstance(model, list | tuple)
         results = picks(node) if many else [] if model is None else [(node, 0)]
         results = [(target, position) for target, position in results if target.users]
-        if any(isinstance(example(target), NUMBERS) for target, _ in results):
+        numbers = [target for target, _ in results if isinstance(example(target), NUMBERS)]
+        if numbers and not is_library_call(node.target):
             raise Unsupported("it returns a number")
-        tensors = {target: p for target, p in results if example(target) is not None}
+        lengths = {target: self.extent(example(target)) for target in numbers}  # attention's
+        tensors = {target: p for target, p in results if isinstance(example(target), torch.Tensor)}
         shapes = [[self.extent(size) for size in example(target).shape] for target in tensors]
         call = self.ops._add("call", operands, Call(str(node.target), _forward(node, many), pure))
         self.defined.update(dict.fromkeys(target for target, _ in results))
+        self.defined.update(lengths)
         for (target, position), shape in zip(tensors.items(), shapes):
             model = example(target)
-            value = self.ops._add(
-                "result", [call, *shape], position, model.dtype, dense_order(model)
-            )
+            with self.ops._on(self.device_of(target)):
+                value = self.ops._add(
+                    "result", [call, *shape], position, model.dtype, dense_order(model)
+                )
             self.defined[target] = self._note(value, model)
 
     def extent(self, size: int | torch.SymInt) -> Any:
@@ -171,8 +199,8 @@ class Fusion:
         return lower_expression(self.ops, private.expression(size), self._known)
 
     def add_write(self, node: Node, target: Node, value: Node) -> None:
-        positions = self.value(target)._position, self.value(value)._position
-        self.ops._builder.write(*positions, self.ops._line())
+        new = self.devices.moved(self.value(value), example(target).device)
+        self.ops._builder.write(self.value(target)._position, new._position, self.ops._line())
         self.writes[value] = target
 
     def add_requirement(self, node: Node) -> None:

@@ -12,6 +12,8 @@ from torch.fx import Graph, Node
 
 from concretize.errors import UNKNOWN_SOURCE, Source
 from concretize.graph.ir import DTYPES, MAX_RANK
+from fuser.aten import LOWERINGS
+from fuser.aten.devices import ALIASES, opaque_arguments, opaque_results
 from fuser.backend import private
 
 NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -63,6 +65,45 @@ def escaping(graph: Graph) -> set[Node]:
         if node in found and (base := viewed(node)) is not None:
             found.add(base)
     return found
+
+
+def own_device(graph: Graph) -> torch.device:
+    """The first GPU that it uses, or else the CPU."""
+    devices = (x.device for node in graph.nodes for x in tensors_in(example(node)))
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
+def opaque(graph: Graph) -> set[Node]:
+    """The nodes that hold attention's seeds, and so are on no known device."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        found.update(pick for pick, n in picks(node) if n in opaque_results(node.target))
+        for position, name in opaque_arguments(node.target).items():
+            given = node.args[position] if position < len(node.args) else node.kwargs.get(name)
+            found.update([given] if isinstance(given, Node) else [])
+        if node in found and node.target in ALIASES:
+            found.update(node.all_input_nodes)
+    for node in graph.nodes:
+        if node.target in ALIASES and node.args[0] in found:
+            found.add(node)
+    return found
+
+
+def number_arithmetic(graph: Graph) -> set[Node]:
+    """The ops that compute a CPU tensor of rank 0 from nothing but numbers and inputs of that
+    kind which stay as they are. A symbolic float arrives in this form."""
+    sources: set[Node] = set()
+    for node in graph.nodes:
+        model = example(node)
+        if not (isinstance(model, torch.Tensor) and model.is_cpu and not model.ndim):
+            continue
+        if node.op == "call_function":
+            operands = (x for x in node.all_input_nodes if not isinstance(example(x), NUMBERS))
+            steady = node.target in LOWERINGS and all(x in sources for x in operands)
+        else:
+            steady = not any(map(private.has_effects, node.users))
+        sources.update([node] if steady and is_plain(model) else [])
+    return {node for node in sources if node.op == "call_function"}
 
 
 def dense_order(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Turns an FX graph into a program, in one pass.
 
 An op is lowered if it can be; else it is a call inside the fusion; else Python runs it between two
-fusions. Each device has at most one fusion open at a time.
+fusions. A fusion may span devices.
 """
 
 import logging
@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from concretize.errors import DefinitionError
 from fuser.aten import Unsupported
+from fuser.aten.devices import opaque_results
 from fuser.aten.matrices import is_library_call
 from fuser.backend import private
 from fuser.backend.fusion import Fusion
@@ -25,6 +26,9 @@ from fuser.backend.nodes import (
     escaping,
     example,
     is_plain,
+    number_arithmetic,
+    opaque,
+    own_device,
     picks,
     source_of,
     tensors_in,
@@ -66,7 +70,10 @@ class _Splitter:
         self._unsized: set[Node] = set()
         """Tensors whose real size may differ from the traced one."""
         self._done: set[Node] = set()
-        self._open: dict[torch.device, Fusion] = {}
+        self._device, self._opaque = own_device(module.graph), opaque(module.graph)
+        self._arithmetic = set() if self._device.type == "cpu" else number_arithmetic(module.graph)
+        self._repeatable: set[Node] = set()
+        self._open: Fusion | None = None
         self._origins: dict[sympy.Expr, list[tuple[Node, int | None]]] = defaultdict(list)
         self._printer = Printer(_variable)
         self._steps: list[Launch | Statement] = []
@@ -86,6 +93,11 @@ class _Splitter:
             if isinstance(constant, torch.Tensor):
                 node.meta.setdefault("val", constant)
             self._assign(node, self._printer.constant(constant), removable=True)
+        elif node in self._arithmetic and not self._reads_open_fusion(node):
+            # The kernels that read it compute it again, so Python does only if it is an output.
+            call = self._printer.call(node.target, node.args, node.kwargs)
+            self._assign(node, call, removable=True)
+            self._repeatable.add(node)
         elif node.target not in _CHECKED_BY_TRACING:
             try:
                 self._fuse(node)
@@ -94,8 +106,7 @@ class _Splitter:
         self._done.add(node)
 
     def finish(self, autotune: bool) -> Program:
-        for fusion in list(self._open.values()):
-            self._close(fusion)
+        self._close()
         graph = self._module.graph
         output = graph.output_node()
         reads = tuple(map(_variable, output.all_input_nodes))
@@ -105,44 +116,38 @@ class _Splitter:
         code = Snippet(source, self._printer.constants, self._name)
         return Program(code, tuple(self._parts), tuple(self._fallbacks), autotune)
 
-    def _holders(self, node: Node) -> list[Fusion]:
-        """The open fusions that compute an operand of `node`."""
-        operands = node.all_input_nodes
-        return [f for f in self._open.values() if any(x in f.defined for x in operands)]
+    def _reads_open_fusion(self, node: Node) -> bool:
+        return self._open is not None and any(x in self._open.defined for x in node.all_input_nodes)
 
     def _fuse(self, node: Node) -> None:
         if is_arithmetic(node.target) or node.target in (*_GEOMETRY, aten._assert_scalar.default):
-            holders = self._holders(node)
-            if len(holders) != 1:
+            if self._open is None or not self._reads_open_fusion(node):
                 raise Unsupported("it needs no tensor")
-            holders[0].ops._source = source_of(node)
+            self._open.ops._source = source_of(node)
             if node.target is aten._assert_scalar.default:
-                holders[0].add_requirement(node)
+                self._open.add_requirement(node)
             else:
-                holders[0].add_lowered(node)
+                self._open.add_lowered(node)
             return
         fusion = self._fusion_for(node)
         fusion.ops._source = source_of(node)
-        on_device = all(x.device == fusion.device for x in _operand_tensors(node))
-        if (write := written(node)) and on_device:
+        if write := written(node):
             fusion.add_write(node, *write)
             return
         try:
             self._lower(fusion, node)
         except (Unsupported, DefinitionError) as reason:
-            if not on_device or not private.can_be_call(node.target):
+            if not private.can_be_call(node.target):
                 raise Unsupported(str(reason)) from None
-            ordered = private.has_effects(node)
-            for other in list(self._open.values()) if ordered else ():
-                if other is not fusion:
-                    self._close(other)
-            fusion.add_call(node, pure=not ordered)
-            self._count(node, str(reason))
+            fusion.add_call(node, pure=not private.has_effects(node))
+            if not is_library_call(node.target):
+                self._count(node, str(reason))
         self._done.update(pick for pick, _ in picks(node))
 
     def _lower(self, fusion: Fusion, node: Node) -> None:
         if node.target in STRIDED:
-            fusion.define(node, STRIDED[node.target](fusion, node, self._escaping))
+            with fusion.ops._on(fusion.device_of(node)):
+                fusion.define(node, STRIDED[node.target](fusion, node, self._escaping))
         else:
             fusion.add_lowered(node)
 
@@ -156,40 +161,37 @@ class _Splitter:
             raise Unsupported("its results are used as a list")
         if not all(isinstance(example(x), (torch.Tensor, *NUMBERS)) for x in node.all_input_nodes):
             raise Unsupported("an operand is neither a tensor nor a number")
-        operands, results = _operand_tensors(node), list(tensors_in(model))
-        if not all(map(is_plain, operands + results)):
+        seeds = opaque_results(node.target)
+        results = [x for n, x in enumerate(model) if n not in seeds] if seeds else model
+        operands = [example(x) for x in node.all_input_nodes if x not in self._opaque]
+        tensors = [*tensors_in(operands), *tensors_in(() if node in self._opaque else results)]
+        if not all(map(is_plain, tensors)):
             raise Unsupported("kernels cannot hold a tensor of this type, layout or device")
-        # As in eager, a tensor of rank 0 on the CPU may join those of any device.
-        devices = {x.device for x in operands if x.ndim or x.device.type != "cpu"}
-        devices = devices | {x.device for x in results} or {x.device for x in operands}
-        if len(devices) != 1:
-            raise Unsupported("its tensors are not on one device")
-        (device,) = devices
-        for holder in self._holders(node):
-            if holder.device != device:
-                self._close(holder)
-        if device not in self._open:
-            self._open[device] = Fusion(device, self._input_names, self._origins)
-        return self._open[device]
+        if not tensors and node not in self._opaque:
+            raise Unsupported("it needs no tensor")
+        self._open = self._open or Fusion(
+            self._device, self._input_names, self._origins, self._opaque, self._repeatable
+        )
+        return self._open
 
     def _run_in_python(self, node: Node, reason: str) -> None:
         """An op with no effects and no operand in an open fusion just runs ahead of it."""
         asserts = node.target is aten._assert_scalar.default
         ordered = private.has_effects(node) and not asserts
-        splits = list(self._open.values()) if ordered else self._holders(node)
-        for fusion in splits:
-            self._close(fusion)
+        splits = self._open is not None if ordered else self._reads_open_fusion(node)
+        if splits:
+            self._close()
         call = self._printer.call(node.target, node.args, node.kwargs)
         self._assign(node, call, removable=is_arithmetic(node.target) or node.target in _GEOMETRY)
         for pick, position in picks(node):
             self._assign(pick, f"{_variable(node)}[{position}]", removable=True)
             self._done.add(pick)
         if viewed(node) is not None:  # it moves no data, so it costs only if it splits a fusion
-            costs = bool(splits) and any(user.op != "output" for user in node.users)
+            costs = splits and any(user.op != "output" for user in node.users)
         else:
             has_tensors = bool([*tensors_in(example(node)), *_operand_tensors(node)])
             costs = has_tensors and node.target not in (*_GEOMETRY, *_LAYOUT, operator.getitem)
-        if costs:
+        if costs and (splits or not is_library_call(node.target)):
             self._count(node, reason)
 
     def _assign(self, node: Node, expression: str, removable: bool) -> None:
@@ -208,12 +210,13 @@ class _Splitter:
                     self._origins[private.expression(size)].append((node, axis))
 
     def _count(self, node: Node, reason: str) -> None:
-        if not is_library_call(node.target):
-            log.info("%s is left to ATen, since %s\n  %s", node.target, reason, source_of(node))
-            self._fallbacks.append(str(node.target))
+        log.info("%s is left to ATen, since %s\n  %s", node.target, reason, source_of(node))
+        self._fallbacks.append(str(node.target))
 
-    def _close(self, fusion: Fusion) -> None:
-        del self._open[fusion.device]
+    def _close(self) -> None:
+        fusion, self._open = self._open, None
+        if fusion is None:
+            return
         builder = fusion.ops._builder
         outputs: list[Node] = []
         aliases: list[Statement] = []
@@ -230,21 +233,13 @@ class _Splitter:
                 aliases.append(Statement(repr(value), (), (_variable(node),), True))
         graph = builder.finish()
         if outputs or graph.writes or any(n.op in ("call", "require") for n in graph.nodes):
-            reads = [self._passed(node, fusion.device) for node in fusion.inputs]
+            reads = [_variable(node) for node in fusion.inputs]
             number = len(self._parts)
             self._steps.append(Launch(number, tuple(reads), tuple(map(_variable, outputs))))
             name = f"{self._name}, part {number + 1}" if number else self._name
             traced = tuple(private.shaped(example(node)) for node in fusion.inputs)
-            self._parts.append(Part(graph, name, fusion.device, traced))
+            self._parts.append(Part(graph, name, self._device, traced))
         self._steps += aliases
-
-    def _passed(self, node: Node, device: torch.device) -> str:
-        """The variable that holds a fusion's input."""
-        model, name = example(node), _variable(node)
-        if isinstance(model, torch.Tensor) and model.device != device:
-            self._steps.append(Statement(f"{name}.item()", (name,), (f"item_{name}",), True))
-            return f"item_{name}"
-        return name
 
 
 def _variable(node: Node) -> str:

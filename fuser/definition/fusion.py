@@ -68,7 +68,7 @@ class FusionDefinition:
         ops = self.ops
         ops._check_open()
         default = f"{'s' if shape is None else 'x'}{len(ops._builder.inputs)}"
-        return ops._builder.input(name or default, dtype, shape, ops._line())
+        return ops._builder.input(name or default, dtype, shape, ops._line(), ops._device)
 
     def define_tensor(
         self,

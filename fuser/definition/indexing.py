@@ -28,7 +28,8 @@ class IndexingOps(MovementOps):
     def _as_values(self, values: Tensor | Number, like: Tensor) -> Tensor:
         if isinstance(values, Tensor):
             return values
-        return self.full([], values, self._node(like).dtype)
+        with self._on(self._node(like).device):
+            return self.full([], values, self._node(like).dtype)
 
     def _along(self, op: str, dim: int, operands: Sequence[Tensor], *attrs: Any) -> Tensor:
         """Eager lets a tensor of rank 0 stand for a vector in the ops that index along an axis."""

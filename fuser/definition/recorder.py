@@ -2,12 +2,13 @@
 
 import numbers
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from concretize.errors import DefinitionError, OutOfRangeError, Source, located
 from concretize.graph.builder import GraphBuilder
-from concretize.graph.ir import Node
+from concretize.graph.ir import Device, Node
 from concretize.graph.pointwise import POINTWISE
 from concretize.graph.promotion import operand_type
 from fuser.definition.source import users_line
@@ -24,6 +25,16 @@ class Recorder:
         self._open = True
         self._source: Source | None = None
         """A front end that knows the user's line better than the stack does sets this."""
+        self._device: Device = None
+        """Where an op puts its result, unless its operands decide that."""
+
+    @contextmanager
+    def _on(self, device: Device) -> Iterator[None]:
+        before, self._device = self._device, device
+        try:
+            yield
+        finally:
+            self._device = before
 
     def _line(self) -> Source:
         return self._source or users_line()
@@ -59,7 +70,7 @@ class Recorder:
     def _add(self, op: str, operands: Iterable[Any], *attrs: Any) -> Any:
         self._check_open()
         args = [self._position(operand) for operand in operands]
-        return self._wrap(self._builder.add(op, args, attrs, self._line()))
+        return self._wrap(self._builder.add(op, args, attrs, self._line(), self._device))
 
     def _pointwise(self, op: str, *operands: Operand) -> Any:
         """On scalars alone, this is Python's arithmetic and gives a scalar."""

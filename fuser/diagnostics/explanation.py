@@ -19,7 +19,7 @@ from fuser.diagnostics.pictures import picture, step_name
 from fuser.diagnostics.variants import LaunchFacts, explain_variant
 from fuser.service.plans import PlanCache
 from fuser.service.service import SERVICE
-from fuser.service.targets import target_for
+from fuser.service.targets import placement_on
 
 _NO_OPS = ("input", "scalar", "result")
 
@@ -137,8 +137,8 @@ def explain(plans: PlanCache, inputs: Sequence[Any]) -> Explanation:
     is_meta = call.device is not None and call.device.type == "meta"
     record = plans.record_of(call, inputs, torch.get_default_device() if is_meta else None)
     program = build_program(call.graph)
-    target = target_for(record.device, plans.autotune)
-    requests = SERVICE.requests(program, inputs, target)
+    placement = placement_on(record.device, plans.autotune)
+    requests = SERVICE.requests(program, inputs, placement)
     with SERVICE.lock:
         plan, kernels = plans.find(record), SERVICE.kernels
         needed = {request[:3] for request in requests if not kernels.holds(request)}
@@ -146,14 +146,14 @@ def explain(plans: PlanCache, inputs: Sequence[Any]) -> Explanation:
         lacking = [
             launch
             for launch, request in zip(program.launches, requests)
-            if plan and request.variant not in plan.variants[request.kernel]
+            if plan and request.variant not in plan.variants[request.target, request.kernel]
             if not kernels.pinned(request)
         ]
     hit = plan is not None and not lacking
     if hit:
         cause = Cause(reuse=cause.reuse)
     elif plan:
-        facts = LaunchFacts(record, program, lacking[0], target)
+        facts = LaunchFacts(record, program, lacking[0], placement.target(program, lacking[0]))
         cause = explain_variant(plan.record, facts, record.calls[0])
     library = [step for step in program.steps if isinstance(step, int)]
     return Explanation(

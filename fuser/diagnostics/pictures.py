@@ -14,7 +14,7 @@ def step_name(program: Program, step: Launch | int) -> str:
     if isinstance(step, Launch):
         return f"kernel {step.about.name}"
     node = program.graph.nodes[step]
-    if node.op in ("matmul", "call"):
+    if node.op in ("matmul", "transfer", "call"):
         return f"ATen {node.attrs[0] if node.op == 'call' else node.op}"
     return "allocation"
 

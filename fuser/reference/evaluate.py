@@ -13,8 +13,10 @@ Hook = Callable[[Node, Sequence[Any], Any], Any]
 """Takes a node, its operands and its value, and gives the value to go on with."""
 
 
-def device_of(inputs: Sequence[Any]) -> torch.device:
-    return next((x.device for x in inputs if isinstance(x, torch.Tensor)), torch.device("cpu"))
+def device_of(graph: Graph, inputs: Sequence[Any]) -> torch.device:
+    """The fusion's own."""
+    own = (x for spec, x in zip(graph.inputs, inputs) if graph.nodes[spec.node].device is None)
+    return next((x.device for x in own if isinstance(x, torch.Tensor)), torch.device("cpu"))
 
 
 def _retyped(value: Any, dtype: torch.dtype) -> Any:
@@ -35,7 +37,7 @@ def node_values(
     """Each node's value, in order. With `wide`, all but library calls compute in float64."""
     given = {spec.node: x for spec, x in zip(graph.inputs, inputs)}
     last_use = {arg: position for position, node in enumerate(graph.nodes) for arg in node.args}
-    device, values = device_of(inputs), dict[int, Any]()
+    own, values = device_of(graph, inputs), dict[int, Any]()
     for position, node in enumerate(graph.nodes):
         operands = [values[arg] for arg in node.args]
         if wide and node.op == "call":
@@ -44,6 +46,7 @@ def node_values(
             value = given[position]
             value = float(value) if node.rank is None and node.dtype is torch.float64 else value
         else:
+            device = node.device if isinstance(node.device, torch.device) else own
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 family = OPS[node.op].family
                 value = apply(family, _in_float64(node) if wide else node, operands, device, wide)

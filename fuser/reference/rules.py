@@ -187,6 +187,8 @@ def apply(
             return (x.scatter_add if attrs[1] else x.scatter)(attrs[0], index, values)
         case "slice_scatter", (x, values, *bounds):
             return _slice_scatter(x, values, attrs[0], bounds)
+        case "transfer", (x,):
+            return x.to(device, copy=True)
         case "call", _:
             return attrs[0].function(*operands)
         case "result", (results, *_):

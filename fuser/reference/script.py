@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from concretize.graph.ir import Graph, Node
+from concretize.graph.ir import Graph, Node, device_name
 from concretize.graph.ops import OPS
 from concretize.graph.pointwise import POINTWISE
 from concretize.graph.promotion import operand_type
@@ -80,6 +80,8 @@ def _expression(node: Node, operands: Sequence[Node], args: Sequence[str]) -> st
             return f"ops.{node.op}({x}, {attrs[0]})"
         case "set", (x,):
             return _set(x, *attrs)
+        case "transfer", (x,):
+            return f"ops.set({x})  # to {device_name(node.device)}"
         case "full", (value, *sizes):
             return f"ops.full({_list(sizes)}, {value}, {node.dtype})"
         case "iota", _:

@@ -64,7 +64,7 @@ def validate(
 ) -> None:
     plain = plain_inputs(graph, inputs)
     check_inputs(graph, plain)
-    if device_of(plain).type == "meta":
+    if device_of(graph, plain).type == "meta":
         raise InputError("`validate` compares values, and meta tensors have none.")
     lines = [
         message if source == UNKNOWN_SOURCE else located(message, source)

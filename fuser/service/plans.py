@@ -16,6 +16,7 @@ import torch
 from codegen.host.guard import WRONG_INPUTS
 from codegen.host.host import HostFunction
 from codegen.kernel.ir import Kernel
+from codegen.target import Target
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.key import Key
 from concretize.errors import CompileError, InputError
@@ -40,7 +41,7 @@ _CLOCK = itertools.count()
 class Plan:
     key: Key
     run: HostFunction
-    variants: dict[Kernel, Variants]
+    variants: dict[tuple[Target, Kernel], Variants]
     record: Record
     alternatives: dict[int, "Plan"] = field(default_factory=dict)
     """The plan that last served a call which failed each clause of this one's guard."""
@@ -53,7 +54,8 @@ def _no_plan(inputs: Sequence[Any]) -> int:
     return WRONG_INPUTS
 
 
-def _resolved(device: torch.device) -> torch.device:
+def resolved(device: torch.device) -> torch.device:
+    """As a tensor that is made on it names it."""
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if device.type == "cpu" else device
@@ -70,6 +72,8 @@ class PlanCache:
     ) -> None:
         """With `owns_inputs`, a call empties its list of inputs and frees each when it can."""
         self.graph, self.name, self.device = graph, name, device
+        self.default_device = device or torch.device("cpu")
+        """The fusion's own device, where no input lies on that."""
         self.owns_inputs, self.autotune = owns_inputs, autotune
         self.recent: HostFunction = _no_plan
         """Runs the most recently used plan, or gives an int if that does not serve the call."""
@@ -141,8 +145,8 @@ class PlanCache:
     def record_of(
         self, call: Concretization, inputs: Sequence[Any], device: torch.device | None = None
     ) -> Record:
-        device = _resolved(device or call.device or self.device or torch.device("cpu"))
-        if self.device is not None and _resolved(self.device) != device:
+        device = resolved(device or call.device or self.default_device)
+        if self.device is not None and resolved(self.device) != device:
             raise InputError(f"`device` is {self.device}, but the inputs are on {device}.")
         return Record(self.name, self.graph, device, call.key, [remember(inputs)])
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from codegen.host.host import HostFunction, write_host
+from codegen.host.placement import Placement
 from codegen.host.variants import variant_for
 from codegen.kernel.ir import Kernel
 from codegen.program import Program, build_program
@@ -19,7 +20,7 @@ from concretize.walk.inputs import plain_inputs
 from fuser.diagnostics.misses import forget_warnings, stage
 from fuser.service.building import Request
 from fuser.service.kernels import KernelCache, Variants
-from fuser.service.targets import target_for, target_named
+from fuser.service.targets import placement_named, placement_on
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Stats:
 
 class Linked(NamedTuple):
     run: HostFunction
-    variants: dict[Kernel, Variants]
+    variants: dict[tuple[Target, Kernel], Variants]
     program: Program
 
 
@@ -59,10 +60,13 @@ class Service:
         with self.lock:
             self.fallback_ops += count
 
-    def requests(self, program: Program, inputs: Sequence[Any], target: Target) -> list[Request]:
+    def requests(
+        self, program: Program, inputs: Sequence[Any], placement: Placement
+    ) -> list[Request]:
+        targets = [placement.target(program, launch) for launch in program.launches]
         return [
             Request.of(target, launch, variant_for(program, launch, inputs, target))
-            for launch in program.launches
+            for target, launch in zip(targets, program.launches)
         ]
 
     def build_plan(
@@ -75,20 +79,21 @@ class Service:
         autotune: bool,
     ) -> Linked:
         with stage("back end"):
-            target = target_for(device, autotune)
+            placement = placement_on(device, autotune)
         with stage("segment"):
             program = build_program(call.graph)
         with stage("host code"):
-            host = write_host(call, program, target, device, owns_inputs)
-        requests = list(map(self.kernels.serving, self.requests(program, inputs, target)))
+            host = write_host(call, program, placement, owns_inputs)
+        requests = list(map(self.kernels.serving, self.requests(program, inputs, placement)))
         variants = {
-            request.kernel: Variants(self.kernels, request) for request in reversed(requests)
+            (request.target, request.kernel): Variants(self.kernels, request)
+            for request in reversed(requests)
         }
-        distinct = dict.fromkeys(request[1:3] for request in requests)
+        distinct = dict.fromkeys(request[:3] for request in requests)
         kernels = self.kernels.get(requests)
         with stage("link"):
-            for (kernel, variant), built in zip(distinct, kernels):
-                variants[kernel][variant] = built.loaded
+            for (target, kernel, variant), built in zip(distinct, kernels):
+                variants[target, kernel][variant] = built.loaded
             function = host.link(variants, name)
         self.concretizations += 1
         return Linked(function, variants, program)
@@ -97,9 +102,9 @@ class Service:
         self, call: Concretization, inputs: Sequence[Any], target_name: str | None
     ) -> list[CompiledKernel]:
         device = call.device if call.device and call.device.type != "meta" else torch.device("cpu")
-        target = target_for(device) if target_name is None else target_named(target_name)
+        placement = placement_on(device) if target_name is None else placement_named(target_name)
         requests = self.requests(
-            build_program(call.graph), plain_inputs(call.dynamic, inputs), target
+            build_program(call.graph), plain_inputs(call.dynamic, inputs), placement
         )
         return [built.compiled for built in self.kernels.get(requests)]
 

@@ -1,9 +1,11 @@
 """Chooses a back end. Neither is imported until it is needed."""
 
 import importlib.util
+from functools import cache, partial
 
 import torch
 
+from codegen.host.placement import Placement
 from codegen.target import Target
 from concretize.errors import ArgumentError, InputError
 from fuser.settings import settings
@@ -47,3 +49,18 @@ def target_for(device: torch.device, autotune: bool = False) -> Target:
 
         return interpreter_target()
     return target_named("cpu")
+
+
+def placement_on(device: torch.device, autotune: bool = False) -> Placement:
+    """Of a fusion whose own device this is."""
+    placement = Placement(device, cache(partial(target_for, autotune=autotune)))
+    placement.target_for(device)  # raises unless fusions run there
+    return placement
+
+
+def placement_named(name: str) -> Placement:
+    """With this target for every kernel but those that a graph keeps on the CPU."""
+    target = target_named(name)
+    return Placement(
+        torch.device("meta"), lambda device: target_for(device) if device.type == "cpu" else target
+    )

@@ -4,13 +4,14 @@ import json
 import os
 from typing import Annotated, Any, NotRequired
 
+import torch
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from concretize.errors import UNKNOWN_SOURCE, FormatError, FuserError, SavedSource, Source, located
 from concretize.graph.builder import GraphBuilder
 from concretize.graph.ir import MAX_NODES, MAX_RANK, Graph
-from concretize.graph.ops import OPS
+from concretize.graph.ops import OPS, PLACED
 from fuser.storage.attributes import Text, attribute_types, encode
 from fuser.storage.files import replacing
 
@@ -21,6 +22,7 @@ _STRICT = ConfigDict(strict=True, extra="forbid")
 _MANY = Field(max_length=MAX_NODES, fail_fast=True)
 _Position = Annotated[int, Field(ge=0, lt=MAX_NODES)]
 _Size = Annotated[int, Field(ge=-1, lt=2**63)]
+_Device = Annotated[str, Field(pattern=r"^(cpu|meta|cuda:[1-9]?[0-9])$")]
 _OPAQUE = ("call", "result")
 _NONE = ("constant", (), (None,))
 """The node that stands for an operand that was left out."""
@@ -40,6 +42,7 @@ class _Node(TypedDict):
     source: NotRequired[_Position]
     name: NotRequired[Text]
     shape: NotRequired[Annotated[list[_Size], Field(max_length=MAX_RANK)]]
+    device: NotRequired[_Device]
 
 
 @with_config(_STRICT)
@@ -92,6 +95,8 @@ def _document(graph: Graph, name: str) -> dict[str, Any]:
             stored["args"] = node.args
         if node.attrs:
             stored["attrs"] = dict(zip(attribute_types(node.op), map(encode, node.attrs)))
+        if node.op in PLACED and node.device is not None:
+            stored["device"] = str(node.device)
         nodes.append(stored | at(node.source))
     writes = [{"input": w.input, "node": w.node, **at(w.source)} for w in graph.writes]
     return {
@@ -164,14 +169,15 @@ def _attributes(op: str, stored: dict[str, Any]) -> tuple[Any, ...]:
 def _add(builder: GraphBuilder, node: _Node, source: Source) -> None:
     op, args = node["op"], node.get("args", [])
     attrs = _attributes(op, node.get("attrs", {}))
+    device = torch.device(node["device"]) if "device" in node else None
     if op == "input":
         (dtype, rank), shape = attrs, tuple(node["shape"]) if "shape" in node else None
         if args or "name" not in node or rank != (None if shape is None else len(shape)):
             raise FormatError("an input has a name, no operands, and a size for each axis.")
-        builder.input(node["name"], dtype, shape, source)
+        builder.input(node["name"], dtype, shape, source, device)
         return
     try:
-        builder.add(op, args, attrs, source)
+        builder.add(op, args, attrs, source, device)
     except FuserError:
         raise
     except (ValueError, IndexError):  # the rules unpack their operands

@@ -5,14 +5,15 @@ each call finds them on meta tensors, and passes them to the fusion as extra inp
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from concretize.graph.ir import Call
+from concretize.graph.ir import OPAQUE, Call, Device
 from concretize.graph.ops import OPS
 from fuser.aten.corrections import SHAPE_RULES
+from fuser.aten.devices import Devices, opaque_results
 from fuser.aten.matrices import is_library_call
 from fuser.definition.ops import Ops
 from fuser.definition.values import Tensor, Value
@@ -81,6 +82,8 @@ class _Invocation:
             named["device"] = torch.device("meta")
         if meta and "generator" in named:
             named["generator"] = None
+        if self._is_attention and not meta and named.get("attn_bias") is not None:
+            named["attn_bias"] = _aligned(named["attn_bias"], self._op)
         written = []
         for name in self._schema.written:
             named[name] = pytree.tree_map_only(torch.Tensor, torch.clone, named.get(name))
@@ -91,6 +94,19 @@ class _Invocation:
 
     def __call__(self, *operands: Any) -> list[Any]:
         return pytree.tree_leaves(self.run(operands))
+
+
+def _aligned(bias: torch.Tensor, op: OpOverload) -> torch.Tensor:
+    """The memory-efficient kernel needs rows that start on multiples of 8. Torch pads a mask that
+    lacks them, but cannot see the strides of a traced one."""
+    rows = zip(bias.shape[:-1], bias.stride())
+    fits = bias.stride(-1) == 1 and not any(size > 1 and stride % 8 for size, stride in rows)
+    if fits or "efficient" not in op.name():
+        return bias
+    distinct = bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:-1])]
+    *leading, length = distinct.shape
+    padded = bias.new_zeros(*leading, -(-length // 8) * 8)
+    return padded[..., :length].copy_(distinct).expand(bias.shape)
 
 
 def _on_meta(invocation: _Invocation, dtypes: Sequence[torch.dtype | None]) -> Callable[..., Any]:
@@ -131,31 +147,52 @@ def _guessed_order(query: Tensor) -> Sequence[int]:
     return [node.attrs[0].index(axis) for axis in axes] if node.op == "permute" else axes
 
 
-class Calls:
-    def __init__(self, ops: Ops, sizes: Sizes, layouts: Layouts) -> None:
-        self._ops, self._sizes, self._terms, self._layouts = ops, sizes, sizes.terms, layouts
+class Calls(Devices):
+    def __init__(self, ops: Ops, sizes: Sizes, layouts: Layouts, device: torch.device) -> None:
+        super().__init__(ops, device)
+        self._sizes, self._terms, self._layouts = sizes, sizes.terms, layouts
+        self._constants: dict[int, torch.Tensor] = {}
         self.seeds: set[int] = set()
         """The default generator's seed at each random op."""
 
     def constant(self, tensor: torch.Tensor) -> Tensor:
         """A tensor that the function makes from Python data."""
         if not tensor.ndim and not tensor.is_complex():
-            return self._ops.full([], tensor.item(), tensor.dtype)
-        kept = tensor.clone()
-        call = self._ops._add("call", [], Call("constant", lambda: [kept.clone()]))
-        return self._result(call, 0, tensor, tensor.shape)
+            with self._ops._on(self.in_graph(tensor.device)):
+                return self._ops.full([], tensor.item(), tensor.dtype)
+        return self._kept(tensor.clone(), tensor.device)
+
+    def _kept(self, tensor: torch.Tensor, device: torch.device) -> Tensor:
+        placed = cache(lambda: tensor.to(device))
+        call = self._ops._add("call", [], Call("constant", lambda: [placed().clone()]))
+        with private.untraced():
+            value = self._result(call, 0, tensor, tensor.shape, self.in_graph(device))
+        self._constants[value._position] = tensor
+        return value
+
+    def moved(self, x: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
+        """A constant is sent once, since each copy would wait for the GPU."""
+        nodes, position = self._ops._builder.nodes, x._position
+        while nodes[position].op == "slice" and len(nodes[position].args) == 1:  # an alias
+            (position,) = nodes[position].args
+        if position in self._constants and self.of(x) != device:
+            return self._kept(self._constants[position], device)
+        return super().moved(x, device, non_blocking)
 
     def _result(
-        self, call: Value, position: int, like: torch.Tensor, sizes: Sequence[Any]
+        self, call: Value, position: int, like: torch.Tensor, sizes: Sequence[Any], device: Device
     ) -> Tensor:
         order = tuple(range(like.ndim))
         if all(size > 1 for size in like.shape):  # otherwise the strides do not tell
             order = tuple(sorted(order, key=like.stride().__getitem__, reverse=True))
         elif _is_channels_last(like):
             order = channels_last(like.ndim)
-        return self._ops._tensor("result", [call, *sizes], position, like.dtype, order)
+        with self._ops._on(device):
+            return self._ops._tensor("result", [call, *sizes], position, like.dtype, order)
 
-    def add(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Results:
+    def add(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device
+    ) -> Results:
         ops, name = self._ops, private.name_of(op)
         if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags):
             raise ops._refuse(
@@ -163,7 +200,8 @@ class Calls:
                 "depends on a tensor's data. Use `torch.where`, or compute it outside the function"
             )
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
-        invocation = _Invocation(op, args, kwargs)
+        named = {"device": device} if kwargs.get("device") else {}  # "cuda" may mean another later
+        invocation = _Invocation(op, args, kwargs | named)
         shape = self._by_rule(op, args, kwargs)
         if shape is not None and name in _KEEP_TYPE:  # torch's meta kernels import Dynamo
             order = self._order_by_rule(name, args, len(shape))
@@ -182,7 +220,8 @@ class Calls:
         for position, (leaf, shape) in enumerate(zip(leaves, shapes)):
             if isinstance(leaf, torch.Tensor):
                 sizes = [self._sizes.operand(size) for size in shape]
-                leaves[position] = self._result(call, position, leaf, sizes)
+                placed = OPAQUE if position in opaque_results(op) else self.in_graph(device)
+                leaves[position] = self._result(call, position, leaf, sizes, placed)
             elif leaf is not None:
                 leaves[position] = self._sizes.operand(shape)
         if not is_library_call(op):

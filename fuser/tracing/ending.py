@@ -92,8 +92,7 @@ class Ending:
             position, _ = self._returned.setdefault(id(item), (len(self._returned), item))
         if link is not None:
             return link.variable
-        moved = isinstance(item, Traced) and item.device != tracer.device
-        return f"outputs[{position}]" + (f".to({str(item.device)!r})" if moved else "")
+        return f"outputs[{position}]"
 
     def _output(self, item: Any) -> Value:
         if isinstance(item, Traced):
@@ -105,12 +104,17 @@ class Ending:
         tracer = self._tracer
         if node not in links:
             return entry.term(tracer.sizes.computed[node])
-        traced = tracer.inputs[links[node]]
-        # Eager lets a CPU tensor of rank 0 join those of any device.
-        if traced.device != tracer.device and not traced.ndim and not traced.place.family.clock:
-            entry.check_tensors_now()
-            return f"{links[node].variable}.to({entry.constant(tracer.device)})"
         return links[node].variable
+
+    def _check_current_gpu(self, entry: Entry) -> None:
+        """What "cuda" means. Torch resolves it before a trace can see that it was used."""
+        devices = {self._tracer.device, *(node.device for node in self._tracer.ops._builder.nodes)}
+        if (
+            any(getattr(d, "type", None) == "cuda" for d in devices)
+            and torch.cuda.device_count() > 1
+        ):
+            index, read = torch.cuda.current_device(), entry.constant(torch.cuda.current_device)
+            entry.check(f"{read}() == {index}", f"the current device is cuda:{index}")
 
     def statements(self, entry: Entry) -> list[str]:
         tracer, subject = self._tracer, self._subject
@@ -121,13 +125,14 @@ class Ending:
         computed = tracer.sizes.computed
         origins = tuple(links[n].variable if n in links else computed[n] for n in passed)
         self.outline = Outline(tuple(tracer.terms.guards), origins, tracer.device, self._gradients)
+        self.definition._plans.default_device = tracer.device
+        self._check_current_gpu(entry)
         if self._run or self._hazards:
             entry.check_tensors_now()
         if self._run:
             run = [f"outputs = {entry.constant(self._run)}({inputs})"]
         else:
-            plans = self.definition._plans if links else self.definition._plans_on(tracer.device)
-            run = entry.run_plans(plans, inputs)
+            run = entry.run_plans(self.definition._plans, inputs)
         if private.autocast_active():  # its casts are in the graph already
             run = ["with without_autocast():", *(f"    {line}" for line in run)]
         if self._hazards:

@@ -10,7 +10,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from concretize.errors import TraceError
-from concretize.graph.ir import Node
+from concretize.graph.ir import CPU, Node
 from concretize.graph.ops import OPS
 from fuser.definition.fusion import FusionDefinition
 from fuser.definition.values import Tensor, Value
@@ -94,8 +94,7 @@ def _trace_backward(tracer: Tracer, results: list[Traced]) -> tuple[list[int], d
     """The nodes of the results' gradients, and of each input node's."""
     tangents = []
     for number, result in enumerate(results):
-        shape = [-1] * result.ndim
-        value = tracer.definition.define_tensor(shape, dtype=result.dtype, name=f"grad{number}")
+        value = tracer.define_tensor(f"grad{number}", result.ndim, result.dtype, result.device)
         tracer.sizes.declare(value, result.sizes)
         tangents.append(tracer.wrap(Place(value, Family()), result.device))
     targets: list[tuple[Traced, Any]] = [(leaf, leaf) for leaf in tracer.leaves.values()]
@@ -129,12 +128,12 @@ class _Copier:
     def take_as_input(self, position: int, name: str) -> None:
         node = self._nodes[position]
         shape = None if node.rank is None else (-1,) * node.rank
-        self.new[position] = self.builder.input(name, node.dtype, shape, node.source)
+        self.new[position] = self.builder.input(name, node.dtype, shape, node.source, node.device)
 
     def copy(self, position: int) -> None:
         node = self._nodes[position]
         args = [self.new[arg] for arg in node.args]
-        self.new[position] = self.builder.add(node.op, args, node.attrs, node.source)
+        self.new[position] = self.builder.add(node.op, args, node.attrs, node.source, node.device)
 
 
 def _reached(nodes: Sequence[Node], starts: Iterable[int], stops: set[int]) -> set[int]:
@@ -146,6 +145,11 @@ def _reached(nodes: Sequence[Node], starts: Iterable[int], stops: set[int]) -> s
             found.add(position)
             waiting += () if position in stops else nodes[position].args
     return found
+
+
+def _is_sent(nodes: Sequence[Node], node: Node) -> bool:
+    """Whether it is copied between devices, and not just passed to kernels as an argument."""
+    return node.op == "transfer" and bool(node.rank or nodes[node.args[0]].device != CPU)
 
 
 def _cut(
@@ -160,6 +164,7 @@ def _cut(
     read = {arg for node in nodes[boundary:] if node.op != "size" for arg in node.args}
     stops = {p for p in read & ready if nodes[p].rank is not None}
     stops |= {p for p, node in enumerate(nodes[:boundary]) if OPS[node.op].family in _COSTLY}
+    stops |= {p for p, node in enumerate(nodes[:boundary]) if _is_sent(nodes, node)}
     stops |= {p for p, node in enumerate(nodes) if node.op == "input"}
     sizes = {p for p, node in enumerate(nodes) if node.op == "size" and p not in late}
     needed = _reached(nodes, grads, stops | sizes)
@@ -214,6 +219,7 @@ def differentiate(
         for position in grads.values():
             backward.builder.output(backward.new[position])
 
+    backward.definition._plans.default_device = tracer.device
     views = frozenset(i for i, x in tensors.items() if x.place.family.input is not None)
     return Program(
         *(forward.definition, backward.definition, len(outputs), tuple(differentiable), views),

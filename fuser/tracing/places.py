@@ -150,7 +150,8 @@ class Memory:
         if values.dtype is not base.dtype:
             raise ops._refuse("jit cannot write through a view that has another dtype")
         flat = ops.reshape(base, [-1])
-        positions = view(ops.reshape(ops.iota(flat.size(0)), base.shape))
+        with ops._on(base._node.device):
+            positions = view(ops.reshape(ops.iota(flat.size(0)), base.shape))
         updated = ops.index_put(flat, [positions], values)
         return assigned(ops, base, ops.reshape(updated, base.shape))
 

@@ -10,11 +10,13 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from concretize.errors import DefinitionError, TraceError
 from concretize.walk.inputs import PLAIN_TENSORS
-from fuser.aten import LOWERINGS, Unsupported, lower
+from fuser.aten import LOWERINGS, Unsupported
 from fuser.aten.creation import copied
+from fuser.aten.devices import follows_first
 from fuser.aten.matrices import is_library_call
 from fuser.definition.fusion import FusionDefinition
 from fuser.definition.values import Scalar, Tensor
+from fuser.service.plans import resolved
 from fuser.tracing import private
 from fuser.tracing.calls import Calls, is_random
 from fuser.tracing.layouts import Layouts
@@ -42,8 +44,8 @@ class Tracer:
         self.sizes = Sizes(self.definition, self.terms)
         self.layouts = Layouts(self.ops, self.sizes)
         self.memory = Memory(self.ops)
-        self.calls = Calls(self.ops, self.sizes, self.layouts)
-        self.device, self.autograd = device, autograd
+        self.device, self.autograd = resolved(device), autograd
+        self.calls = Calls(self.ops, self.sizes, self.layouts, self.device)
         self.inputs: dict[Link, Traced] = {}
         self.leaves: dict[Link, Traced] = {}
         """For each input that requires grad, the leaf that its gradient is taken at."""
@@ -92,9 +94,8 @@ class Tracer:
         with private.without_torch_function():
             if type(real) not in PLAIN_TENSORS or real.layout is not torch.strided:
                 raise refusal(f"jit takes only plain, strided tensors: not `{link.name}`")
-            value = self.definition.define_tensor(
-                [-1] * real.ndim, dtype=real.dtype, name=link.name
-            )
+            device = self.device if real.is_meta else real.device
+            value = self.define_tensor(link.name, real.ndim, real.dtype, device)
             facts = {
                 "shape": real.shape,
                 "stride()": real.stride(),
@@ -108,7 +109,6 @@ class Tracer:
             self.sizes.declare(value, tuple(terms.item(shape, axis) for axis in range(real.ndim)))
             place = Place(value, Family(value._position))
             place.family.origin, place.family.given = place, value
-            device = self.device if real.is_meta else real.device
             traced = self.wrap(place, device)
             traced.requires_grad_(real.requires_grad)
             if self.autograd and real.requires_grad:
@@ -118,6 +118,12 @@ class Tracer:
             self.histories[link] = traced.grad_fn
         self.inputs[link] = traced
         return traced
+
+    def define_tensor(
+        self, name: str, rank: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        with self.ops._on(self.calls.in_graph(device)):
+            return self.definition.define_tensor([-1] * rank, dtype=dtype, name=name)
 
     def lifted(self, items: Any) -> Any:
         """`items`, with an input of the trace for each real tensor."""
@@ -188,7 +194,8 @@ class Tracer:
         operands, options = mapped(self.value, args), mapped(self.value, kwargs)
         if schema.views or _is_select(op, args):
             return self._view(op, args[0], operands, options)
-        return self._fresh(self._compute(op, operands, options), self._device(args, kwargs))
+        device = self._device(op, args, kwargs)
+        return self._fresh(self._compute(op, operands, options, device), device)
 
     def _stand_in(self, op: OpOverload, args: Arguments) -> tuple[OpOverload, Arguments]:
         """A call that does the same, in a form that can be traced."""
@@ -232,25 +239,31 @@ class Tracer:
         )
         return self._fresh(self.ops.set(self.value(result)), result.device) if shared else result
 
-    def _compute(self, op: OpOverload, operands: Arguments, options: Keywords) -> Any:
+    def _compute(
+        self, op: OpOverload, operands: Arguments, options: Keywords, device: torch.device
+    ) -> Any:
         try:
-            return lower(self.ops, op, operands, options, self._decide)
+            return self.calls.lower(op, operands, options, self._decide, device)
         except Unsupported as reason:
             if not private.schema_of(op).views:
-                return self.calls.add(op, operands, options).returned
+                return self.calls.add(op, operands, options, device).returned
             copying = private.counterpart(op, f"{private.name_of(op)}_copy")
             if copying is None:
                 raise refusal(f"jit cannot trace the view {op}: {reason}") from None
-        return self._compute(copying, operands, options)
+        return self._compute(copying, operands, options, device)
 
     def _decide(self, scalar: Scalar) -> Any:
         return self.terms.decide(self.sizes.of(scalar))
 
-    def _device(self, args: Arguments, kwargs: Keywords) -> torch.device:
-        tensors = [x for x in private.pytree.tree_leaves(args) if isinstance(x, Traced)]
-        devices = sorted((x.device for x in tensors), key=lambda device: device.type == "cpu")
-        device: torch.device = kwargs.get("device") or (*devices, torch.device("cpu"))[0]
-        return self.device if device.type == self.device.type else device
+    def _device(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> torch.device:
+        """Of the op's results."""
+        if kwargs.get("device"):
+            return resolved(kwargs["device"])
+        leaves = private.pytree.tree_leaves((args, kwargs))
+        devices = [x.device for x in leaves if isinstance(x, Traced)]
+        if not follows_first(op):
+            devices.sort(key=lambda device: device.type == "cpu")
+        return (*devices, torch.device("cpu"))[0]
 
     def _fresh(self, results: Any, device: torch.device) -> Any:
         def wrapped(result: Any) -> Any:
@@ -261,8 +274,10 @@ class Tracer:
         return mapped(wrapped, results)
 
     def _view(self, op: OpOverload, x: Traced, operands: Arguments, options: Keywords) -> Any:
+        device = x.device
+
         def whole(value: Tensor) -> Any:
-            return self._compute(op, (value, *operands[1:]), options)
+            return self._compute(op, (value, *operands[1:]), options, device)
 
         def part(position: int) -> View:
             return lambda value: whole(value)[position]
@@ -310,8 +325,9 @@ class Tracer:
             results, count = self.dispatch(pure, args, kwargs), len(schema.returned)
             values, returned = [self.value(result) for result in results[count:]], results[:count]
         else:
-            call = self.calls.add(op, mapped(self.value, args), mapped(self.value, kwargs))
-            fresh = self._fresh(call.returned, self._device(args, kwargs))
+            device = targets[0].device if targets else self._device(op, args, kwargs)
+            call = self.calls.add(op, mapped(self.value, args), mapped(self.value, kwargs), device)
+            fresh = self._fresh(call.returned, device)
             fresh = fresh if len(schema.returned) > 1 else [fresh]
             values = call.written
             if not any(schema.returned):
@@ -320,6 +336,11 @@ class Tracer:
         for target, value in zip(targets, values, strict=True):
             if not torch.can_cast(value.dtype, target.dtype):
                 raise refusal(f"{name}: {value.dtype} cannot be cast to {target.dtype}")
+            if self.calls.of(value) != target.device:
+                found = f"{target.device} and {self.calls.of(value)}"
+                raise refusal(
+                    f"{name}: expected all tensors to be on the same device, but found {found}"
+                )
             self.memory.write(target.place, value)
         return tuple(returned) if len(returned) > 1 else (*returned, None)[0]
 

@@ -74,7 +74,7 @@ class Reader:
                     found = apply("float", found)
             case "contiguous":
                 found = self._inputs[attr].is_contiguous
-            case "literal" | "overlap":  # only tensors of fixed sizes can share memory
+            case "literal" | "item" | "overlap":  # only tensors of fixed sizes can share memory
                 found = Quantity(self._symbols.values[symbol])
             case "alias":
                 found = self._of_known(args[0])

@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import z3
 from rich.progress import Progress
 
+from codegen.host.placement import Placement
 from codegen.program import build_program
-from codegen.target import Target
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.key import Key
 from concretize.errors import FuserError, LimitError
@@ -224,28 +225,30 @@ class Survey:
             known.add(variant)
 
     def _requests(
-        self, plan: _Plan, name: str, target: Target, found: dict[Any, set[tuple[int, ...]]]
+        self, plan: _Plan, name: str, placement: Placement, found: dict[Any, set[tuple[int, ...]]]
     ) -> list[Request]:
         program = build_program(plan.call.graph)
         launches = {(x.bound.kernel, x.bound.sizes, x.bound.pointers): x for x in program.launches}
+        targets = [placement.target(program, launch) for launch in launches.values()]
+        placed = list(zip(targets, launches.values()))
         for reach in plan.reaches:
             search = Search(self.space, reach.region)
             for point in search:  # once, unless some range must be held
                 reader = Reader(program.graph.symbols, reach.inputs_at(point))
-                facts = [reader.facts(program, launch, target) for launch in launches.values()]
+                facts = [reader.facts(program, launch, target) for target, launch in placed]
                 held = frozenset[Range]().union(*(f.held for listed in facts for f in listed))
                 here = self.region(Quantity(True, held=held), point, name)
                 search.exclude(here)
                 distinct = {
-                    (launch.bound.kernel, *map(_identity, listed)): (launch, listed)
-                    for launch, listed in zip(launches.values(), facts)
+                    (target, launch.bound.kernel, *map(_identity, listed)): listed
+                    for (target, launch), listed in zip(placed, facts)
                 }
-                for launch, listed in distinct.values():
-                    known = found.setdefault((target, launch.bound.kernel), set())
+                for (target, kernel, *_), listed in distinct.items():
+                    known = found.setdefault((target, kernel), set())
                     self._variants(listed, z3.And(reach.region, here), known)
         return [
             Request.of(target, launch, variant)
-            for launch in launches.values()
+            for target, launch in placed
             for variant in sorted(found[target, launch.bound.kernel])
         ]
 
@@ -256,8 +259,8 @@ class Survey:
         requests: dict[tuple[Any, ...], Request] = {}
         found: dict[Any, set[tuple[int, ...]]] = {}
         for (plans, device, _), plan in self._plans.items():
-            target = target_for(device, plans.autotune)
-            for request in self._requests(plan, plans.name, target, found):
+            placement = Placement(device, partial(target_for, autotune=plans.autotune))
+            for request in self._requests(plan, plans.name, placement, found):
                 requests.setdefault(request[:3], request)
             progress.advance(task)
         progress.reset(task, total=len(requests), description="Compiling kernels")

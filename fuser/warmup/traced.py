@@ -186,8 +186,7 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
         traces.pinned.add(trace)
         call = _Call(fetch_again(trace.state, arguments), names, leaves, named_leaves(real), space)
         outline, fd = trace.outline, trace.definition
-        has_tensors = any(isinstance(origin, str) for origin in outline.origins)
-        plans = fd._plans if has_tensors else fd._plans_on(outline.device)
+        plans = fd._plans
         terms = _Terms(call.at(point))
         serves = all_of([*map(terms.unchanged, outline.guards), Quantity(True, held=call.held)])
         region = survey.region(serves, point, function.name)

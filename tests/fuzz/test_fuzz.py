@@ -53,7 +53,7 @@ def test_the_reference_and_the_repro_scripts_agree_with_plain_torch():
 
 def test_the_programs_cover_the_op_table():
     used = {node.op for seed in range(1500) for node in program(seed).define()._graph.nodes}
-    assert OPS.keys() - used == {"call", "result", "require"}  # only the tracers make these
+    assert OPS.keys() - used == {"call", "result", "require", "transfer"}  # the tracers' own
 
 
 def test_a_small_error_in_the_oracle_is_noticed(monkeypatch):

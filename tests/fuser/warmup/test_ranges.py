@@ -137,7 +137,7 @@ def test_any_call_in_range_passes_under_no_recompiles(device):
 
 def test_the_gpu_variants_found_are_exactly_those_that_some_call_has(monkeypatch):
     target, wanted = target_named("cuda:sm_90"), []
-    monkeypatch.setattr(survey, "target_for", lambda *_: target)
+    monkeypatch.setattr(survey, "target_for", lambda *_, **__: target)
     monkeypatch.setattr(SERVICE.kernels, "pin", lambda requests, _: wanted.extend(requests))
     monkeypatch.setattr(plans.PlanCache, "warm", lambda *_: None)
     fd, expected = define(window), set()
