@@ -11,9 +11,10 @@ def pytest_configure(config):
         torch.set_num_threads(1)  # idle OpenMP threads spin, and would starve the other worker
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    has_gpu = torch.cuda.is_available() or hasattr(config, "has_simulated_gpu")
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
