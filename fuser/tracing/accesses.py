@@ -22,6 +22,7 @@ from fuser.tracing.values import (
     BUFFERS,
     CONTAINERS,
     NATIVE_METHODS,
+    UNBOUND_NATIVE_METHODS,
     WINDOWS,
     class_attribute,
     is_immutable,
@@ -200,9 +201,19 @@ class Accesses:
             self.namespace(link)
         elif type(found) in _SLOTS:
             return None if name == "__class__" else self._read(*self.slot(link, found), to_update)
+        elif type(found) is property and type(found.fget) is not types.FunctionType:
+            self.use(item, attributes=True)  # such as an `attrgetter`
         elif not hasattr(type(found), "__set__"):
+            if found is ABSENT and (entries := self._as_attributes(item, "__getattr__")):
+                entries.get(name)
             return self._load_own(link, name, to_update)
         return None
+
+    def _as_attributes(self, item: Any, hook: str) -> Container | None:
+        """Its entries, if its class says something like `__getattr__ = dict.get`."""
+        method = class_attribute(type(item), hook)
+        is_dicts = type(method) in UNBOUND_NATIVE_METHODS and method.__name__ != hook
+        return self.container(item) if is_dicts else None
 
     def _lend_attribute(self, traced: Traced, name: str) -> None:
         """Gives the stand-in of an argument an attribute of the real tensor, as it is asked for."""
@@ -252,6 +263,8 @@ class Accesses:
         found = class_attribute(kind, name)
         if name in ("__dict__", "__class__") or is_stateful(kind) or issubclass(kind, BUFFERS):
             self.cannot_repeat(f"assigns to `{link.name}.{name}`")
+        elif items := self._as_attributes(item, "__delattr__" if removes else "__setattr__"):
+            self._write(items, name, removes)
         elif type(found) in _SLOTS and link.kind != "tensor":
             self._write(*self.slot(link, found), removes)
         elif not hasattr(type(found), "__set__") and (entries := self.namespace(link)):

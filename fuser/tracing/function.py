@@ -16,6 +16,7 @@ from fuser.diagnostics.traces import TraceHistory
 from fuser.service.service import SERVICE
 from fuser.tracing import private
 from fuser.tracing.entry import MISS, define
+from fuser.tracing.module import JitCallable, JitModule, jit_module
 from fuser.tracing.state import State
 from fuser.tracing.subject import Subject
 from fuser.tracing.trace import Trace, make_trace
@@ -161,9 +162,24 @@ def _source_of(function: Any) -> Source:
 
 def jit(function: Callable[P, R]) -> Jitted[P, R]:
     """Compiles a function of tensors. It is traced once for each rank and dtype; sizes, ints and
-    floats stay symbolic, so a new shape or slice bound does not trace it again."""
+    floats stay symbolic, so a new shape or slice bound does not trace it again.
+
+    Given a module, it gives a module that shares all its state."""
     if not callable(function):
         raise DefinitionError(f"jit takes a function, not {type(function).__name__}.")
+    if isinstance(function, JitModule):
+        return cast("Jitted[P, R]", function)
+    if isinstance(function, torch.nn.Module):
+        return cast("Jitted[P, R]", jit_module(function, _wrap))
+    wrapper = _wrap(function)
+    is_bound = inspect.ismethod(function) or isinstance(function, functools.partial)
+    if is_bound or not hasattr(type(function), "__get__"):
+        wrapper = functools.update_wrapper(JitCallable(wrapper), wrapper)
+        wrapper.__wrapped__ = function
+    return cast("Jitted[P, R]", wrapper)
+
+
+def _wrap(function: Callable[..., Any]) -> Any:
     is_python = inspect.isfunction(function) or inspect.ismethod(function)
     signature = inspect.signature(function, follow_wrapped=False) if is_python else _ANY_ARGUMENTS
     parameters = list(signature.parameters.values())
@@ -198,4 +214,4 @@ def jit(function: Callable[P, R]) -> Jitted[P, R]:
 
     functools.update_wrapper(wrapper, function, updated=("__dict__",) if is_python else ())
     wrapper.definition, wrapper._traces = definition, traces
-    return cast("Jitted[P, R]", wrapper)
+    return wrapper

@@ -62,6 +62,10 @@ def _current(variable: ContextVar[Any]) -> Any:
         return ABSENT
 
 
+def _is_partial(kind: type) -> bool:
+    return issubclass(kind, functools.partial) and not is_python(kind, "__call__")
+
+
 def _hashes_by_id(kind: type) -> bool:
     return class_attribute(kind, "__hash__") is class_attribute(object, "__hash__")
 
@@ -84,7 +88,7 @@ class Natives:
     def call(self, callee: Any, call: Call) -> Sequel | None:
         """Gives a sequel if it wants the result, or if C may be handed what Python returns."""
         kind = type(callee)
-        while kind is types.MethodType or kind is functools.partial:
+        while kind is types.MethodType or _is_partial(kind):
             if kind is types.MethodType:
                 callee, first, keywords = callee.__func__, [callee.__self__], call.keywords
             else:
@@ -178,6 +182,7 @@ class Natives:
         state, misses = self._state, function.cache_info().misses
         given = [*call.arguments, *call.keywords.values()]
         self._accesses.use(*given)
+        self._accesses.load(function, "__wrapped__", is_user=False)
 
         def sequel(result: Any) -> None:
             if function.cache_info().misses > misses and holds_traced([given, result], state):

@@ -70,14 +70,15 @@ class Observer:
     def _enter_function(self, function: types.FunctionType, role: Role) -> None:
         state, code = self.state, function.__code__
         link = state.objects.get(id(function))
-        if link is None and role is not Role.USER:
+        is_jit = "_jit_function" in function.__globals__
+        if link is None and role is not Role.USER and not is_jit:
             return
         if link is None or not link.check:
             link = state.root(function, function.__name__)
             check = f"{link.variable}.__code__ is {state.constant(code)}"
             state.demand(link, check, f"the code of {link.name}", "unchanged")
         self._entered.add(id(function))
-        if "_jit_function" in function.__globals__:
+        if is_jit:
             self.accesses.load(function, "__wrapped__", is_user=False)
         for position, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
             if name != "__class__":

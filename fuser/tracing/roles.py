@@ -26,7 +26,7 @@ _PACKAGES = {
     Role.USER: ("torch.nn.modules",),
     Role.LIBRARY: (
         *("torch", "torch._dynamo.eval_frame", "torch._dynamo.external_utils"),
-        *("pydantic", "pydantic_settings", "typing_extensions"),
+        *("pydantic", "pydantic_settings", "typing_extensions", "fuser.tracing.module"),
     ),
     Role.OPAQUE: (
         *("fuser", "codegen", "concretize", "numpy", "sympy", "mpmath"),

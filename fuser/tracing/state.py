@@ -41,6 +41,8 @@ MAX_LINKS = 100_000
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
 }
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -253,7 +255,7 @@ class State:
             self._new(link, f"{v}.__self__", f"{link.name}.__self__", receiver)
         elif kind in WINDOWS:
             self._new(link, f"{self.constant(shown_by)}({v})", link.name, shown_by(item))
-        elif kind is functools.partial:
+        elif issubclass(kind, functools.partial | staticmethod | classmethod):
             self._visit_parts(link)
         elif is_opaque(kind):
             same = "==" if kind in NATIVE_METHODS else "is"
@@ -273,8 +275,8 @@ class State:
     def _visit_parts(self, link: Link) -> None:
         item, v, kind = link.value, link.variable, type(link.value)
         is_argument = link.kind == "container"
-        if kind in _PARTS:
-            for name in _PARTS[kind]:
+        if base := next((base for base in _PARTS if issubclass(kind, base)), None):
+            for name in _PARTS[base]:
                 part = getattr(item, name)
                 self._new(link, f"{v}.{name}", f"{link.name}.{name}", part, is_argument=is_argument)
             return

@@ -64,6 +64,10 @@ class Forwarding:
         del self.entries[name]
 
 
+class Dotted(dict):
+    __getattr__, __setattr__, __delattr__ = dict.__getitem__, dict.__setitem__, dict.__delitem__
+
+
 def follows(read, changes, traces):
     """`read()` gives a number. Calls before and after each change, twice."""
     jitted = fuser.jit(lambda x: x * read())
@@ -132,6 +136,16 @@ def test_a_key_comes_and_goes(make, read, traces):
         lambda: table.pop("scale"),
     ]
     assert follows(lambda: read(table), changes, traces) == 2
+
+
+def test_attributes_that_c_code_gives(traces):
+    class Holder(Plain):
+        scale = property(operator.attrgetter("config.scale"))
+        shift = staticmethod(functools.partial(lambda config: config.shift, Dotted(shift=0)))
+
+    holder = Holder(config=Dotted(scale=2))
+    changes = [lambda: holder.config.update(scale=3), lambda: Holder.shift.args[0].update(shift=1)]
+    assert follows(lambda: holder.scale + holder.shift(), changes, traces) == 3
 
 
 def first_of(rows):

@@ -1,0 +1,89 @@
+"""What `jit` gives for a module or a bound method. Both copy and pickle as their owner does."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+_OF_WRAPPER = ("definition", "_traces")
+
+
+def _jit(subject: Any) -> Any:
+    from fuser.tracing.function import jit  # which imports this file
+
+    return jit(subject)
+
+
+class JitCallable(functools.partial[Any]):
+    """A function would not do, since a copy of a model would share it, and so run the original."""
+
+    __wrapped__: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _jit, (self.__wrapped__,)
+
+
+class JitModule:
+    """The first base of a subclass of the module's own class.
+
+    An instance shares the module's `__dict__`. So the two have the same parameters, children,
+    hooks and mode, and every method of the class works on either. Only a call differs.
+    """
+
+    __slots__ = ()
+    __wrapped__: Any
+    _jit_call: Any
+    _jit_forward: Any
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the subclass out of any registry that the module's class has."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[1](*args, **kwargs)  # for a method that calls `type(self)(...)`
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._jit_call(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """The module's, which a parametrization may replace."""
+        return type(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_WRAPPER and not hasattr(self.__wrapped__, name):
+            return getattr(self._jit_call, name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _jit, (self.__wrapped__,)
+
+    def __copy__(self) -> Any:
+        return _jit(copy.copy(self.__wrapped__))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        original = copy.deepcopy(self.__wrapped__, memo)
+        return memo[id(self)] if id(self) in memo else _jit(original)
+
+
+@functools.lru_cache(256)
+def _subclass(kind: Any) -> Any:
+    @functools.wraps(kind.forward)
+    def forward(self: JitModule, *args: Any, **kwargs: Any) -> Any:
+        return self._jit_forward(*args, **kwargs)
+
+    members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"__slots__": ("__wrapped__", "_jit_call", "_jit_forward"), "forward": forward}
+    return type(kind)(kind.__name__, (JitModule, kind), members)
+
+
+def jit_module(module: Any, wrap: Callable[[Any], Any]) -> Any:
+    """`wrap` compiles a callable."""
+    jitted = object.__new__(_subclass(type(module)))
+    object.__setattr__(jitted, "__dict__", vars(module))
+    object.__setattr__(jitted, "__wrapped__", module)
+    object.__setattr__(jitted, "_jit_call", wrap(module))
+    object.__setattr__(jitted, "_jit_forward", wrap(module.forward))
+    return jitted
