@@ -81,7 +81,8 @@ def _subclass(kind: Any) -> Any:
 
 def jit_module(module: Any, wrap: Callable[[Any], Any]) -> Any:
     """`wrap` compiles a callable."""
-    jitted = object.__new__(_subclass(type(module)))
+    kind: Any = type(module)
+    jitted = object.__new__(_subclass(kind))
     object.__setattr__(jitted, "__dict__", vars(module))
     object.__setattr__(jitted, "__wrapped__", module)
     object.__setattr__(jitted, "_jit_call", wrap(module))
