@@ -50,6 +50,8 @@ _CHECKED_BY_TRACING = (
 )
 _GEOMETRY = (aten.sym_size.int, aten.sym_numel.default)
 _LAYOUT = (aten.sym_stride.int, aten.sym_storage_offset.default)
+_FREE = (*_GEOMETRY, *_LAYOUT, operator.getitem, float)
+"""They compute nothing. `float` reads a number that Dynamo has passed in a tensor."""
 
 
 def build_program(
@@ -190,7 +192,7 @@ class _Splitter:
             costs = splits and any(user.op != "output" for user in node.users)
         else:
             has_tensors = bool([*tensors_in(example(node)), *_operand_tensors(node)])
-            costs = has_tensors and node.target not in (*_GEOMETRY, *_LAYOUT, operator.getitem)
+            costs = has_tensors and node.target not in _FREE
         if costs and (splits or not is_library_call(node.target)):
             self._count(node, reason)
 
