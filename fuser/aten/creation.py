@@ -105,6 +105,13 @@ def _arange_from_zero(ops: Ops, end: Number, dtype: Type = None) -> Tensor:
     return _arange(ops, 0, end, 1, dtype)
 
 
+@lowers("eye", "eye.m")
+def _eye(ops: Ops, rows: Integer, columns: Integer | None = None, dtype: Type = None) -> Any:
+    """torch's decomposition counts in the narrowest type, and has no `arange` of uint16."""
+    diagonal = ops.unsqueeze(ops.iota(rows), 1) == ops.iota(rows if columns is None else columns)
+    return ops.cast(diagonal, dtype or torch.get_default_dtype())
+
+
 @lowers("prims::iota")
 def _iota(ops: Ops, length: Integer, start: Integer, step: Integer, dtype: torch.dtype) -> Tensor:
     return ops.iota(length, start, step, dtype)
