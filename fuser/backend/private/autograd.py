@@ -1,5 +1,7 @@
 """Drives AOTAutograd, and steps around its run-time wrappers where they have nothing to do."""
 
+import logging
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,11 +13,19 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from fuser.backend import aliasing
-from fuser.backend.private.dynamo import ends_frame
+from fuser.backend.private.dynamo import ends_frame, frame_name
+from fuser.backend.private.floats import drop_fixed_floats, floats_as_numbers, mark_float_reads
+from fuser.backend.private.operators import is_view
 from fuser.backend.private.optional import find
+from fuser.backend.private.randomness import drawing_once, keeping_unused_draws
 from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, can_cache, trace_cache
+from fuser.backend.private.untraceable import Untraceable, refusing_wrong_traces
+from fuser.service.service import SERVICE
+
+log = logging.getLogger("fuser.backend")
 
 
 @contextmanager
@@ -28,6 +38,13 @@ def _keeping_error_checks() -> Iterator[None]:
         yield
     finally:
         kept -= added
+
+
+@contextmanager
+def _tracing_as_eager_runs() -> Iterator[None]:
+    with _keeping_error_checks(), keeping_unused_draws():
+        with floats_as_numbers(), refusing_wrong_traces():
+            yield
 
 
 def _input_number(node: Node) -> int | None:
@@ -58,6 +75,40 @@ def outputs_aliasing_inputs() -> set[int]:
     first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
     kinds = (output.output_type.name for output in metadata.output_info)
     return {n for n, kind in enumerate(kinds, first) if kind in ("is_input", "alias_of_input")}
+
+
+def _view_written_inputs(module: GraphModule) -> None:
+    """Where the wrappers write an input, they rebuild a view of it from the strides and offset of
+    the graph's output. So that output must view the input, and not its dense new value."""
+    metadata = _metadata()
+    if metadata is None or not metadata.num_mutated_inp_runtime_indices:
+        return
+    graph, tokens = module.graph, len(metadata.tokens)
+    output = graph.output_node()
+    inputs = graph.find_nodes(op="placeholder")[tokens:]
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    new_values = dict(zip(metadata.mutated_inp_runtime_indices, results[tokens:]))
+    for position, info in enumerate(metadata.output_info, tokens + len(new_values)):
+        base = info.base_idx
+        is_alias = info.output_type.name == "alias_of_input" and base in new_values
+        if is_alias and not metadata.input_info[base].mutates_metadata:
+            with graph.inserting_before(output):
+                results[position] = _same_view(results[position], new_values[base], inputs[base])
+    output.args = (results,)
+
+
+def _same_view(view: Node, old: Node, new: Node) -> Node:
+    """The view of `new` that `view` is of `old`. One that was taken of `new` stays as it is."""
+    steps: list[Any] = [view]
+    while steps[-1] is not old:
+        if not (is_view(steps[-1].target) or steps[-1].target is operator.getitem):
+            return view
+        steps.append(steps[-1].args[0])
+    for step in reversed(steps[:-1]):
+        new = view.graph.call_function(step.target, (new, *step.args[1:]), step.kwargs)
+        args, kwargs = map_arg((new.args, new.kwargs), lambda node: node.meta["val"])
+        new.meta = {**step.meta, "val": step.target(*args, **kwargs)}
+    return new
 
 
 def _needs_no_wrappers(module: GraphModule, given: Sequence[Any]) -> bool:
@@ -104,6 +155,7 @@ def through_autograd(
         flatten = torch._dynamo.utils.flatten_graph_inputs
         flattened: Callable[..., Any] = flatten(module, example_inputs, again)
         return flattened
+    drop_fixed_floats(module)
     cache_tag = cache_tag if cache_tag and can_cache(module) else None
 
     def compiler(stage: str) -> Any:
@@ -112,6 +164,9 @@ def through_autograd(
             if donated := getattr(_metadata(), "bw_donated_idxs", None):
                 donated.clear()
             written = _written_inputs(aten_module, len(example_inputs))
+            mark_float_reads(aten_module)
+            if stage != "backward":
+                _view_written_inputs(aten_module)
             program = build(aten_module, stage == "backward")
             bare = stage == "inference" and _needs_no_wrappers(aten_module, example_inputs)
             return Compiled(program, stage == "backward", bare, written)
@@ -122,17 +177,23 @@ def through_autograd(
     # once on fake tensors, and the wrappers answer that call.
     counters["aot_autograd"]["total"] += 1
     is_piece = getattr(TracingContext.try_get(), "fakify_first_call", False)
-    with trace_cache(cache_tag) as linked, _keeping_error_checks():
-        wrapped = aot_module_simplified(
-            module,
-            example_inputs,
-            fw_compiler=compiler("forward"),
-            bw_compiler=compiler("backward"),
-            inference_compiler=compiler("inference"),
-            decompositions=decompositions,
-            partition_fn=min_cut_rematerialization_partition if recompute else default_partition,
-            keep_inference_input_mutations=True,
-        )
+    partition = min_cut_rematerialization_partition if recompute else default_partition
+    try:
+        with _tracing_as_eager_runs(), trace_cache(cache_tag) as linked:
+            wrapped = aot_module_simplified(
+                module,
+                example_inputs,
+                fw_compiler=compiler("forward"),
+                bw_compiler=compiler("backward"),
+                inference_compiler=compiler("inference"),
+                decompositions=decompositions,
+                partition_fn=drawing_once(partition),
+                keep_inference_input_mutations=True,
+            )
+    except Untraceable as refusal:
+        log.info("The graph of %s runs in eager, since %s.", frame_name(), refusal.reason)
+        SERVICE.count_fallbacks(1)
+        return module.forward
     forward = next((compiled for compiled in linked if not compiled.backward), None)
     if forward is None or is_piece:
         return wrapped

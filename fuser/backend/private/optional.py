@@ -2,8 +2,11 @@
 
 import logging
 import pkgutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 log = logging.getLogger("fuser.backend")
 
@@ -16,3 +19,13 @@ def find(name: str, loss: str) -> Any:
     except (ImportError, AttributeError):
         log.warning("This torch has no %s, so %s.", name, loss)
         return None
+
+
+def replaced(name: str, make: Callable[[Any], Any], loss: str) -> AbstractContextManager[Any]:
+    """Puts `make(stock)` in the place of `module:attribute` for a while. Dynamo's lock keeps other
+    compiles from seeing it."""
+    if find(name, loss) is None:
+        return nullcontext()
+    path, _, attribute = name.replace(":", ".").rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    return patch.object(owner, attribute, make(getattr(owner, attribute)))

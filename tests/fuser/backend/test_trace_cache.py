@@ -116,9 +116,7 @@ FLOAT_AS_OPERAND_AND_PARAMETER = {
     "eps": lambda x, s: F.layer_norm(x * s, (6,), eps=s),
     "scale": attend,
     "dropout": lambda x, s: F.dropout(x * s, s),
-    # Only AOTAutograd looks at the value in these.
-    "slope": lambda x, s: F.leaky_relu(x * s, s),
-    "bound": lambda x, s: (x * s).clamp(max=s / 4),
+    "exponent": lambda x, s: (x * s).abs() ** (s + 1),  # Dynamo has no guard on this one
 }
 
 

@@ -1,0 +1,57 @@
+"""Has a trace draw the random numbers that eager draws: each op once, even if nothing reads it."""
+
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor_config
+from torch.fx import GraphModule, Node
+
+from fuser.backend.private.optional import replaced
+
+Partition = Callable[..., tuple[GraphModule, GraphModule]]
+
+
+def keeping_unused_draws() -> AbstractContextManager[Any]:
+    """FX asks this setting of Inductor's whether an unused random op is dead code."""
+    settings: Any = inductor_config
+    patched: AbstractContextManager[Any] = settings.patch(fallback_random=True)
+    return patched
+
+
+def _draws(module: GraphModule) -> list[Any]:
+    seeded = torch.Tag.nondeterministic_seeded
+    return [node for node in module.graph.nodes if seeded in getattr(node.target, "tags", ())]
+
+
+def _is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def drawing_once(partition: Partition) -> Partition:
+    """torch merges equal calls of the random ops that it does not list, such as `randn_like`.
+    And it copies an op that is never dead code into both passes."""
+
+    def split(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        for node in _draws(joint):
+            if not node.users and isinstance(results := node.meta.get("val"), tuple | list):
+                with joint.graph.inserting_after(node):  # the default partition expects a pick
+                    pick = joint.graph.call_function(operator.getitem, (node, 0))
+                pick.meta = {**node.meta, "val": results[0]}
+        ops = [node.target.overloadpacket for node in _draws(joint)]
+        name, loss = "torch._functorch.compile_utils:rand_ops", "equal random ops may be merged"
+        with replaced(name, lambda listed: [*listed, *ops], loss):
+            passes = partition(joint, *args, **kwargs)
+        for module, backward in zip(passes, (False, True)):
+            if strays := {node for node in _draws(module) if _is_backward(node) != backward}:
+                _drop_unused(module, strays)
+        return passes
+
+    return split
+
+
+def _drop_unused(module: GraphModule, strays: set[Node]) -> None:
+    module.graph.eliminate_dead_code(lambda node: node not in strays and node.is_impure())
+    module.recompile()

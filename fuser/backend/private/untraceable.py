@@ -1,0 +1,93 @@
+"""Stops AOTAutograd where it would trace something other than what eager computes."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from fuser.backend.private.optional import find, replaced
+
+aten = torch.ops.aten
+
+_WRITES = "a write through `unfold` or `expand` may be wrong"
+_RESIZES = "interpolation at a fractional scale may read other elements than eager's"
+_REPEATING_VIEWS = {"unfold_ViewMeta": "unfold", "expand_ViewMeta": "expand"}
+"""Functionalization undoes these as autograd does: it sums repeats, and zeroes what they skip."""
+
+
+class Untraceable(Exception):
+    """Its first argument says what only eager does right."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason  # FX adds the graph to the message
+
+
+def _written(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    schema = op._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args), **kwargs)
+    names = [a.name for a in schema if a.alias_info is not None and a.alias_info.is_write]
+    return [x for x in tree_leaves([given.get(n) for n in names]) if type(x) is FunctionalTensor]
+
+
+def _repeats_nothing(x: torch.Tensor, sizes: Sequence[Any]) -> bool:
+    pairs = zip(sizes, x.shape)
+    same = (
+        statically_known_true(new == old) or (type(new), new) == (int, -1) for new, old in pairs
+    )
+    return len(sizes) == x.ndim and all(same)
+
+
+def _checking_writes(stock: Callable[..., Any]) -> Callable[..., Any]:
+    views_of = find("torch._C:_functionalization.get_view_meta_sequence", _WRITES)
+
+    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.expand.default and _repeats_nothing(*args[:2]):
+            return stock(mode, aten.alias.default, types, args[:1], {})
+        if isinstance(op, OpOverload) and op._schema.is_mutable:
+            for target in _written(op, args, kwargs or {}):
+                for view in views_of(target.elem):
+                    if name := _REPEATING_VIEWS.get(type(view).__name__):
+                        raise Untraceable(f"it writes through `{name}`")
+        return stock(mode, op, types, args, kwargs)
+
+    return stock if views_of is None else dispatch
+
+
+def _checking_scales(stock: Callable[..., Any], nearest: bool) -> Callable[..., Any]:
+    """Some of eager's kernels ignore the scale of an axis whose length stays or doubles. Some
+    find the nearest element of a float64 tensor in float64, and others in float32."""
+    signature = inspect.signature(stock)
+
+    def resize(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        x = given["input"]
+        for old, new, scale in zip(x.shape[2:], given["output_size"], given["scales"]):
+            if nearest and x.dtype is torch.float64 and all(new != old * n for n in (1, 2, 4, 8)):
+                raise Untraceable("it takes the nearest elements of a float64 tensor")
+            if scale is not None and any(n < scale < n + 1 and new == old * n for n in (1, 2)):
+                raise Untraceable(f"interpolation by {scale} keeps or doubles a length")
+        return stock(*args, **kwargs)
+
+    return resize
+
+
+@contextmanager
+def refusing_wrong_traces() -> Iterator[None]:
+    """Raises `Untraceable` out of AOTAutograd."""
+    mode = "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__"
+    formulas = "torch._decomp.decompositions"
+    with ExitStack() as stack:
+        for name, make, loss in (
+            (mode, _checking_writes, _WRITES),
+            (f"{formulas}:_upsample_nearest", lambda f: _checking_scales(f, True), _RESIZES),
+            (f"{formulas}:_upsample_linear", lambda f: _checking_scales(f, False), _RESIZES),
+        ):
+            stack.enter_context(replaced(name, make, loss))
+        yield

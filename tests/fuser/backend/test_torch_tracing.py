@@ -1,0 +1,137 @@
+"""Programs that stock AOTAutograd traces into something other than what eager computes."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch.testing import assert_close
+
+from tests.fuser.backend.oracle import assert_matches, check, fallbacks, graphs_traced
+
+UNROUNDED = 2**24 + 1
+"""The first int that float32 cannot hold."""
+
+
+def exactly(compiled, function, *arguments):
+    assert_close(compiled(*arguments), function(*arguments), rtol=0, atol=0)
+
+
+def test_a_float_that_changes_is_used_as_eager_uses_it():
+    def uses(x, counts, s):
+        compared = x[0] == s, counts == s * 0 + 2.0**24
+        return x.add(s, alpha=2), x.sub(s, alpha=4), x * (s % 2), x.clamp(max=s), compared
+
+    compiled = torch.compile(uses, backend="fuser", dynamic=True)
+    for s in (0.1, 0.3, -0.7):
+        exactly(compiled, uses, torch.tensor([s, 2.0]), torch.tensor([UNROUNDED, 3, 4]), s)
+    assert (graphs_traced(), fallbacks()) == (1, 0)
+
+
+def test_an_int_is_not_rounded_to_float32_on_its_way_to_a_float():
+    def uses(x, n, s):
+        return x * (n * s), x + n * 0.5
+
+    compiled = torch.compile(uses, backend="fuser", dynamic=True)
+    exactly(compiled, uses, torch.ones(3, dtype=torch.float64), UNROUNDED, 0.1)
+
+
+def test_the_backward_pass_takes_a_float_that_changes():
+    def scaled(x, s):
+        return (x * s).sin().clamp(max=s) / (1 + s)
+
+    x = torch.randn(5, requires_grad=True)
+    compiled = check(scaled, x, 0.5, dynamic=True)
+    assert_matches(compiled, scaled, x, 0.25)
+    assert (graphs_traced(), fallbacks()) == (1, 0)
+
+
+def test_a_float_that_dynamo_has_fixed_is_no_input_and_costs_no_second_trace(programs):
+    check(lambda x, eps: F.layer_norm(x, (5,), eps=eps), torch.randn(5), 0.5, dynamic=True)
+    assert counters["aot_autograd"]["total"] == 1
+    assert "float" not in programs[0].code.source
+
+
+WRITES = {
+    "windows with gaps": lambda x: x.unfold(1, 2, 4).mul_(3),
+    "one of overlapping windows": lambda x: x.unfold(1, 3, 1)[:, 1].add_(3),
+    "a repeated row": lambda x: x[:1].expand(3, -1).fill_(3),
+    "one copy of a row": lambda x: torch.neg(x[1], out=x[0].broadcast_to(3, 7)[1]),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_through_a_view_that_repeats_or_skips_runs_in_eager(name, caplog):
+    def write(x):
+        WRITES[name](x)
+        return x + 1
+
+    with caplog.at_level(logging.INFO, "fuser.backend"):
+        check(write, torch.randn(2, 7))
+    assert fallbacks() == 1
+    assert "runs in eager, since it writes through" in caplog.text
+
+
+def test_such_views_still_fuse_beside_a_write():
+    def update(x):
+        x.add_(1)
+        whole = (x * 1e10).expand(2, -1).contiguous()
+        return x.unfold(1, 2, 4).sum(-1), x[:1].expand(3, -1) * 2, whole.fill_(3)
+
+    check(update, torch.randn(2, 7))
+    assert not fallbacks()
+
+
+@pytest.mark.parametrize("columns", [slice(None, None, 2), slice(1, None)])
+def test_a_view_of_a_written_input_with_a_gradient_lies_in_that_input(columns):
+    def bump(x, stop):
+        return x.add_(1)[:, 0:stop]
+
+    compiled, runs = torch.compile(bump, backend="fuser", dynamic=True), []
+    for function in (compiled, bump):
+        leaf = torch.arange(18.0).view(3, 6).requires_grad_()
+        view = function(leaf.clone()[:, columns], 2)
+        runs.append((view, view.stride(), torch.autograd.grad(view.square().sum(), leaf)))
+    assert_close(*runs)
+
+
+@pytest.mark.parametrize(
+    ("mode", "scale", "shape", "dtype", "in_eager"),
+    [
+        ("nearest", 1.1, (6, 30), torch.float32, True),
+        ("nearest", 2.05, (6, 30), torch.float32, True),
+        ("bilinear", 1.1, (6, 30), torch.float32, True),
+        ("nearest", 3.35, (345,), torch.float64, True),
+        ("nearest", 1.7, (6, 30), torch.float32, False),
+        ("nearest", 2.0, (6, 30), torch.float64, False),
+    ],
+)
+def test_interpolation_reads_the_elements_that_eager_reads(mode, scale, shape, dtype, in_eager):
+    x = torch.randn(1, 2, *shape, dtype=dtype)
+    check(lambda x: F.interpolate(x, scale_factor=scale, mode=mode), x)
+    assert fallbacks() == in_eager
+
+
+@pytest.mark.parametrize(("tracked", "recompute"), [(False, True), (True, True), (True, False)])
+def test_each_random_op_draws_once_even_if_it_is_unused_or_repeated(tracked, recompute):
+    def noisy(x):
+        torch.rand(3)
+        F.dropout(x)
+        return x * torch.randn_like(x) + x.sin() * torch.randn_like(x)
+
+    runs = []
+    for function in (
+        torch.compile(noisy, backend="fuser", options={"recompute": recompute}),
+        noisy,
+    ):
+        torch.manual_seed(0)
+        x = torch.randn(5, requires_grad=tracked)
+        y = function(x)
+        runs.append((y, torch.autograd.grad(y.sum(), x) if tracked else (), torch.rand(3)))
+    assert_close(*runs)
+
+
+def test_identity_matrices_are_fused_at_any_size():
+    check(lambda x: (x + torch.eye(300), torch.eye(2, 70_000, dtype=torch.bool)), torch.ones(300))
+    assert not fallbacks()
