@@ -34,6 +34,13 @@ def fresh():
     fuser.reset()
 
 
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch, _isolated):
     """Runs a test on each back end. Gives the device to put the tensors on."""

@@ -6,6 +6,7 @@ from concretize.graph.scalars import SCALAR_OPS
 from concretize.symbolic.conditions import Clause, format_clause
 from concretize.symbolic.poly import Poly
 from concretize.symbolic.symbols import Definition, Symbols
+from concretize.walk.determinism import SETTING
 
 
 def input_name(number: int) -> str:
@@ -44,6 +45,8 @@ class Integers:
                 return f"x{number}_strides[{axis}]"
             case "contiguous":
                 return f"{input_name(definition.attr)}.is_contiguous()"
+            case "deterministic":
+                return SETTING
             case "item":
                 return f"{input_name(definition.attr)}.item()"
             case "overlap":

@@ -77,6 +77,8 @@ class Tuner:
                 self._winner = numbered.get(file.read())
 
     def __call__(self, stream: int, *arguments: Any) -> Any:
+        if torch.are_deterministic_algorithms_enabled():  # Another run may have another winner.
+            return self._candidates[0](stream, *arguments)
         return (self._winner or self._choose(stream, arguments))(stream, *arguments)
 
     def _choose(self, stream: int, arguments: Sequence[Any]) -> Launch:

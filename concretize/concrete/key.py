@@ -6,7 +6,7 @@ from functools import cached_property
 
 from concretize.errors import Source
 from concretize.symbolic.conditions import Condition, format_condition
-from concretize.symbolic.symbols import Symbols
+from concretize.symbolic.symbols import FLAGS, Symbols
 
 
 class Kind(Enum):
@@ -26,6 +26,7 @@ class Kind(Enum):
     VIEW = "view"
     RESIZE = "resize"
     REDUCED = "reduced extent"
+    DETERMINISM = "deterministic algorithms"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Key:
         return hash(self.fields)
 
     def __str__(self) -> str:
-        flags = {s for s, d in enumerate(self.symbols.definitions) if d.op == "contiguous"}
+        flags = {s for s, d in enumerate(self.symbols.definitions) if d.op in FLAGS}
         lines = [
             f"{f.source.place}  {f.op}, {f.subject}: {f.outcome}"
             f"   ({format_condition(f.condition, self.symbols.text, flags)})"

@@ -9,6 +9,8 @@ from concretize.symbolic.facts import Facts
 from concretize.symbolic.poly import ONE, ZERO, Poly
 
 MAX_TERMS = 8
+FLAGS = ("contiguous", "deterministic")
+"""The definitions that give a bool."""
 _MAX_NAME = 48
 
 
@@ -19,6 +21,7 @@ class Definition(NamedTuple):
     scalar         input `attr`
     item           the one element of input `attr`. Nothing may depend on its value here
     contiguous     whether input `attr` is
+    deterministic  whether torch's deterministic algorithms are on
     overlap        `concretize.walk.overlap.overlapping`; `args` are spans in bytes
     literal        the float whose hex form is `attr`
     alias          `args[0]`, under a name that keeps expressions small

@@ -1,6 +1,7 @@
 """Ops that read or replace part of a tensor. All become a `gather` or an `update`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from concretize.concrete.ir import Pick
 from concretize.concrete.layout import Order, elementwise_order, row_major
@@ -8,6 +9,7 @@ from concretize.errors import OutOfRangeError
 from concretize.graph.ir import Node
 from concretize.symbolic.conditions import le
 from concretize.symbolic.poly import ONE, ZERO, Shape
+from concretize.walk import determinism
 from concretize.walk.arithmetic import broadcast_shapes
 from concretize.walk.orders import preserved_order
 from concretize.walk.reshapes import add_axes, expand_to
@@ -94,6 +96,9 @@ def _index_put(walk: Walk, node: Node, x: Tensor, values: Tensor, *indices: Tens
     axes, wraps, accumulate = node.attrs
     shape, picks, aligned = _advanced(walk, x, indices, axes)
     operands = [expand_to(walk, values, shape), *aligned]
+    if determinism.needs_order(walk, operands[0], indices, accumulate):
+        put = partial(determinism.index_put, axes, wraps, accumulate)
+        return determinism.in_order(walk, put, [x, operands[0], *indices], preserved_order(x))
     return _update(walk, x, operands, preserved_order(x), (picks, wraps, accumulate))
 
 
@@ -107,6 +112,9 @@ def _scatter(walk: Walk, node: Node, x: Tensor, values: Tensor, index: Tensor) -
         shapes = f"{walk.sizes(index.shape)} is larger than the values {walk.sizes(values.shape)}"
         raise walk.error(f"the index {shapes}")
     used = take_windows(walk, values, [Window(ZERO, ONE, extent) for extent in index.shape])
+    if determinism.needs_order(walk, used, [index], accumulate):
+        scatter = partial(determinism.scatter, axis, accumulate)
+        return determinism.in_order(walk, scatter, [x, used, index], order)
     return _update(walk, x, [used, index], order, (picks, False, accumulate))
 
 

@@ -59,6 +59,7 @@ class Walk(Decisions):
     def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
         super().__init__(graph, inputs)
         self.nodes: list[Node] = []
+        self.own_device: torch.device | None = None
         self.repeated: dict[tuple[int, Device], int] = {}
         """For a CPU node of rank 0, the node that holds its value on another device."""
 

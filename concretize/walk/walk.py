@@ -29,14 +29,19 @@ Value = Tensor | Number | None
 
 
 @collector_paused()
-def concretize(graph: Graph, inputs: Sequence[Any]) -> Concretization:
+def concretize(
+    graph: Graph, inputs: Sequence[Any], device: torch.device | None = None
+) -> Concretization:
+    """`device` is the fusion's own, where the inputs do not tell."""
     inputs = plain_inputs(graph, inputs)
-    return run_walk(Walk(graph, inputs), check_inputs(graph, inputs))
+    found = check_inputs(graph, inputs)
+    tells = found is not None and found.type != "meta"
+    return run_walk(Walk(graph, inputs), found if tells else device or found)
 
 
 def run_walk(walk: Walk, device: torch.device | None) -> Concretization:
     """If this raises, `walk` still says which calls fail in the same way."""
-    graph = walk.dynamic
+    graph, walk.own_device = walk.dynamic, device
     numbers = {spec.node: number for number, spec in enumerate(graph.inputs)}
     values: list[Any] = []
     for walk.position, node in enumerate(graph.nodes):

@@ -32,6 +32,7 @@ FOR_FIELD = {
     Kind.VIEW: f"The op sometimes has to copy, depending on `{{0}}`. {_WARM_UP}",
     Kind.RESIZE: f"`{{0}}` switches between padding, cropping and doing nothing. {_WARM_UP}",
     Kind.REDUCED: SOMETIMES_ONE,
+    Kind.DETERMINISM: "Call `torch.use_deterministic_algorithms` once, before the first call.",
 }
 FOR_OUTCOME = {"one": SOMETIMES_ONE, "empty": SOMETIMES_EMPTY, "zero": SOMETIMES_EMPTY}
 """For a length or a size, whichever op decided it."""

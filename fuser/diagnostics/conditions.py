@@ -8,7 +8,7 @@ from concretize.graph.ir import Graph
 from concretize.graph.scalars import NAMESPACE, SCALAR_OPS
 from concretize.symbolic.conditions import Clause, Condition, Test
 from concretize.symbolic.poly import Poly
-from concretize.symbolic.symbols import Symbols
+from concretize.symbolic.symbols import FLAGS, Symbols
 from fuser.diagnostics.calls import needed_symbols
 from fuser.diagnostics.events import Reuse
 
@@ -107,7 +107,7 @@ class Writer:
         if solved is None:
             return test.format(self._format)
         symbol, _, rest = solved
-        if self._symbols.definitions[symbol].op == "contiguous":
+        if self._symbols.definitions[symbol].op in FLAGS:
             return "not " * (test.relation == "==") + self._names[symbol]
         return f"{self._names[symbol]} {test.relation} {self._format(rest)}"
 

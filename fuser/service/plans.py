@@ -161,7 +161,7 @@ class PlanCache:
     def _plan_for(self, inputs: Sequence[Any], warming: torch.device | None = None) -> Plan:
         with Miss(Level.PLAN, self.name) as miss:
             with stage("concretize"):
-                call = concretize(self.graph, inputs)
+                call = concretize(self.graph, inputs, warming or self.device)
             record = self.record_of(call, inputs, warming)
             with SERVICE.lock:
                 if plan := self.find(record):

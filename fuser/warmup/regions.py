@@ -74,7 +74,8 @@ class Reader:
                     found = apply("float", found)
             case "contiguous":
                 found = self._inputs[attr].is_contiguous
-            case "literal" | "item" | "overlap":  # only tensors of fixed sizes can share memory
+            # Only tensors of fixed sizes can share memory.
+            case "literal" | "item" | "deterministic" | "overlap":
                 found = Quantity(self._symbols.values[symbol])
             case "alias":
                 found = self._of_known(args[0])

@@ -226,6 +226,12 @@ def test_autotuning_waits_while_a_graph_is_captured(gpu, trials):
     assert len(gpu.launches) == 1
 
 
+def test_deterministic_algorithms_are_not_autotuned(gpu, trials, deterministic):
+    fuser.jit(scaled_window)(torch.randn(9, 100), 4, 0.3)
+    assert not trials
+    assert len(gpu.launches) == 1
+
+
 def test_autotuning_leaves_a_scatter_that_accumulates_alone(gpu, trials):
     def count(totals, index, ones):
         totals.index_put_((index,), ones, accumulate=True)
