@@ -12,7 +12,7 @@ from fuser.service.service import SERVICE
 from fuser.tracing import private
 from fuser.tracing.entry import Entry
 from fuser.tracing.gradients import Program, differentiate
-from fuser.tracing.numbers import SYMBOLIC
+from fuser.tracing.numbers import SYMBOLIC, numpy_type
 from fuser.tracing.state import Link, State
 from fuser.tracing.structure import result_code
 from fuser.tracing.subject import Subject
@@ -37,6 +37,7 @@ class Ending:
 
     def __init__(self, subject: Subject, state: State, tracer: Tracer, result: Any) -> None:
         self._subject, self._tracer, ops = subject, tracer, tracer.ops
+        self._constant = state.constant
         self._returned: dict[int, tuple[int, Any]] = {}
         ops._source = subject.source
         self._result = result_code(result, self._leaf, state, subject.source)
@@ -92,7 +93,8 @@ class Ending:
             position, _ = self._returned.setdefault(id(item), (len(self._returned), item))
         if link is not None:
             return link.variable
-        return f"outputs[{position}]"
+        kind, code = numpy_type(item), f"outputs[{position}]"
+        return f"{self._constant(kind)}({code})" if kind else code
 
     def _output(self, item: Any) -> Value:
         if isinstance(item, Traced):

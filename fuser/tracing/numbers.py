@@ -1,5 +1,9 @@
 """The ints and floats that a traced function sees. Arithmetic on them stays symbolic; anything
-that needs a value, such as a comparison or a `range`, guards on it."""
+that needs a value, such as a comparison or a `range`, guards on it.
+
+A NumPy scalar's term holds its value as a Python number, which is how torch takes it. Its stand-in
+has NumPy's type, and NumPy does its arithmetic on each call, since that rounds and wraps.
+"""
 
 import operator
 from collections.abc import Callable
@@ -8,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from fuser.tracing.terms import Term
+from fuser.tracing.terms import Term, Terms
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_UNROLLED_POWER = 8
@@ -20,13 +24,58 @@ def number(term: Term) -> Any:
     return Int(term) if term.is_int() else Float(term)
 
 
+def argument(table: Terms, variable: str, value: Any, name: str) -> tuple[Term, Any]:
+    """The term of a number that the function is given, and what the function sees instead."""
+    kind = float if isinstance(value, float | numpy.floating) else int
+    code = variable if type(value) is kind else f"{kind.__name__}({variable})"
+    term = table.leaf(code, kind(value), name)
+    if type(value) in _NUMPY_STAND_INS:
+        return term, _NUMPY_STAND_INS[type(value)](term)
+    if isinstance(value, numpy.generic):  # no Python number holds a `longdouble`
+        return term, table.decide(table.leaf(variable, value, name))
+    return term, number(term)
+
+
+def numpy_type(value: Any) -> Any:
+    """The type of NumPy scalar that `value` stands for, or None."""
+    return getattr(type(value), "numpy_type", None)
+
+
 def term_of(value: Any) -> Any:
     """The term of a symbolic number. Anything else is returned as it is."""
     return value.node if isinstance(value, SYMBOLIC) else value
 
 
 def decided(value: Any) -> Any:
-    return value.node.table.decide(value.node) if isinstance(value, SYMBOLIC) else value
+    if not isinstance(value, SYMBOLIC):
+        return value
+    plain, kind = value.node.table.decide(value.node), numpy_type(value)
+    return kind(plain) if kind else plain
+
+
+def _by_numpy(function: Callable[..., Any], *operands: Any) -> Any:
+    """A NumPy function, or an operator with a NumPy operand. On scalars it stays symbolic."""
+    if not all(isinstance(x, (*SYMBOLIC, int, float, numpy.generic)) for x in operands):
+        return function(*map(decided, operands))
+    table = next(x.node.table for x in operands if isinstance(x, SYMBOLIC))
+    kinds = [numpy_type(x) for x in operands]
+
+    def apply(*values: Any) -> Any:
+        return function(*(kind(x) if kind else x for kind, x in zip(kinds, values)))
+
+    texts = (x.node.text if isinstance(x, SYMBOLIC) else repr(x) for x in operands)
+    text = f"{function.__name__}({', '.join(texts)})"
+    result = table.python(apply, [term_of(x) for x in operands], text)
+    stand_in = _NUMPY_STAND_INS.get(type(result.value))
+    if stand_in is None:
+        return table.decide(result)
+    return stand_in(table.python(numpy.generic.item, [result], text))
+
+
+def _ufunc(self: Any, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+    if method == "__call__" and not options:
+        return _by_numpy(ufunc, *operands)
+    return getattr(ufunc, method)(*map(decided, operands), **options)
 
 
 def _power(base: Term, exponent: Term) -> Term:
@@ -43,14 +92,14 @@ def _power(base: Term, exponent: Term) -> Term:
 def _binary(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         table = self.node.table
+        is_foreign = isinstance(other, numpy.generic | numpy.ndarray | complex)
+        is_number = isinstance(other, (*SYMBOLIC, int, float))
+        if op in _OPERATORS and (is_foreign or (is_number and numpy_type(self))):
+            return _by_numpy(_OPERATORS[op], *((other, self) if reflected else (self, other)))
         if isinstance(other, SYMBOLIC):
             right = other.node
-        elif isinstance(other, int | float):
+        elif is_number:
             right = table.constant(float(other) if isinstance(other, float) else int(other))
-        elif type(other).__module__ == "numpy" or isinstance(other, complex):
-            name = {"div": "truediv", "floor_divide": "floordiv", "remainder": "mod"}.get(op, op)
-            operands = (other, decided(self)) if reflected else (decided(self), other)
-            return getattr(operator, name)(*operands)
         else:
             return NotImplemented
         a, b = (right, self.node) if reflected else (self.node, right)
@@ -80,10 +129,14 @@ _ARITHMETIC = {
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
     **{"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"},
 }
+_COMPARISONS = {name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_OPERATORS = {
+    op: getattr(operator, f"__{name}__") for name, op in (_ARITHMETIC | _COMPARISONS).items()
+}
 _METHODS: dict[str, Any] = {
     **{f"__{name}__": _binary(op) for name, op in _ARITHMETIC.items()},
     **{f"__r{name}__": _binary(op, reflected=True) for name, op in _ARITHMETIC.items()},
-    **{f"__{op}__": _binary(op) for op in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{f"__{op}__": _binary(op) for op in _COMPARISONS},
     **{f"__{op}__": _unary(op) for op in ("neg", "abs", "floor", "ceil", "trunc")},
     **{f"__{cast.__name__}__": _by_value(cast) for cast in (int, float, hash, str, format, round)},
     "__sym_min__": _binary("minimum"),
@@ -96,6 +149,7 @@ _METHODS: dict[str, Any] = {
     "__rdivmod__": lambda self, other: (other // self, other % self),
     "__deepcopy__": lambda self, memo: self,
     "__array__": lambda self, *args, **kwargs: numpy.asarray(decided(self), *args, **kwargs),
+    "__array_ufunc__": _ufunc,
     "is_integer": _by_value(lambda value: float(value).is_integer()),
     "__copy__": lambda self: self,
     "__getattr__": _attribute_of_value,
@@ -104,3 +158,26 @@ _METHODS: dict[str, Any] = {
 # `__class__` makes `isinstance(n, int)` hold, so that code which tests it takes eager's branch.
 Int = type("Int", (torch.SymInt,), {**_METHODS, "__class__": property(lambda self: int)})
 Float = type("Float", (torch.SymFloat,), {**_METHODS, "__class__": property(lambda self: float)})
+
+
+def _numpy_stand_in(kind: Any) -> type:
+    unary = (operator.neg, operator.abs, operator.invert)
+    zero = kind(0)
+    members = {
+        **_METHODS,
+        **{f"__{op.__name__}__": lambda self, op=op: _by_numpy(op, self) for op in unary},
+        **{name: getattr(zero, name) for name in ("dtype", "shape", "ndim", "size", "itemsize")},
+        "item": lambda self: number(self.node),
+        "numpy_type": kind,
+        "__class__": property(lambda self: kind),
+    }
+    base = Float if issubclass(kind, numpy.floating) else Int
+    return type(base.__name__, (base,), members)
+
+
+_NUMPY_STAND_INS = {
+    kind: _numpy_stand_in(kind)
+    for kind in (numpy.dtype(code).type for code in numpy.typecodes["AllInteger"] + "efd")
+}
+STANDS_FOR: dict[Any, type] = {Int: int, Float: float}
+STANDS_FOR |= {stand_in: kind for kind, stand_in in _NUMPY_STAND_INS.items()}

@@ -13,7 +13,7 @@ from fuser.tracing.accesses import Accesses, Place
 from fuser.tracing.bytecode import Step
 from fuser.tracing.frames import EMPTY, function_of, slots_of
 from fuser.tracing.natives import Call, Natives, Sequel
-from fuser.tracing.numbers import SYMBOLIC, Float, Int
+from fuser.tracing.numbers import STANDS_FOR, SYMBOLIC
 from fuser.tracing.roles import Role
 from fuser.tracing.state import Link, State
 from fuser.tracing.tensor import Traced, refusal
@@ -26,7 +26,7 @@ _UPDATES = {
     **{"+=": operator.add, "-=": operator.sub, "*=": operator.mul, "/=": operator.truediv},
     **{"//=": operator.floordiv, "%=": operator.mod},
 }
-_STANDS_FOR: dict[Any, type] = {Int: int, Float: float, Traced: torch.Tensor}
+_STANDS_FOR: dict[Any, type] = {**STANDS_FOR, Traced: torch.Tensor}
 _METAS = (type, type(Traced))
 
 

@@ -10,7 +10,7 @@ from concretize.errors import OutOfRangeError, TraceError, located
 from concretize.graph.ir import dtype_name
 from fuser.definition.source import users_line
 from fuser.tracing import private, subscripts
-from fuser.tracing.numbers import SYMBOLIC, decided, number
+from fuser.tracing.numbers import SYMBOLIC, decided, number, numpy_type
 from fuser.tracing.places import Place
 from fuser.tracing.sizes import Shape
 
@@ -157,6 +157,8 @@ def _from_symbols(
         return torch.stack([_from_symbols(item, dtype, device) for item in data])
     if isinstance(data, torch.Tensor):
         return data.detach().to(device or data.device, dtype or data.dtype, copy=True)
+    if dtype is None and numpy_type(data):
+        dtype = getattr(torch, data.dtype.name)
     if isinstance(data, float) and (dtype := dtype or torch.get_default_dtype()).is_floating_point:
         return torch.full((), data, dtype=torch.float64, device=device).to(dtype)  # may overflow
     return torch.full((), data, dtype=dtype, device=device)

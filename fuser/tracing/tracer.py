@@ -20,7 +20,7 @@ from fuser.service.plans import resolved
 from fuser.tracing import private
 from fuser.tracing.calls import Calls, is_random
 from fuser.tracing.layouts import Layouts
-from fuser.tracing.numbers import SYMBOLIC, decided, number
+from fuser.tracing.numbers import SYMBOLIC, argument, decided, number
 from fuser.tracing.places import Family, Memory, Place, View, view_steps
 from fuser.tracing.private import OpOverload
 from fuser.tracing.queries import QUERIES, NeedsSizes, are_own_strides
@@ -83,11 +83,9 @@ class Tracer:
         return self._add_tensor(link) if link.kind == "tensor" else self._add_number(link)
 
     def _add_number(self, link: Link) -> Any:
-        kind = float if isinstance(link.value, float) else int
-        code = link.variable if type(link.value) is kind else f"{kind.__name__}({link.variable})"
-        term = self.terms.leaf(code, kind(link.value), link.name)
+        term, stand_in = argument(self.terms, link.variable, link.value, link.name)
         self.sizes.define_scalar(term)
-        return number(term)
+        return stand_in
 
     def _add_tensor(self, link: Link) -> Traced:
         real, terms = link.value, self.terms

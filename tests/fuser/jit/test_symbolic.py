@@ -80,7 +80,7 @@ GUARDED = {
     "key of a dict": (lambda x, n: {0: x + 1, 1: x * 2}[n], 2),
     "string": (lambda x, n: x * int(f"1{n}"), 2),
     "math": (lambda x, n: x * math.sqrt(n), 2),
-    "numpy": (lambda x, n: x * numpy.sqrt(n), 2),
+    "numpy": (lambda x, n: x * numpy.arange(n + 1).sum(), 2),
     "size of a slice": (lambda x, n: x + 1 if x[n:].size(0) == 3 else x - 1, 2),
     "length": (lambda x, n: x * len(x[n:]), 2),
     "isinstance": (lambda x, n: x + n if isinstance(n, int) and torch.is_tensor(x) else x, 1),
