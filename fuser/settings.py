@@ -18,6 +18,7 @@ class Settings(BaseSettings):
     cache_dir: Path | None = None
     cache_size_mb: NonNegativeInt = 1024
     background_compile: bool = False
+    check: bool = False
     log: str = ""
     log_file: Path | None = None
 

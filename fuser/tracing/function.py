@@ -14,6 +14,7 @@ from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.definition.fusion import FusionDefinition
 from fuser.diagnostics.traces import TraceHistory
 from fuser.service.service import SERVICE
+from fuser.settings import settings
 from fuser.tracing import private
 from fuser.tracing.entry import MISS, define
 from fuser.tracing.module import JitCallable, JitModule, jit_module
@@ -134,7 +135,16 @@ class Traces:
 
     def _retrace(self, arguments: Sequence[Any], state: State, earlier: Sequence[Trace]) -> Trace:
         """Every trace is made here. `state` has this call's arguments alone."""
-        make = functools.partial(make_trace, self.subject, arguments, state)
+        checks = settings().check
+
+        def make() -> Trace:
+            trace = make_trace(self.subject, arguments, state)
+            if not checks:
+                return trace
+            from fuser.tracing.checked import with_check
+
+            return with_check(self.subject, trace)
+
         return self._history.retrace(arguments, state, earlier, make)
 
 

@@ -155,6 +155,7 @@ class Natives:
         elif callee is id or (callee is hash and _hashes_by_id(type(first))):
             accesses.identify(first)
             if call.is_user and (link := self._state.link_of(first)):
+                self._state.pinned.add(link)
                 self._fetch(link, f"id({link.variable})", f"id({link.name})", id(link.value))
         elif _is_among(callee, _COPY) or (call.looped and _is_among(callee, _ITERATE)):
             for argument in arguments:

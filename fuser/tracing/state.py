@@ -118,6 +118,8 @@ class State:
         """The traced tensors on which it has set attributes, with their names, by id."""
         self.on_use: Callable[[Link], None] = lambda link: None
         """Is told of each tensor, other than an argument, that an op is about to take."""
+        self.pinned: set[Link] = set()
+        """Those whose `id` the function took."""
         self.names: set[str] = set()
         """The attributes and globals that the user's code has asked for, of anything."""
         self.effects: list[Effect] = []

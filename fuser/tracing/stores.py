@@ -447,6 +447,7 @@ class Items(Container):
     def undo(self) -> None:
         if self._added and self._base is list and not self._may_differ:
             self._take_back_added()
+            self._may_differ = True  # were it undone again, the items would be others
         else:
             self._may_differ |= bool(self._added)
             super().undo()

@@ -87,6 +87,18 @@ def _attributes_of(item: Any) -> dict[str, Any]:
     return dict(object.__getattribute__(item, "__dict__")) if has_dict else {}
 
 
+def parts_of(item: Any) -> list[tuple[str, Any]]:
+    """What a container or a plain object holds, each with the Python that leads to it."""
+    kind, parts = type(item), []
+    if issubclass(kind, dict):
+        parts = [(f"[{key!r}]", part) for key, part in dict.items(item)]
+    elif issubclass(kind, (*CONTAINERS, tuple, frozenset)):
+        parts = [(f"[{position}]", part) for position, part in enumerate(items_of(item))]
+    elif not is_opaque(kind):
+        parts = [(f".{n}", part) for n, part in (_attributes_of(item) | _slots_of(item)).items()]
+    return parts
+
+
 def holds_traced(items: Iterable[Any], state: State) -> bool:
     """Whether these, or the new objects in them, hold a traced tensor or number."""
     waiting, seen = list(items), {}

@@ -1,0 +1,59 @@
+"""`FUSER_CHECK` for the backend. The oracle is Dynamo's graph, which calls eager's functions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import torch
+from torch.fx import Node
+
+from concretize.errors import UNKNOWN_SOURCE
+from fuser.backend import private
+from fuser.backend.nodes import source_of
+from fuser.settings import settings
+
+P = ParamSpec("P")
+Runner = Callable[..., Any]
+
+
+def checkable(compile_graph: Callable[P, Runner]) -> Callable[P, Runner]:
+    @functools.wraps(compile_graph)
+    def compile_and_check(*args: P.args, **kwargs: P.kwargs) -> Runner:
+        run = compile_graph(*args, **kwargs)
+        return _with_check(args[0], run) if settings().check else run
+
+    return compile_and_check
+
+
+def _with_check(module: Any, compiled: Runner) -> Runner:
+    from fuser.checking.compare import Checked, Ran, check
+    from fuser.checking.copies import Copies
+
+    name, inputs = private.frame_name(), private.input_names(module)
+    nodes = module.graph.output_node().args[0]
+    outputs = [f"output {n} (`{getattr(node, 'name', node)}`)" for n, node in enumerate(nodes)]
+    lines = {
+        label: source_of(node) for label, node in zip(outputs, nodes) if isinstance(node, Node)
+    }
+    for label, node in zip(inputs, module.graph.find_nodes(op="placeholder")):
+        for user in list(node.users)[:1]:
+            lines[f"`{label}` after the call"] = lines[f"the gradient of `{label}`"] = source_of(
+                user
+            )
+    known = (line for line in map(source_of, module.graph.nodes) if line != UNKNOWN_SOURCE)
+    source = next(known, UNKNOWN_SOURCE)
+
+    def enter(*arguments: Any) -> Any:
+        def run(copies: Copies, eagerly: bool) -> Ran:
+            given = [copies.of(argument) for argument in arguments]
+            results = (module.forward if eagerly else compiled)(*given)
+            written = {f"`{label}` after the call": x for label, x in zip(inputs, given)}
+            tensors = {label: x for label, x in written.items() if isinstance(x, torch.Tensor)}
+            return Ran(dict(zip(outputs, results)), tensors)
+
+        generators = [x for x in arguments if isinstance(x, torch.Generator)]
+        check(Checked(name, source, dict(zip(inputs, arguments)), {}, generators, run, lines))
+        return compiled(*arguments)
+
+    vars(enter).update(getattr(compiled, "__dict__", {}))
+    return enter

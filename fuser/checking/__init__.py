@@ -1,0 +1,1 @@
+"""`FUSER_CHECK=1`: eager PyTorch runs beside each call, and a difference raises."""

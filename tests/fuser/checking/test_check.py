@@ -1,0 +1,165 @@
+"""`FUSER_CHECK=1` raises on a difference from eager, and otherwise changes nothing."""
+
+import time
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fuser
+from concretize.errors import MismatchError
+from fuser.aten import LOWERINGS
+from tests.fuser.jit.scenarios import like_eager
+
+aten = torch.ops.aten
+
+
+def compiled(function):
+    return torch.compile(function, backend="fuser", options={"cache_traces": False})
+
+
+both = pytest.mark.parametrize("fast", [fuser.jit, compiled], ids=["jit", "backend"])
+
+
+@pytest.fixture(autouse=True)
+def _checking(monkeypatch, _isolated, fresh):
+    monkeypatch.setenv("FUSER_CHECK", "1")
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def wrong_cosine(monkeypatch):
+    monkeypatch.setitem(LOWERINGS, aten.cos.default, LOWERINGS[aten.tanh.default])
+
+
+@both
+def test_a_difference_names_the_output_the_line_and_the_call(fast, wrong_cosine):
+    def waves(x, scale):
+        right = x * scale
+        wrong = x.cos()
+        return right, wrong
+
+    with pytest.raises(MismatchError) as raised:
+        fast(waves)(torch.zeros(2, 3), 2)
+    message, line, call, site = str(raised.value).split("\n")
+    assert "in `waves`, " in message and ("`output[1]`" in message or "(`wrong`)" in message)
+    assert "6 of 6 elements differ. At [0, 0] it is 0.0, and eager's is 1.0" in message
+    assert line.endswith("wrong = x.cos()") and "waves(x=float32[2, 3]" in call
+    assert site.endswith("fast(waves)(torch.zeros(2, 3), 2)")
+
+
+@both
+def test_a_wrong_write_is_found_before_it_is_made(fast, wrong_cosine):
+    x = torch.zeros(3)
+    with pytest.raises(MismatchError, match="`x` after the call is not eager's"):
+        fast(lambda x: x.copy_(x.cos() + 1).shape)(x)
+    assert not x.any()
+
+
+@both
+def test_a_wrong_gradient_is_found(fast, wrong_cosine):
+    with pytest.raises(MismatchError, match="the gradient of `x` is not eager's"):
+        fast(lambda x: x.sin())(randn(3, requires_grad=True))
+
+
+def test_a_wrong_tensor_in_an_attribute_is_found(wrong_cosine):
+    state = types.SimpleNamespace()
+    with pytest.raises(MismatchError, match=r"`state\.last` after the call"):
+        fuser.jit(lambda x: setattr(state, "last", x.cos()))(torch.zeros(3))
+    assert not vars(state)
+
+
+def test_what_jit_cannot_see_is_found_on_a_hit(tmp_path):
+    file = tmp_path / "scale"
+    jitted = fuser.jit(lambda x: x * float(file.read_text()))
+    file.write_text("2")
+    jitted(torch.ones(2))
+    for text, message in [("2.001", "elements differ"), ("two", "where eager raises ValueError")]:
+        file.write_text(text)
+        with pytest.raises(MismatchError, match=message):
+            jitted(torch.ones(2))
+
+
+@both
+def test_an_error_of_both_is_raised_as_usual(fast):
+    with pytest.raises(IndexError):
+        fast(lambda x, index: x[index] + 1)(randn(3), torch.tensor([5]))
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_is_no_difference(fast, dtype):
+    def function(x):
+        centered = x - x.mean()
+        return centered.sum(), (x * 1000 + 3).softmax(-1), (centered.exp() * 50).floor()
+
+    fast(function)(randn(64, 500).to(dtype))
+
+
+def test_memory_that_was_never_written_is_no_difference():
+    def function(x):
+        result = torch.empty(2, 500)
+        result[0] = x
+        return result
+
+    fuser.jit(function)(randn(500))
+
+
+@both
+def test_it_runs_under_checkpointing(fast):
+    x = randn(3, requires_grad=True)
+    y = checkpoint(fast(lambda x: x.exp() * x), x, use_reentrant=False)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], x.exp() * (x + 1))
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+        self.calls, self.times = 0, []
+
+    def forward(self, x, part):
+        part.mul_(2)
+        return F.dropout(self.layers(x))
+
+
+@both
+def test_a_checked_call_happens_once(fast):
+    def train(wrap):
+        torch.manual_seed(0)
+        model, x = Noisy(), randn(4, 3)
+        run = wrap(model)
+        for _ in range(2):
+            run(x, torch.ones(2)).square().sum().backward()
+        run(x, x[1])
+        return x, model.state_dict(), [p.grad for p in model.parameters()], torch.rand(1)
+
+    assert_close(train(fast), train(lambda model: model), rtol=1e-4, atol=1e-4)
+
+
+@like_eager(traces=1)
+def test_pythons_state_changes_once(fast):
+    state = types.SimpleNamespace(calls=0, times=[], last=torch.zeros(2), total=torch.zeros(2))
+    generator = torch.Generator().manual_seed(1)
+
+    @fast
+    def run(x, seen):
+        state.calls += 1
+        state.times.append(time.perf_counter())
+        state.last = state.last + x
+        state.total += torch.rand(2, generator=generator)
+        seen.append(x * 2)
+
+    for _ in range(2):
+        run(torch.ones(2), seen := [])
+        yield state.calls, len(state.times), state.last, state.total, seen
+
+
+@both
+def test_nothing_is_checked_when_it_is_off(fast, wrong_cosine, monkeypatch):
+    monkeypatch.setenv("FUSER_CHECK", "0")
+    assert not fast(lambda x: x.cos())(torch.zeros(3)).any()
