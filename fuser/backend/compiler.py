@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from fuser.aten.corrections import SHAPE_RULES
 from fuser.backend import aliasing, private, slices
+from fuser.backend.checked import checkable
 from fuser.backend.decompositions import decompositions
 from fuser.backend.mutation import prepare_writes
 from fuser.backend.nodes import source_of
@@ -24,6 +25,7 @@ _CODE = ("fuser/backend", "fuser/aten", "fuser/definition", "concretize/graph")
 
 @stage("AOTAutograd")
 @watchable
+@checkable
 def compile_graph(
     module: GraphModule,
     example_inputs: Sequence[Any],
