@@ -55,7 +55,9 @@ class Rounding:
             ]
         result = op(*args, **kwargs)
         if private.name_of(op) in _UNINITIALIZED:  # so that what is never written may be anything
-            result.fill_(math.nan if result.is_floating_point() else self._seed % 2)
+            result.fill_(
+                ((math.nan, math.inf) if result.is_floating_point() else (0, 1))[self._seed % 2]
+            )
         return result
 
     def _moved(self, item: Any) -> Any:
