@@ -296,6 +296,7 @@ REDUCTIONS = {
     "amin": Reduction("bif", lambda dtype: dtype, None),
     "mean": Reduction("f", lambda dtype: dtype, float("nan")),
     "var": Reduction("f", lambda dtype: dtype, float("nan")),
+    "std": Reduction("f", lambda dtype: dtype, float("nan")),
     "argmax": Reduction("if", lambda dtype: torch.int64, None),
     "argmin": Reduction("if", lambda dtype: torch.int64, None),
     "any": Reduction("bif", _truth, False),
@@ -305,9 +306,9 @@ REDUCTIONS = {
 
 @_op("reduction", *REDUCTIONS)
 def _reduction(name: str, args: Operands, axes: tuple[int, ...], keepdim: bool) -> Typed:
-    """(x), or for `var` (x, correction). `argmax` counts over its axes in row-major order."""
+    """(x), or for `var` and `std` (x, correction). `argmax` counts in row-major order."""
     row = REDUCTIONS[name]
-    _need(len(args) == 1 + (name == "var"), "wrong number of operands")
+    _need(len(args) == 1 + (name in ("var", "std")), "wrong number of operands")
     for correction in args[1:]:
         _number(correction)
     rank = _rank(args[0], row.accepts)

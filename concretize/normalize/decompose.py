@@ -5,6 +5,8 @@ would make one; and the only reductions are `sum`, `prod`, `amax`, `amin` and `c
 operand already has the result's type, which is never a half type.
 """
 
+from collections.abc import Container
+
 import torch
 
 from concretize.concrete.ir import ConcreteGraph, Node, Pick
@@ -17,6 +19,16 @@ from concretize.symbolic.poly import ONE, ZERO, Poly
 MAX_FUSED_CAT = 8
 """A wider cat is written piece by piece: fused, each element would test every operand."""
 _ALONG = ("softmax", "log_softmax", "cumsum")
+_FULL_RANGE = (torch.float32, torch.bfloat16)
+"""The types that are computed in float32, and span as much as it does."""
+_NORMAL_EXPONENT = 126
+
+Reduced = tuple[int, tuple[int, ...]]
+
+
+def _reduced(node: Node) -> Reduced:
+    """A reduction's operand and axes."""
+    return node.args[0], node.attrs[0]
 
 
 class _Reducer:
@@ -58,10 +70,36 @@ class _Reducer:
     def mean(self, x: int, final: bool = False) -> int:
         return self.apply("div", self.reduce("sum", x, final), self.scalar(self.count))
 
-    def variance(self, x: int) -> int:
-        """Two passes. The sum of the deviations corrects for the rounding of the mean."""
+    def number(self, value: float) -> int:
+        return self.scalar(self.out.graph.symbols.number(float(value)), torch.float64)
+
+    def extremes(self, x: int, final: bool = False) -> tuple[int, int]:
+        return self.reduce("amin", x, final), self.reduce("amax", x, final)
+
+    def bounded_mean(self, x: int, final: bool = False) -> int:
+        """A mean that cannot overflow, and is exact where all the elements are equal. Scaling by
+        a power of two does not change how the sum rounds."""
         symbols = self.out.graph.symbols
-        deviation = self.apply("sub", x, self.mean(x))
+        bits = symbols.apply("ceil", symbols.apply("log2", self.count))
+        share = symbols.apply("pow", symbols.number(0.5), bits)
+        total = self.reduce("sum", self.apply("mul", x, self.scalar(share, torch.float64)), final)
+        count = self.scalar(symbols.apply("mul", self.count, share), torch.float64)
+        low, high = self.extremes(x, final)
+        return self.apply(
+            "minimum", self.apply("maximum", self.apply("div", total, count), low), high
+        )
+
+    def magnitude(self, x: int, final: bool = False) -> int:
+        """A normal power of two that is near the largest element."""
+        low, high = self.extremes(x, final)
+        largest = self.apply("maximum", self.apply("neg", low), high)
+        exponent = self.apply("floor", self.apply("log2", largest))
+        exponent = self.apply("maximum", exponent, self.number(-_NORMAL_EXPONENT))
+        return self.apply("exp2", self.apply("minimum", exponent, self.number(_NORMAL_EXPONENT)))
+
+    def mean_square(self, deviation: int) -> int:
+        """The sum of the deviations corrects for the rounding of the mean."""
+        symbols = self.out.graph.symbols
         total = self.reduce("sum", deviation, True)
         squares = self.reduce("sum", self.apply("mul", deviation, deviation), True)
         drift = self.apply("mul", self.apply("div", total, self.scalar(self.count)), total)
@@ -71,6 +109,18 @@ class _Reducer:
         return self.apply(
             "div", spread, self.scalar(symbols.apply("float", freedom), torch.float64)
         )
+
+    def spread(self, x: int, root: bool) -> int:
+        """`var` or `std`, in two passes. Where the squares could leave float32's range, the first
+        also finds the largest element, and the second counts in units of that."""
+        if self.operand.dtype not in _FULL_RANGE:
+            variance = self.mean_square(self.apply("sub", x, self.mean(x)))
+            return self.apply("sqrt", variance) if root else variance
+        per_unit = self.apply("reciprocal", self.magnitude(x))
+        scaled = (self.apply("mul", item, per_unit) for item in (x, self.bounded_mean(x)))
+        variance, unit = self.mean_square(self.apply("sub", *scaled)), self.magnitude(x, True)
+        partly = self.apply("sqrt", variance) if root else self.apply("mul", variance, unit)
+        return self.apply("mul", partly, unit)
 
     def position_of(self, extreme: str, x: int) -> int:
         """The first position that holds the extreme, or a NaN."""
@@ -86,7 +136,7 @@ class _Reducer:
         args = (found, spread, self.scalar(self.count))
         return self.reduce("amin", self.add("where", args, like, torch.int64, torch.int64), True)
 
-    def decompose(self) -> int:
+    def decompose(self, has_spread: bool) -> int:
         op, x, dtype = self.node.op, self.node.args[0], self.node.dtype
         if op in ("any", "all"):
             return self.reduce("amax" if op == "any" else "amin", self.cast(x, torch.bool), True)
@@ -94,9 +144,11 @@ class _Reducer:
         x = self.cast(x, torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype)
         match op:
             case "mean":
-                return self.mean(x, True)
-            case "var":
-                return self.variance(x)
+                # Beside a spread it shares that one's sum, and its range, as in `var_mean`.
+                shares = has_spread and self.operand.dtype in _FULL_RANGE
+                return self.bounded_mean(x, True) if shares else self.mean(x, True)
+            case "var" | "std":
+                return self.spread(x, op == "std")
             case "argmax" | "argmin":
                 return self.position_of("a" + op.removeprefix("arg"), x)
             case "softmax" | "log_softmax":
@@ -133,13 +185,16 @@ def _cat(out: Rewriter, node: Node) -> int:
     return whole
 
 
-def _rewrite(out: Rewriter, node: Node) -> int:
+def _rewrite(out: Rewriter, old: Node, spreads: Container[Reduced]) -> int:
+    node = out.remapped(old)
     if node.op == "set":
         return node.args[0] if node.attrs[0] else out.copy_of(node.args[0], node)
     if node.op in ("slice", "reshape") and not node.attrs[0]:
         return out.copy_of(out.add(node._replace(attrs=(True, *node.attrs[1:]))))
     if node.op in REDUCTIONS or node.op in _ALONG:
-        result = _converted(out, _Reducer(out, node).decompose(), node.dtype)
+        result = _converted(
+            out, _Reducer(out, node).decompose(_reduced(old) in spreads), node.dtype
+        )
         return result if out.nodes[result].order == node.order else out.copy_of(result, node)
     if node.op == "cat":
         return _cat(out, node)
@@ -149,6 +204,7 @@ def _rewrite(out: Rewriter, node: Node) -> int:
 def decompose(graph: ConcreteGraph) -> tuple[ConcreteGraph, list[int]]:
     """Also gives each output's old root: merged nodes must still be separate tensors."""
     out = Rewriter(graph, merges_equal_nodes=True)
+    spreads = {_reduced(node) for node in graph.nodes if node.op in ("var", "std")}
     for position, node in enumerate(graph.nodes):
-        out.new[position] = _rewrite(out, out.remapped(node))
+        out.new[position] = _rewrite(out, node, spreads)
     return out.finish(), [output.root for output in graph.outputs]

@@ -43,7 +43,7 @@ def _of_single(walk: Walk, op: str, x: Tensor, dtype: torch.dtype, *rest: Number
             return apply("sub", x, x)  # NaN for an infinity or a NaN
         case "softmax":
             return apply("exp", apply("sub", x, x))
-        case "var":
+        case "var" | "std":  # 0 or NaN, which are their own roots
             symbols = walk.symbols
             freedom = symbols.apply("maximum", symbols.apply("sub", ONE, rest[0].poly), ZERO)
             divisor = Number(symbols.apply("float", freedom), torch.float64)

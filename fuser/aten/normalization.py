@@ -1,13 +1,29 @@
 """Layer norm. Its statistics stay in float32 for half inputs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from fuser.aten.creation import Shape
 from fuser.aten.precision import widened
 from fuser.aten.table import lowers
 from fuser.definition.ops import Ops
 from fuser.definition.values import Number, Tensor
+
+
+def _moments(ops: Ops, x: Tensor, axes: range) -> tuple[Any, Any]:
+    """Cheaper than `var_mean`, and like eager's kernel only good until the squares overflow. The
+    mean of the deviations corrects the first estimate, so equal elements normalize to 0."""
+    largest = torch.finfo(x.dtype).max
+    share = 1 / ops.maximum(math.prod(x.size(axis) for axis in axes), 1)
+    estimate = ops.clamp(ops.sum(x * share, axes, keepdim=True), -largest, largest)
+    deviation = x - estimate
+    drift = ops.mean(deviation, axes, keepdim=True)
+    square = ops.mean(deviation * deviation, axes, keepdim=True)
+    variance = ops.where(square > largest, square, ops.maximum(square - drift * drift, 0))
+    return variance, estimate + drift
 
 
 @lowers("native_layer_norm")
@@ -18,7 +34,7 @@ def _layer_norm(
     for axis, size in zip(axes, shape):
         ops._add("require", [x.size(axis) == size], "the last axes must have the normalized shape")
     wide = widened(ops, x)
-    variance, mean = ops.var_mean(wide, axes, correction=0, keepdim=True)
+    variance, mean = _moments(ops, wide, axes)
     scale = ops.rsqrt(variance + eps)
     y = (wide - mean) * scale
     if weight is not None:

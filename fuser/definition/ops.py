@@ -182,7 +182,7 @@ class Ops(IndexingOps):
     def std(
         self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False
     ) -> Any:
-        return self.cast(self.sqrt(self.var(self._widened(x), dims, correction, keepdim)), x.dtype)
+        return self._tensor("std", [x, correction], self._axes(x, dims), bool(keepdim))
 
     def var_mean(
         self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False
@@ -214,7 +214,7 @@ def _with_other_names(method: Callable[..., Any]) -> Callable[..., Any]:
     return reduce
 
 
-for _name in (*REDUCTIONS, "max", "min", "std", "var_mean"):
+for _name in (*REDUCTIONS, "max", "min", "var_mean"):
     setattr(Ops, _name, _with_other_names(getattr(Ops, _name)))
 
 

@@ -30,7 +30,7 @@ def nudge(coins: torch.Generator, node: Node, operands: Sequence[Any], value: An
         scale = scale * (value.numel() / max(operands[0].numel(), 1) if node.op == "mean" else 1)
     elif node.op == "cumsum" and node.attrs[0]:
         scale = operands[0].square().cumsum(node.attrs[0][0]).sqrt()
-    elif node.op in _APPROXIMATED or node.op in ("prod", "var", "softmax", "log_softmax"):
+    elif node.op in _APPROXIMATED or node.op in ("prod", "var", "std", "softmax", "log_softmax"):
         scale = value.abs()
     else:
         return value

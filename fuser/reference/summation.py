@@ -40,6 +40,8 @@ def along_rows(op: str, rows: Tensor, correction: float = 0) -> Tensor:
             centred = rows - _sum(rows) / length
             centred = centred - _sum(centred) / length  # the first mean was rounded
             return _sum(centred.square())[..., 0] / max(length - correction, 0)
+        case "std":
+            return along_rows("var", rows, correction).sqrt()
         case "softmax" | "log_softmax" if length:
             shifted = rows - rows.amax(-1, keepdim=True)
             total = _sum(shifted.exp())

@@ -144,7 +144,7 @@ def _floating(b, x):
 
 
 def reduction(b, x=None, keepdim=None):
-    name = b.random.choice(("sum", "sum", "amax", "std", *REDUCTIONS))
+    name = b.random.choice(("sum", "sum", "amax", *REDUCTIONS))
     if x is None:
         x = b.pick(level=Level(1 + (name in ("sum", "mean", "amax", "amin"))))
     elif x.level is Level.ROUGH:

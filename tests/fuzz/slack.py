@@ -155,8 +155,8 @@ def variance(axes, keepdim, root):
         exact = exact.sqrt() if root else exact
         floor = ULPS * eps * (squares.sqrt() if root else eps * squares)
         slack = 4 * ULPS * eps * _finite(exact) + floor + _eager_error(result, exact)
-        largest = torch.finfo(torch.promote_types(result.dtype, torch.float32)).max
-        return _rounded(slack.masked_fill(squares > largest / 4, math.inf), result, exact)
+        overflows = squares > torch.finfo(torch.float64).max / 4
+        return _rounded(slack.masked_fill(overflows, math.inf), result, exact)
 
     return rule
 

@@ -112,7 +112,7 @@ error("div", RuntimeError, "rounding_mode", calling("div", rounding_mode="up"), 
 error("gelu", RuntimeError, "approximate", calling("gelu", approximate="erf"), M)
 
 # Reductions.
-for op in (*REDUCTIONS, "max", "min", "std", "var_mean"):
+for op in (*REDUCTIONS, "max", "min", "var_mean"):
     sample(op, calling(op, 1), M)
     sample(op, calling(op, 0), M)
     sample(op, calling(op), CUBE)
