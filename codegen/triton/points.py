@@ -19,6 +19,7 @@ class Points:
     def __init__(self, writer: Writer, schedule: Schedule) -> None:
         self._writer, self._schedule = writer, schedule
         kernel = writer.analysis.kernel
+        self.outer_axes = tuple(range(kernel.outer))
         self.inner_axes = tuple(range(kernel.outer, kernel.outer + kernel.inner))
         self.widen = ".to(tl.int64)" if writer.index_type is Type.INT64 else ""
 

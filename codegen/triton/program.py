@@ -65,7 +65,7 @@ def emit(
         wanted = schedule.programs * device.processors
         possible = tiles(count(layout.points.inner_axes), 2 * schedule.inner_block)
         split = {
-            "outputs": count(schedule.groups[0].axes),
+            "outputs": count(layout.points.outer_axes),
             "splits": f"min({schedule.max_splits}, max(1, {wanted} // tiles), {possible})",
             "partials": list(partials),
             "stages": layout.stages,

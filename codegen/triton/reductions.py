@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from codegen.kernel.ir import Type, identity
 from codegen.triton.primitives import COMBINERS, literal, type_name
-from codegen.triton.writer import Shape, Value, Writer
+from codegen.triton.writer import Shape, Value, Writer, broadcast, widened
 
 
 class State(NamedTuple):
@@ -37,6 +37,10 @@ class Fold(NamedTuple):
     @property
     def state(self) -> Shape:
         return self._around(1, self.lanes, 1)
+
+    @property
+    def tile(self) -> Shape:
+        return self._around(self.repeats * self.lanes * self.vector)
 
     def spread(self, tile: str) -> str:
         return f"tl.reshape({tile}, {list(self._around(self.repeats, self.lanes, self.vector))})"
@@ -69,17 +73,17 @@ class Reduction:
         self.aids = [State(f"lost_{position}", type, 0)] if kind == "sum" and type.is_float else []
         """What each lane of a loop keeps besides the states."""
 
-    def element(self) -> str:
-        """A whole tile of the operand, with the identity in the lanes past the end."""
+    def element(self, tile: Shape) -> str:
+        """A tile of the operand, with the identity in the lanes past the end."""
         writer, state = self.writer, self.states[0]
         operand, mask = writer.values[self.operand], writer.in_range[writer.inner_dimension]
         code = operand.code + ".to(tl.int32)" * self._is_bool
         code = f"tl.where({mask.code}, {code}, {literal(state.initial, state.type)})"
-        return writer.as_tile(code, operand.shape, mask.shape)
+        return widened(code, broadcast([operand.shape, mask.shape]), tile)
 
     def update(self, lanes: list[str], fold: Fold) -> None:
         combiner, names = COMBINERS[self._kind], ", ".join(lanes)
-        part = fold.combine(fold.spread(self.element()), combiner)
+        part = fold.combine(fold.spread(self.element(fold.tile)), combiner)
         part = self.writer.define(f"part_{self.positions[0]}", part).code
         self.writer.assign(
             names, f"{'add_compensated' if self.aids else combiner}({names}, {part})"
@@ -130,7 +134,7 @@ class OnlineSoftmax(Reduction):
         def define(name: str, code: str) -> str:
             return self.writer.define(f"{name}_{self.positions[0]}", code).code
 
-        new = define("elements", fold.spread(self.element()))
+        new = define("elements", fold.spread(self.element(fold.tile)))
         top = define("top", fold.combine(new, "maximum"))
         moved = define("moved", f"tl.where({top} > {base} + 1.0, {top}, {base})")
         scale = define("scale", f"libdevice.exp(gap({base}, {moved}))")

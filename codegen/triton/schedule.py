@@ -31,7 +31,7 @@ ALIGNED_ROW_WIDTHS = (128, 16384)
 """Unaligned rows skip these, which keeps a softmax under 24 variants."""
 
 FLAT, LOOPED, SPLIT, NARROW_LOOPED, NARROW_SPLIT = 1, 0, -1, -2, -3
-PEELED, PEELED_SPLIT, SECTORS = -4, -5, -6
+PEELED, PEELED_SPLIT, SECTORS, BATCHED_SECTORS, BATCHED_SPLIT, BATCHED = range(-4, -10, -1)
 """The labels of the buckets that are not named after the width of their tile."""
 
 
@@ -71,7 +71,7 @@ class Group(NamedTuple):
 class Schedule:
     family: str
     groups: tuple[Group, ...]
-    """The outer axes. A kernel with inner axes has one group."""
+    """The outer axes. With inner axes, only the last group lies along the tile."""
     threads: int
     sweep: Sweep = Sweep.NONE
     inner_block: int = 1
@@ -92,16 +92,21 @@ class Schedule:
         return 0 if self.family == "columns" else 1
 
     @property
+    def outputs(self) -> int:
+        """The results of a reduction that one program has."""
+        return self.groups[-1].block
+
+    @property
     def tile(self) -> tuple[int, ...]:
         if self.sweep is Sweep.NONE:
             return tuple(group.block for group in self.groups if group.block > 1)
-        tile = self.groups[0].block, self.inner_block
+        tile = self.outputs, self.inner_block
         return tile if self.inner_dimension else tile[::-1]
 
     @property
     def max_splits(self) -> int:
         """The partial results of one program's outputs must fit in a tile."""
-        return min(1024, MAX_PER_THREAD * self.threads // self.groups[0].block)
+        return min(1024, MAX_PER_THREAD * self.threads // self.outputs)
 
 
 class Bucket(NamedTuple):
@@ -229,6 +234,13 @@ class Family:
         sector = line // 4
         sectors = self._reduction("columns", Sweep.LOOPED, sector, tile // sector)
         few = self._device.processors * line
+        short = f"{{outer}} < {few} and {{inner}} <= {8 * sectors.inner_block}"
+        tall = f"{{outer}} < {2 * few} and {{inner}} > {16 * wide.inner_block}"
+        ladder = [
+            Bucket(SECTORS, short, sectors),
+            Bucket(SPLIT, tall, replace(wide, sweep=Sweep.SPLIT)),
+            Bucket(LOOPED, "", wide),
+        ]
         return [
             *buckets,
             Bucket(
@@ -237,16 +249,20 @@ class Family:
                 replace(narrow, sweep=Sweep.SPLIT),
             ),
             Bucket(NARROW_LOOPED, "{outer} <= 8", narrow),
-            Bucket(
-                SECTORS, f"{{outer}} < {few} and {{inner}} <= {8 * sectors.inner_block}", sectors
-            ),
-            Bucket(
-                SPLIT,
-                f"{{outer}} < {2 * few} and {{inner}} > {16 * wide.inner_block}",
-                replace(wide, sweep=Sweep.SPLIT),
-            ),
-            Bucket(LOOPED, "", wide),
+            *self._batched(ladder, line),
+            *ladder,
         ]
+
+    def _batched(self, ladder: list[Bucket], line: int) -> list[Bucket]:
+        """Where the last outer axis fills a tile, a program stays at one point of the others. It
+        then divides once, and loads what all of its columns share just once."""
+        *leading, last = self._outer
+        batched = []
+        for label, (_, condition, flat) in zip((BATCHED_SECTORS, BATCHED_SPLIT, BATCHED), ladder):
+            groups = Group(tuple(leading), 1), Group((last,), flat.outputs)
+            condition = " and ".join(filter(None, [f"{{{last}}} >= {line}", condition]))
+            batched.append(Bucket(label, condition, replace(flat, groups=groups)))
+        return batched if leading else []
 
     def _words(self) -> float:
         """Roughly, the registers that one element of a row needs: its loads and a temporary.

@@ -7,7 +7,7 @@ from codegen.triton.points import Points, tiles
 from codegen.triton.primitives import constant, literal
 from codegen.triton.reductions import Fold, OnlineSoftmax, Reduction, ScanTotal, State
 from codegen.triton.schedule import Schedule, Sweep
-from codegen.triton.writer import Writer
+from codegen.triton.writer import Writer, widened
 
 ZIGZAG = True
 EVICT = ("evict_last", "evict_first")
@@ -81,7 +81,7 @@ class Sweeps:
         for sweep in self.analysis.passes:
             writer.compute(self._roots(sweep))
             for reduction in self._reductions_of(sweep):
-                reduction.merge([reduction.element()], final=True)
+                reduction.merge([reduction.element(writer.tile)], final=True)
                 reduction.publish()
             writer.perform(sweep.effects)
         del writer.in_range[writer.inner_dimension]
@@ -100,39 +100,53 @@ class Sweeps:
                 reduction.publish()
         self.writer.perform(self.analysis.epilogue)
 
-    def _fold(self) -> Fold:
-        schedule, outputs = self.schedule, self.schedule.groups[0].block
-        block, along_memory = schedule.inner_block, bool(schedule.inner_dimension)
-        vector = self._vector if along_memory else 1
-        beside = 1 if along_memory else max(1, outputs // self._vector)
-        lanes = max(1, min(block // vector, schedule.threads // beside))
-        return Fold(outputs, schedule.inner_dimension, block // vector // lanes, lanes, vector)
+    @property
+    def _lanes(self) -> int:
+        """The threads that lie along the inner dimension of a loop's tile."""
+        schedule = self.schedule
+        if schedule.inner_dimension:
+            return min(schedule.inner_block // self._vector, schedule.threads)
+        beside = max(1, schedule.outputs // self._vector)
+        return max(1, min(schedule.inner_block, schedule.threads // beside))
+
+    def _fold(self, reduction: Reduction) -> Fold:
+        schedule, analysis, operand = self.schedule, self.analysis, reduction.operand
+        block, dimension = schedule.inner_block, schedule.inner_dimension
+        across = sum(1 << axis for axis in schedule.groups[-1].axes)
+        if not (dimension or analysis.axes[operand] & across or analysis.depth[operand]):
+            return Fold(1, dimension, 1, block, 1)  # it is the same in every column
+        vector = self._vector if dimension else 1
+        return Fold(
+            schedule.outputs, dimension, block // vector // self._lanes, self._lanes, vector
+        )
 
     def _loop(self, sweep: Pass, begin: str, end: str) -> None:
-        writer, analysis, fold = self.writer, self.analysis, self._fold()
+        writer, analysis = self.writer, self.analysis
         block, peel = self.schedule.inner_block, self.schedule.peel
         is_split = self.schedule.sweep is Sweep.SPLIT
         roots = self._roots(sweep)
         writer.compute(p for p in analysis.needed(roots) if not analysis.per_element(p))
+        folds = {reduction: self._fold(reduction) for reduction in self._reductions_of(sweep)}
         lanes = {
             reduction: [
                 writer.assign(f"{s.name}_lanes", constant(s.initial, s.type, fold.state)).code
                 for s in (*reduction.states, *reduction.aids)
             ]
-            for reduction in self._reductions_of(sweep)
+            for reduction, fold in folds.items()
         }
 
-        def visit(fold: Fold) -> None:
+        def visit(on_the_ends: bool = False) -> None:
             writer.compute(roots)
-            for reduction, names in lanes.items():
-                reduction.update(names, fold)
+            for reduction, fold in folds.items():
+                own = fold._replace(repeats=1, vector=1) if on_the_ends else fold
+                reduction.update(lanes[reduction], own)
             writer.perform(sweep.effects)
 
         if len(analysis.passes) > 1:
             writer.eviction = EVICT[sweep is analysis.passes[-1]]
         if peel:
-            with self.points.on_the_ends(peel, fold.lanes, "split == 0" * is_split):
-                visit(fold._replace(repeats=1, vector=1))
+            with self.points.on_the_ends(peel, self._lanes, "split == 0" * is_split):
+                visit(on_the_ends=True)
         # A pass that runs back over the one before it starts on what is still in the cache.
         backwards = ZIGZAG and analysis.passes.index(sweep) % 2 and not self._scans
         with writer.block(f"for start in tl.range({begin}, {end}, {block}):"):
@@ -144,13 +158,15 @@ class Sweeps:
                 self.points.place_middle(peel, start)
             else:
                 self.points.place_inner(start)
-            visit(fold)
+            visit()
             for scan in (p for p in self._scans if p in writer.values):
                 last = f"inner == start + {block - 1}"
                 chosen = f"tl.where({last}, partial_{scan}, {literal(0, writer.type_of(scan))})"
                 writer.assign(f"carry_{scan}", f"carry_{scan} + {writer.reduce(chosen, 'add')}")
-        for reduction, names in lanes.items():
-            reduction.merge([fold.as_tile(name) for name in names], final=not is_split)
+        for reduction, fold in folds.items():
+            reduction.merge([fold.as_tile(name) for name in lanes[reduction]], final=not is_split)
+            for state in reduction.states if fold.outputs < self.schedule.outputs else ():
+                writer.assign(state.name, widened(state.name, (1, 1), writer.reduced))
 
     def _split(self) -> None:
         writer, analysis, block = self.writer, self.analysis, self.schedule.inner_block
@@ -159,6 +175,9 @@ class Sweeps:
         writer.assign("each, spare", f"{steps} // splits, {steps} % splits")
         for name, split in (("begin", "split"), ("end", "(split + 1)")):
             writer.assign(name, f"({split} * each + tl.minimum({split}, spare)) * {block}")
+        if len(self.schedule.groups) > 1:
+            columns = self.points.count(self.schedule.groups[1].axes)
+            writer.assign("outer, outer_mask", f"outer0 * {columns} + outer1, outer1_mask")
         mask = ", mask=outer_mask" if writer.in_range else ""
         for stage, sweep in enumerate(analysis.passes):
             writer.line("")
@@ -180,7 +199,7 @@ class Sweeps:
         """Its pointer. Neighbours in the tile's last dimension are neighbours in memory."""
         if self.schedule.inner_dimension:
             return f"{state.name}_parts + outer * splits + {split}"
-        outputs = self.points.count(self.schedule.groups[0].axes)
+        outputs = self.points.count(self.points.outer_axes)
         return f"{state.name}_parts + {split} * {outputs} + outer"
 
     def _merge_partials(self, roots: list[int]) -> None:

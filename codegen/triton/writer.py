@@ -50,6 +50,10 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
     return tuple(max(sizes) for sizes in zip(*filter(None, shapes)))
 
 
+def widened(code: str, shape: Shape, wanted: Shape) -> str:
+    return code if shape == wanted else f"tl.broadcast_to({code}, {list(wanted)})"
+
+
 class Writer:
     """The statements so far, and the values that they leave in scope."""
 
@@ -110,11 +114,6 @@ class Writer:
         with self.scope():
             yield
         self._indent -= 1
-
-    def as_tile(self, code: str, *shapes: Shape) -> str:
-        """A whole tile of a value whose operands have these shapes."""
-        whole = broadcast(shapes) == self.tile
-        return code if whole else f"tl.broadcast_to({code}, {list(self.tile)})"
 
     def carry_type(self, scan: int) -> Type:
         """A float32 carry would gain a rounding error with every tile."""
@@ -219,9 +218,7 @@ class Writer:
         code = f"{pointer} + {self.beside(address)}"
         if access in self.promised:
             return f"tl.multiple_of({code}, {[*shape[:-1], self.promised[access]]})"
-        if self.values[address].shape == shape:
-            return code
-        return f"tl.broadcast_to({code}, {list(shape)})"
+        return widened(code, self.values[address].shape, shape)
 
     def _load(self, position: int, shape: Shape) -> str:
         instr = self.body[position]
@@ -271,7 +268,7 @@ class Writer:
     def _scan(self, position: int) -> Value:
         """A running sum that goes on from `carry`, which holds the sum of the earlier tiles."""
         operand = self.values[self.body[position].args[0]]
-        code = self.as_tile(operand.code, operand.shape)
+        code = widened(operand.code, operand.shape, self.tile)
         partial = f"partial_{position}"
         self.assign(partial, f"tl.associative_scan({code}, {self.inner_dimension}, add)")
         code = f"carry_{position}.to({type_name(self.type_of(position))}) + {partial}"

@@ -35,6 +35,9 @@ def _bucket(label: int) -> str:
         schedule.NARROW_LOOPED: "narrow, looped",
         schedule.NARROW_SPLIT: "narrow, split",
         schedule.SECTORS: "few columns, looped",
+        schedule.BATCHED: "batched, looped",
+        schedule.BATCHED_SECTORS: "batched, few columns, looped",
+        schedule.BATCHED_SPLIT: "batched, split",
         schedule.PEELED: "peeled",
         schedule.PEELED_SPLIT: "peeled, split",
     }

@@ -136,12 +136,22 @@ def test_columns(run, shape, name):
         ((3, 5, 20), (0, 2), "persistent_rows"),
         ((3, 2, 6000), (0, 2), "split_rows"),
         ((2, 90, 3, 24), (1,), "looped_columns"),
+        ((3, 90, 70), (1,), "looped_columns"),
+        ((2, 4200, 33), (1,), "split_columns"),
         ((30000,), (0,), "split_rows"),
     ],
 )
 def test_several_outer_or_inner_axes(run, shape, axes, name):
     x = torch.randint(-9, 9, shape)
     run(lambda x: (x.sum(axes), x.amin(axes), (x > 7).any(axes)), x, schedule=name)
+
+
+@pytest.mark.parametrize(
+    ("shape", "name"), [((3, 100, 50), "looped_columns"), ((2, 1100, 36), "split_columns")]
+)
+def test_a_batch_of_columns_divides_once_for_each_program(run, few_processors, shape, name):
+    kernel = run(lambda x: x.softmax(1), torch.randn(shape), schedule=name)
+    assert "outer % " not in kernel.source
 
 
 @pytest.mark.parametrize("length", [40, 17000])
