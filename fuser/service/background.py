@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -33,16 +32,9 @@ class Background:
     def __init__(self) -> None:
         self._start()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(
-                before=lambda: self.compiling.acquire(),
-                after_in_parent=lambda: self.compiling.release(),
-                after_in_child=self._start,
-            )
+            os.register_at_fork(after_in_child=self._start)
 
     def _start(self) -> None:
-        self.compiling = threading.Lock()
-        """A job holds this while it compiles, so that no fork copies the compiler's locks held.
-        It must not take the service's lock meanwhile."""
         self._pool = ThreadPoolExecutor(1, "fuser-background")
 
     def submit(self, job: Callable[[], None]) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from codegen.kernel.ir import Kernel
@@ -12,6 +12,7 @@ from codegen.lower.lower import Launch
 from codegen.target import CompiledKernel, Description, Target, Variant
 from concretize.errors import CompileError, Source, located
 from fuser.service.background import start
+from fuser.service.turns import turn
 from fuser.settings import settings
 
 if TYPE_CHECKING:
@@ -40,10 +41,15 @@ class Built:
 
     def __init__(self, kernel: Kernel, compiled: CompiledKernel, from_disk: bool) -> None:
         self.kernel, self.compiled, self.from_disk = kernel, compiled, from_disk
+        self._loaded: Any = None
 
-    @cached_property
+    @property
     def loaded(self) -> Any:
-        return self.compiled.target.load(self.kernel, self.compiled)
+        if self._loaded is None:
+            with turn(self):
+                if self._loaded is None:
+                    self._loaded = self.compiled.target.load(self.kernel, self.compiled)
+        return self._loaded
 
 
 def _compile(request: Request, header: tuple[str, ...]) -> CompiledKernel:
@@ -92,7 +98,9 @@ def build(request: Request) -> Built:
     return Built(request.kernel, _with_header(compiled, header), hit)
 
 
-def build_all(requests: Sequence[Request], advance: Callable[[], object]) -> list[Built]:
+def build_all(
+    requests: Sequence[Request], build: Callable[[Request], Built], advance: Callable[[], object]
+) -> list[Built]:
     """Calls `advance` as each is done. The first failure cancels what has not started."""
     workers = min(len(requests), os.cpu_count() or 1)
     if workers <= 1:

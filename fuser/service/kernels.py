@@ -1,6 +1,6 @@
 """Kernels, cached by their code, so that plans and fusions share them."""
 
-import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from codegen.target import Variant
 from fuser.diagnostics import kernel_hooks
 from fuser.service.background import Background
 from fuser.service.building import Built, Request, build, build_all, is_stored
+from fuser.service.turns import LOCK, turn
 from fuser.settings import settings
 
 MAX_KERNELS = 2048
@@ -17,10 +18,11 @@ Identity = tuple[Any, ...]
 
 
 class KernelCache:
-    def __init__(self, lock: threading.RLock) -> None:
+    def __init__(self) -> None:
         self.compiled = self.disk_hits = 0
         self.background = Background()
-        self._lock = lock
+        self._finished = weakref.WeakValueDictionary[Identity, Built]()
+        """Built for a plan that still waits for its other kernels."""
         self._built: OrderedDict[Identity, Built] = OrderedDict()
         self._pinned: dict[Identity, Built] = {}
         """What was warmed up, and so is never evicted."""
@@ -31,39 +33,56 @@ class KernelCache:
     def holds(self, request: Request) -> bool:
         return self._find(request) is not None
 
+    def _build_once(self, request: Request) -> Built:
+        identity: Identity = request[:3]
+        with turn(identity):
+            built = self._finished.get(identity) or self._find(request)
+            if built is None:
+                built = self._finished[identity] = build(request)
+            return built
+
     def _add(self, request: Request, built: Built) -> None:
-        self._built[request[:3]] = built
+        """Of the threads that waited for one kernel, the first counts it."""
+        with LOCK:
+            if self._find(request):
+                return
+            self._built[request[:3]] = built
+            self._finished.pop(request[:3], None)
+            self.disk_hits += built.from_disk
+            self.compiled += not built.from_disk
         kernel_hooks.built(built.compiled)
-        self.disk_hits += built.from_disk
-        self.compiled += not built.from_disk
 
     def get(self, requests: Iterable[Request], advance: Callable[[], object] = int) -> list[Built]:
         """Each distinct kernel once, in order. Nothing is cached unless all of them compile."""
         wanted: dict[Identity, Request] = {}
         for request in requests:
             wanted.setdefault(request[:3], request)
-        with self._lock:
-            missing = [request for request in wanted.values() if not self._find(request)]
-            with kernel_hooks.building(missing, len(wanted)) as from_disk:
-                for request, built in zip(missing, build_all(missing, advance)):
-                    self._add(request, built)
-                    if built.from_disk:
-                        from_disk.append(request)
-            found = [self._pinned.get(identity) or self._built[identity] for identity in wanted]
+        found = {i: built for i, request in wanted.items() if (built := self._find(request))}
+        missing = [request for identity, request in wanted.items() if identity not in found]
+        with kernel_hooks.building(missing, len(wanted)) as from_disk:
+            for request, built in zip(missing, build_all(missing, self._build_once, advance)):
+                found[request[:3]] = built
+                self._add(request, built)
+                if built.from_disk:
+                    from_disk.append(request)
+        with LOCK:
             for identity in wanted:
                 if identity in self._built:
                     self._built.move_to_end(identity)
-            while len(self._built) > MAX_KERNELS:
-                kernel_hooks.evicted(self._built.popitem(last=False)[1].compiled.name)
-        return found
+            excess = range(len(self._built) - MAX_KERNELS)
+            evicted = [self._built.popitem(last=False)[1] for _ in excess]
+        for built in evicted:
+            kernel_hooks.evicted(built.compiled.name)
+        return [found[identity] for identity in wanted]
 
     def pin(self, wanted: Mapping[Identity, Request], advance: Callable[[], object]) -> None:
         """Builds and loads these kernels, and keeps them until `clear`."""
-        with self._lock, kernel_hooks.warming(not all(map(self.holds, wanted.values()))):
+        with kernel_hooks.warming(not all(map(self.holds, wanted.values()))):
             for identity, built in zip(wanted, self.get(wanted.values(), advance)):
                 _ = built.loaded
-                self._pinned[identity] = built
-                self._built.pop(identity, None)
+                with LOCK:
+                    self._pinned[identity] = built
+                    self._built.pop(identity, None)
 
     def pinned(self, request: Request) -> Built | None:
         return self._pinned.get(request[:3])
@@ -78,12 +97,9 @@ class KernelCache:
         """Gives the loaded kernel to `deliver`, in another thread. No call waits for it."""
 
         def job() -> None:
-            with self.background.compiling:
-                built = self._find(request) or build(request)
-                loaded = built.loaded
-            with self._lock:
-                if not self._find(request):
-                    self._add(request, built)
+            built = self._build_once(request)
+            loaded = built.loaded
+            self._add(request, built)
             deliver(loaded)
 
         self.background.submit(job)

@@ -31,6 +31,7 @@ from fuser.diagnostics.misses import Miss, Tally, aside, stage
 from fuser.diagnostics.pictures import picture
 from fuser.service.kernels import Variants
 from fuser.service.service import SERVICE
+from fuser.service.turns import turn
 
 MAX_PLANS = 256
 _MAX_TRAIL = 8
@@ -160,10 +161,13 @@ class PlanCache:
 
     def _plan_for(self, inputs: Sequence[Any], warming: torch.device | None = None) -> Plan:
         with Miss(Level.PLAN, self.name) as miss:
-            with stage("concretize"):
+            with (
+                stage("concretize"),
+                turn(miss),
+            ):  # it may import SymPy, which no fork may interrupt
                 call = concretize(self.graph, inputs, warming or self.device)
             record = self.record_of(call, inputs, warming)
-            with SERVICE.lock:
+            with turn((self, record.device, call.key)):
                 if plan := self.find(record):
                     return plan
                 miss.confirm(lambda: self.why_missing(record), None if warming else self._tally)
@@ -171,9 +175,10 @@ class PlanCache:
                     call, inputs, record.device, self.name, self.owns_inputs, self.autotune
                 )
                 kernel_hooks.attach(run, record)
-                self._make_room()
                 plan = Plan(call.key, run, variants, record)
-                self._plans[record.device, call.key] = plan
+                with SERVICE.lock:
+                    self._make_room()
+                    self._plans[record.device, call.key] = plan
             if miss.cause and audience.wants_graphs():
                 with miss.explaining():
                     miss.graphs = picture(self.graph, program)

@@ -1,7 +1,5 @@
 """The one service behind every front end: it builds plans, and owns the kernels and the counts."""
 
-import os
-import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ from fuser.diagnostics.misses import forget_warnings, stage
 from fuser.service.building import Request
 from fuser.service.kernels import KernelCache, Variants
 from fuser.service.targets import placement_named, placement_on
+from fuser.service.turns import LOCK
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,8 @@ class Cache(Protocol):
 
 class Service:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
-        """Held while anything is built, so that nothing is built twice. A hit never takes it."""
-        self.kernels = KernelCache(self.lock)
+        self.lock = LOCK
+        self.kernels = KernelCache()
         self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         """What `reset` clears."""
         self.concretizations = 0
@@ -95,7 +93,8 @@ class Service:
             for (target, kernel, variant), built in zip(distinct, kernels):
                 variants[target, kernel][variant] = built.loaded
             function = host.link(variants, name)
-        self.concretizations += 1
+        with self.lock:
+            self.concretizations += 1
         return Linked(function, variants, program)
 
     def compile_only(
@@ -110,12 +109,6 @@ class Service:
 
 
 SERVICE = Service()
-if hasattr(os, "register_at_fork"):  # a child must not inherit a lock that another thread holds
-    os.register_at_fork(
-        before=SERVICE.lock.acquire,
-        after_in_parent=SERVICE.lock.release,
-        after_in_child=SERVICE.lock.release,
-    )
 
 
 def stats() -> Stats:

@@ -50,6 +50,35 @@ def test_threads_build_each_key_and_each_kernel_once(fresh):
     assert gc.isenabled()
 
 
+def test_a_slow_compile_delays_only_those_who_need_its_kernel(fresh, monkeypatch):
+    begun, may_end, build = threading.Event(), threading.Event(), kernels.build
+
+    def slow_build(request):
+        if "sin" in request.about.name:
+            begun.set()
+            assert may_end.wait(120)
+        return build(request)
+
+    monkeypatch.setattr(kernels, "build", slow_build)
+    warm, fast = define(window, X, 0, 0), fuser.jit(lambda x: x.cos())
+    slow, twin = (define(lambda o, x, a: o.sin(x[:, a:]), X, 0) for _ in range(2))
+    warm.execute([X, 1, 5])
+    with ThreadPoolExecutor(3) as pool:
+        waiting = [pool.submit(fd.execute, [X, 2]) for fd in (slow, slow, twin)]
+        assert begun.wait(120)
+        try:
+            warm.execute([X, 1, 5])  # a hit
+            warm.execute([X, -7, 5])  # a new key
+            fast(X)  # a new trace and a new kernel
+            assert slow.execute([X, 9])[0].shape == (4, 0)  # another key of the slow function
+            assert not any(future.done() for future in waiting)
+        finally:
+            may_end.set()
+    for future in waiting:
+        torch.testing.assert_close(future.result()[0], X[:, 2:].sin())
+    assert (fuser.stats().concretizations, fuser.stats().kernels_compiled) == (6, 3)
+
+
 @pytest.mark.filterwarnings("ignore:.*keeps recompiling")
 def test_threads_survive_each_others_evictions(fresh, monkeypatch):
     monkeypatch.setattr(plans, "MAX_PLANS", 2)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from fuser.service import kernels
+from fuser.service import building, kernels
 from fuser.service.service import SERVICE
 from fuser.settings import settings
 
@@ -24,6 +24,14 @@ def softmax(monkeypatch, fresh):
     SERVICE.kernels.background.wait()
 
 
+def replace_late_builds(monkeypatch, replacement):
+    def either(request):
+        is_general = request.variant == request.target.general(request.kernel)
+        return (building.build if is_general else replacement)(request)
+
+    monkeypatch.setattr(kernels, "build", either)
+
+
 def test_the_general_kernel_serves_until_the_variant_is_ready(softmax, device, monkeypatch):
     allowed, build, launches = threading.Event(), kernels.build, []
 
@@ -31,10 +39,10 @@ def test_the_general_kernel_serves_until_the_variant_is_ready(softmax, device, m
         allowed.wait(60)
         built = build(request)
         loaded = built.loaded
-        built.loaded = lambda *arguments: launches.append(1) or loaded(*arguments)
+        built._loaded = lambda *arguments: launches.append(1) or loaded(*arguments)
         return built
 
-    monkeypatch.setattr(kernels, "build", build_when_allowed)
+    replace_late_builds(monkeypatch, build_when_allowed)
     x = torch.randn(2 if settings().target == "triton" else 1024, 4, device=device)
     assert softmax(x) == softmax(x) == 1
     allowed.set()
@@ -44,7 +52,7 @@ def test_the_general_kernel_serves_until_the_variant_is_ready(softmax, device, m
 
 
 def test_a_failure_is_logged_and_the_general_kernel_goes_on(softmax, monkeypatch, caplog):
-    monkeypatch.setattr(kernels, "build", lambda request: 1 / 0)
+    replace_late_builds(monkeypatch, lambda request: 1 / 0)
     softmax(torch.randn(1024, 4))
     SERVICE.kernels.background.wait()
     assert softmax(torch.randn(1024, 4)) == 1
