@@ -1,6 +1,7 @@
 """The result of concretizing a graph for one call."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -22,6 +23,16 @@ class Concretization:
     def ops(self) -> list[str]:
         """The names of the ops that are left, in order."""
         return [node.op for node in self.graph.nodes if node.op not in ("input", "scalar")]
+
+    @property
+    def shapes(self) -> list[tuple[Any, ...]]:
+        """For each output, its extents as SymPy expressions. A number has none."""
+        from concretize.symbolic.expressions import as_expressions
+
+        graph = self.graph
+        shapes = [graph.nodes[output.node].shape for output in graph.outputs]
+        extents = iter(as_expressions(graph.symbols, [n for shape in shapes for n in shape]))
+        return [tuple(next(extents) for _ in shape) for shape in shapes]
 
     def __repr__(self) -> str:
         return format_graph(self.graph, [spec.name for spec in self.dynamic.inputs])

@@ -4,7 +4,8 @@ Sums and products are done here, since they happen at every node and SymPy takes
 times as long over them. What needs real algebra goes to SymPy, in `algebra.py`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 Monomial = tuple[int, ...]
 """Symbol numbers in ascending order, repeated for powers."""
@@ -103,6 +104,15 @@ class Poly:
             return self.terms[0][0][0]
         return None
 
+    def at(self, values: Sequence[Any]) -> int:
+        """Its value, given that of each symbol."""
+        total = 0
+        for monomial, factor in self.terms:
+            for symbol in monomial:
+                factor *= values[symbol]
+            total += factor
+        return total
+
     def symbols(self) -> Iterator[int]:
         return (symbol for monomial, _ in self.terms for symbol in monomial)
 
@@ -120,6 +130,20 @@ class Poly:
                     term *= replacements[symbol]
             for part, k in term.terms:
                 terms[part] = terms.get(part, 0) + k
+        return Poly.collect(terms)
+
+    def filled(self, arguments: "Sequence[Poly]") -> "Poly":
+        """With `arguments[s]` in the place of each symbol `s`."""
+        if self.constant is not None:
+            return self
+        terms: dict[Monomial, int] = {}
+        for monomial, factor in self.terms:
+            if len(monomial) == 1:  # by far the commonest case
+                value = arguments[monomial[0]]
+            else:
+                value = product([arguments[s] for s in monomial]) if monomial else ONE
+            for part, k in value.terms:
+                terms[part] = terms.get(part, 0) + factor * k
         return Poly.collect(terms)
 
     def format(self, name: Callable[[int], str]) -> str:

@@ -59,14 +59,20 @@ class Symbols:
         if poly.constant is not None:
             return poly.constant
         symbol = poly.as_symbol
-        if symbol is not None:
-            return self.values[symbol]
-        total = 0
-        for monomial, factor in poly.terms:
-            for symbol in monomial:
-                factor *= self.values[symbol]
-            total += factor
-        return total
+        return poly.at(self.values) if symbol is None else self.values[symbol]
+
+    def needed(self, polys: Iterable[Poly]) -> list[int]:
+        """Those in `polys` and those that these are computed from, each after its operands."""
+        found: set[int] = set()
+        pending = [symbol for poly in polys for symbol in poly.symbols()]
+        while pending:
+            symbol = pending.pop()
+            if symbol not in found:
+                found.add(symbol)
+                definition = self.definitions[symbol]
+                if definition.op != "overlap":  # which is about addresses, whatever the sizes
+                    pending += [s for arg in definition.args for s in arg.symbols()]
+        return sorted(found)
 
     def text(self, poly: Poly) -> str:
         """In the user's names."""

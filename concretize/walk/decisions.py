@@ -1,7 +1,7 @@
 """Takes branches with this call's integers, and records the conditions under which they hold."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -11,6 +11,9 @@ from concretize.graph.ir import Graph
 from concretize.symbolic.conditions import Clause, Condition, Test, eq, ge
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.symbolic.symbols import Symbols
+
+if TYPE_CHECKING:
+    from concretize.symbolic.piecewise import Rule
 
 Outcome = TypeVar("Outcome")
 _MAX_NAMED_INPUTS = 4
@@ -103,6 +106,12 @@ class Decisions:
                 self.record(kind, axis, str(outcome), condition)
                 return outcome
         return None
+
+    def branch(self, kind: Kind, axis: int, rule: "Rule", arguments: Sequence[Poly]) -> str:
+        """Takes the branch of a rule that these arguments of its parameters meet."""
+        taken = rule.choose(self.sizes(arguments))
+        self.record(kind, axis, taken, rule.clauses(taken, arguments))
+        return taken
 
     def requires(self, *condition: Clause) -> bool:
         """Whether an op's requirement holds. It is checked on each call, but is no field."""

@@ -2,7 +2,7 @@
 
 from concretize.concrete.key import Kind
 from concretize.graph.ir import Node
-from concretize.symbolic.conditions import either, eq, ge, gt, le, lt
+from concretize.symbolic.conditions import eq, gt
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.walk.orders import suggested_order
 from concretize.walk.slices import Window, take_windows
@@ -11,21 +11,16 @@ from concretize.walk.state import Number, Tensor, Walk, rule
 
 def _decide_resize(walk: Walk, axis: int, n: Poly, left: Poly, right: Poly) -> tuple[str, Poly]:
     """The branch of one axis, and its new extent."""
-    total = n + left + right
-    remains = (n + left, n + right, total)  # what cropping leaves is the least of these and n
-    if not walk.requires(*(ge(part, 0) for part in remains)):
+    from concretize.walk.bounds import PAD_FITS, PADDED, decided_pad
+
+    arguments = left, right, n
+    if not walk.requires(*PAD_FITS.clauses("fits", arguments)):
         widths = f"({walk.value(left)}, {walk.value(right)})"
         raise walk.error(f"widths {widths} crop more than axis {axis} of size {walk.value(n)} has")
-    grows = either(gt(left, 0), gt(right, 0))
-    branches = {
-        "identity": [eq(left, 0), eq(right, 0)],
-        "crop": [le(left, 0), le(right, 0), lt(left + right, 0)],
-        "all fill": [grows, either(eq(n, 0), *(eq(part, 0) for part in remains))],
-        "general": [grows, gt(n, 0), *(gt(part, 0) for part in remains)],
-    }
-    branch = walk.choose(Kind.RESIZE, axis, branches) or ""
+    branch = walk.branch(Kind.RESIZE, axis, PADDED, arguments)
+    total = decided_pad(branch).filled(arguments)
     if branch == "identity":
-        return branch, n
+        return branch, total
     lengths = {"empty": [eq(total, 0)], "one": [eq(total, 1)], "general": [gt(total, 1)]}
     length = walk.choose(Kind.LENGTH, axis, lengths)
     extent = ZERO if length == "empty" else ONE if length == "one" else walk.resolve(total)

@@ -1,56 +1,16 @@
-"""Slices. `slice(start, stop, step).indices(n)` is the specification."""
+"""Slices: which branch of `bounds.py` each bound takes, and the view or copy that results."""
 
 from collections.abc import Sequence
-from enum import StrEnum
 from typing import NamedTuple
 
 from concretize.concrete.key import Kind
 from concretize.errors import ArgumentError, OutOfRangeError
 from concretize.graph.ir import Node
-from concretize.symbolic.conditions import Clause, either, eq, ge, gt, le, lt, ne
+from concretize.symbolic.conditions import eq, ge, gt, le, lt, ne
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.walk.orders import preserved_order
 from concretize.walk.reshapes import drop_axes
 from concretize.walk.state import Number, Tensor, Walk, rule
-
-
-class Bound(StrEnum):
-    """Where a bound falls on its axis."""
-
-    NEGATIVE = "negative"
-    ZERO = "zero"
-    POSITIVE = "positive"
-    EXTENT = "extent"
-    BEFORE = "before the axis"
-
-    @staticmethod
-    def branches(i: Poly, n: Poly, forward: bool) -> dict["Bound", list[Clause]]:
-        if forward:
-            return {
-                Bound.POSITIVE: [gt(i, 0), lt(i, n)],
-                Bound.NEGATIVE: [gt(i, -n), lt(i, 0)],
-                Bound.ZERO: [either(eq(i, 0), le(i, -n))],
-                Bound.EXTENT: [ge(i, n)],
-            }
-        return {
-            Bound.POSITIVE: [ge(i, 0), lt(i, n)],
-            Bound.NEGATIVE: [ge(i, -n), lt(i, 0)],
-            Bound.BEFORE: [lt(i, -n)],
-            Bound.EXTENT: [ge(i, n)],
-        }
-
-    def normalize(self, i: Poly, n: Poly, forward: bool) -> Poly:
-        match self:
-            case Bound.NEGATIVE:
-                return n + i
-            case Bound.ZERO:
-                return ZERO
-            case Bound.POSITIVE:
-                return i
-            case Bound.EXTENT:
-                return n if forward else n - 1
-            case Bound.BEFORE:
-                return -ONE
 
 
 class Window(NamedTuple):
@@ -60,16 +20,6 @@ class Window(NamedTuple):
     step: Poly
     length: Poly
     reverses: bool = False
-
-
-def _bound(walk: Walk, kind: Kind, axis: int, i: Poly | None, n: Poly, forward: bool) -> Poly:
-    if i is None:
-        low = Bound.ZERO if forward else Bound.BEFORE
-        branch: Bound | None = low if forward == (kind is Kind.START) else Bound.EXTENT
-    else:
-        branch = walk.choose(kind, axis, Bound.branches(i, n, forward))
-    assert branch is not None
-    return branch.normalize(ZERO if i is None else i, n, forward)
 
 
 def _is_empty(walk: Walk, axis: int, n: Poly, a: Poly | None, b: Poly | None, step: Poly) -> bool:
@@ -94,21 +44,28 @@ def decide_window(walk: Walk, axis: int, n: Poly, bounds: Sequence[Number | None
         raise walk.error(f"the step of axis {axis} cannot be zero", ArgumentError)
     if _is_empty(walk, axis, n, a, b, step):
         return Window(ZERO, ONE, ZERO)
-    branches = {"one": [eq(step, 1)], "greater": [gt(step, 1)], "negative": [lt(step, 0)]}
-    forward = walk.choose(Kind.STEP, axis, branches) != "negative"
-    start = _bound(walk, Kind.START, axis, a, n, forward)
-    stop = _bound(walk, Kind.STOP, axis, b, n, forward)
-    start, stop, step, n = walk.resolved([start, stop, step, n])
-    if (start, stop, step) == (ZERO, n, ONE):
+    if a is None and b is None and step == ONE:
         return Window(ZERO, ONE, n)
-    span, pace = (stop - start, step) if forward else (start - stop, -step)
+    from concretize.walk.bounds import STEP, decided_slice, direction_of
+
+    arguments = (a or ZERO, b or ZERO, step, n)
+    pacing = walk.branch(Kind.STEP, axis, STEP, arguments)
+    rules = direction_of(pacing)
+    first, last = rules.missing
+    first = first if a is None else walk.branch(Kind.START, axis, rules.start, arguments)
+    last = last if b is None else walk.branch(Kind.STOP, axis, rules.stop, arguments)
+    templates = decided_slice(pacing, first, last)
+    start, span, pace, dividend = walk.resolved([t.filled(arguments) for t in templates])
+    step, n, reverses = walk.resolve(step), walk.resolve(n), rules.sign < 0
+    if (start, span, step) == (ZERO, n, ONE):
+        return Window(ZERO, ONE, n)
     one = [eq(span, 1)] if pace == ONE else [gt(span, 0), le(span, pace)]
     if walk.choose(Kind.LENGTH, axis, {"one": one, "general": [gt(span, pace)]}) == "one":
         whole = step != ONE and walk.is_one(n, axis)
-        return Window(ZERO if whole else walk.symbols.compact(start), ONE, ONE, not forward)
-    length = walk.symbols.compact(walk.symbols.floor_divide(span + pace - 1, pace))
+        return Window(ZERO if whole else walk.symbols.compact(start), ONE, ONE, reverses)
+    length = walk.symbols.compact(walk.symbols.floor_divide(dividend, pace))
     walk.symbols.facts.narrow(length, 2)
-    return Window(walk.symbols.compact(start), step, length, not forward)
+    return Window(walk.symbols.compact(start), step, length, reverses)
 
 
 def decide_windows(

@@ -57,24 +57,10 @@ class Measure(NamedTuple):
         return given.strides if self.what == "strides" else given.misalignment
 
 
-def needed_symbols(symbols: Symbols, polys: Iterable[Poly]) -> list[int]:
-    """Those in `polys` and those that these are computed from, each after its operands."""
-    found: set[int] = set()
-    pending = [symbol for poly in polys for symbol in poly.symbols()]
-    while pending:
-        symbol = pending.pop()
-        if symbol not in found:
-            found.add(symbol)
-            definition = symbols.definitions[symbol]
-            if definition.op != "overlap":  # which is about addresses, whatever the sizes
-                pending += [s for arg in definition.args for s in arg.symbols()]
-    return sorted(found)
-
-
 def measures(symbols: Symbols, polys: Iterable[Poly]) -> list[Measure]:
     """What `polys` depend on."""
     found = []
-    for op, _, attr in (symbols.definitions[s] for s in needed_symbols(symbols, polys)):
+    for op, _, attr in (symbols.definitions[s] for s in symbols.needed(polys)):
         if op == "size":
             found.append(Measure(attr[0], "size", attr[1]))
         elif op == "scalar":
@@ -97,7 +83,7 @@ def evaluate(symbols: Symbols, polys: Sequence[Poly], call: Call) -> list[Any]:
     """Sizes or offsets of a plan, in another call that it has served."""
     then = Symbols()
     then.values = list(symbols.values)
-    for symbol in needed_symbols(symbols, polys):
+    for symbol in symbols.needed(polys):
         op, args, attr = symbols.definitions[symbol]
         if op == "scalar":
             then.values[symbol] = call[attr]

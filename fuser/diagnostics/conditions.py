@@ -9,7 +9,6 @@ from concretize.graph.scalars import NAMESPACE, SCALAR_OPS
 from concretize.symbolic.conditions import Clause, Condition, Test
 from concretize.symbolic.poly import Poly
 from concretize.symbolic.symbols import FLAGS, Symbols
-from fuser.diagnostics.calls import needed_symbols
 from fuser.diagnostics.events import Reuse
 
 _LONGEST_INLINE = 60
@@ -68,7 +67,7 @@ class Writer:
         return f"_e{symbol}"
 
     def _name_symbols(self, polys: list[Poly]) -> None:
-        for symbol in needed_symbols(self._symbols, polys):
+        for symbol in self._symbols.needed(polys):
             if symbol not in self._names:
                 self._names[symbol] = self._define(symbol)
 

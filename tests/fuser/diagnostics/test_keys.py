@@ -167,7 +167,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("kind", Kind)
+# Only a GPU decides determinism, and tests/fuser/test_determinism.py has its report.
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind is not Kind.DETERMINISM])
 def test_each_kind_of_field_is_explained(kind):
     (body, inputs), before, after, line, says = CASES[kind]
     fd = define(body, **inputs)

@@ -41,9 +41,11 @@ def test_a_miss_that_nobody_watches_builds_no_event_and_imports_nothing_heavy():
     script = """if True:
         import sys, torch, fuser
         from fuser.diagnostics.events import Cause, Event
+        fuser.jit(lambda x, n: x * n)(torch.ones(4), 2)
+        assert "sympy" not in sys.modules  # which holds the rules of slices
         fuser.jit(lambda x, n: x[:n] * 2)(torch.ones(4), 2)
         assert not Cause.__pydantic_complete__ and not Event.__pydantic_complete__
-        assert not {"rich", "sympy", "torch._dynamo"} & sys.modules.keys()
+        assert not {"rich", "torch._dynamo"} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", script], check=True)
 
