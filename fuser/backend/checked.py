@@ -52,7 +52,8 @@ def _with_check(module: Any, compiled: Runner) -> Runner:
             return Ran(dict(zip(outputs, results)), tensors)
 
         generators = [x for x in arguments if isinstance(x, torch.Generator)]
-        check(Checked(name, source, dict(zip(inputs, arguments)), {}, generators, run, lines))
+        held = dict([*module.named_parameters(), *module.named_buffers()])
+        check(Checked(name, source, dict(zip(inputs, arguments)), held, generators, run, lines))
         return compiled(*arguments)
 
     vars(enter).update(getattr(compiled, "__dict__", {}))

@@ -135,7 +135,16 @@ class _Trials:
 
 
 def _under(watcher: Lines | Rounding | None) -> Any:
-    return private.dispatch_mode(watcher.dispatch) if watcher else nullcontext()
+    if watcher is None:
+        return nullcontext()
+
+    def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        is_aten = isinstance(op, private.OpOverload)  # rather than, say, `torch.cond`
+        return watcher.dispatch(op, args, kwargs) if is_aten else op(*args, **kwargs)
+
+    mode = private.dispatch_mode(dispatch)
+    mode.supports_higher_order_operators = True
+    return mode
 
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -64,7 +64,8 @@ class TraceHistory:
 
     def clear(self) -> None:
         self._tally = misses.Tally(self._source)
-        self._kept_last = True
+        self._last_dropped: str | None = None
+        """Why the last trace was not kept, if it was not."""
 
     def retrace(
         self,
@@ -86,7 +87,7 @@ class TraceHistory:
             miss.confirm(lambda: self._explain(call, earlier), self._tally)
             with misses.stage("trace"):
                 trace = make()
-            self._numbers[trace], self._kept_last = given, trace.reusable
+            self._numbers[trace], self._last_dropped = given, trace.single_use
             if miss.cause and trace.reusable:
                 miss.cause.reuse = _reuse(trace)
             if trace.reusable and len(earlier) >= self._capacity:
@@ -95,8 +96,8 @@ class TraceHistory:
         return trace
 
     def _explain(self, call: _Call, earlier: Sequence["Trace"]) -> Cause:
-        if not self._kept_last:
-            return Cause(note="it changes a value that it reads, so its last trace was not kept")
+        if self._last_dropped:
+            return Cause(note=f"it {self._last_dropped}, so its last trace was not kept")
         if not earlier:
             return Cause(note="first call")
         now = {trace: signature_now(trace.state, call.state, call.arguments) for trace in earlier}

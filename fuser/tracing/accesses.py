@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from fuser.tracing.numbers import SYMBOLIC, decided
 from fuser.tracing.roles import Role, role_of_module
-from fuser.tracing.state import Link, State, shown_by
+from fuser.tracing.state import Link, State, describe, shown_by
 from fuser.tracing.stores import ClassEntries, Container, Entries, Items, Members, Slots, Store
 from fuser.tracing.tensor import Traced
 from fuser.tracing.values import (
@@ -25,6 +26,7 @@ from fuser.tracing.values import (
     UNBOUND_NATIVE_METHODS,
     WINDOWS,
     class_attribute,
+    has_attributes,
     is_immutable,
     is_python,
     is_stateful,
@@ -139,7 +141,7 @@ class Accesses:
         return entries
 
     def _class_entries(self, kind: type) -> Entries | None:
-        if is_immutable(kind) or id(kind) in self.state.made:
+        if is_immutable(kind) or id(kind) in self.state.made or kind is RemovableHandle:
             return None
         return self.namespace(self.state.root(kind, kind.__name__))
 
@@ -160,8 +162,12 @@ class Accesses:
         return Place(store, key)
 
     def holder(self, item: Any, is_user: bool) -> Link | None:
-        """Modules and classes are taken to have been there, however the code came by them."""
+        """Modules, classes and enums are taken to have been there, however they were reached."""
         link, kind = self.state.objects.get(id(item)), type(item)
+        if item is RemovableHandle:  # it counts handles, and any count will do
+            return None
+        if link is None and has_attributes(item):
+            return self.state.root(item, describe(item))
         if link is None and is_user and issubclass(kind, types.ModuleType):
             return self.state.root(item, str(_own_dict(item).get("__name__")))
         if link is None and issubclass(kind, type) and self.is_users(item):

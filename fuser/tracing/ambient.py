@@ -12,7 +12,7 @@ from fuser.tracing import private
 Setting = tuple[Callable[[], Any], Any]
 """How to read it, and what it was."""
 
-_READER = re.compile(r"(is|are|get)_\w+|\w+_enabled")
+_READER = re.compile(r"_?(is|are|get)_\w+|\w+_enabled")
 
 
 def _autocast_types() -> tuple[torch.dtype | None, ...]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -70,10 +71,11 @@ class JitModule:
 
 @functools.lru_cache(256)
 def _subclass(kind: Any) -> Any:
-    @functools.wraps(kind.forward)
     def forward(self: JitModule, *args: Any, **kwargs: Any) -> Any:
         return self._jit_forward(*args, **kwargs)
 
+    if inspect.isfunction(original := inspect.getattr_static(kind, "forward")):
+        functools.update_wrapper(forward, original)
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"__slots__": ("__wrapped__", "_jit_call", "_jit_forward"), "forward": forward}
     return type(kind)(kind.__name__, (JitModule, kind), members)

@@ -2,6 +2,8 @@
 
 import builtins
 import functools
+import io
+import logging
 import operator
 import types
 import weakref
@@ -34,6 +36,8 @@ Sequel = Callable[[Any], None]
 _CACHED = type(functools.lru_cache(len))
 _BLIND = (print, isinstance, issubclass, type, callable, super, weakref.ref, functools.partial)
 """They read nothing of their arguments that bears on a result, beyond their types."""
+_LOG_LEVELS = (logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel)
+_READS_FILE = ("read", "readline", "readlines", "getvalue", "__next__")
 _COPY = (list, tuple)
 _ITERATE = (enumerate, zip, reversed, iter)
 _REFLECTIVE = (operator.attrgetter, operator.methodcaller)
@@ -78,7 +82,7 @@ class Natives:
     def __init__(self, accesses: Accesses) -> None:
         self._accesses, self._state = accesses, accesses.state
         self.settings: dict[tuple[Any, ...], None] = {}
-        """Each reader of a setting of torch that was called, with its arguments."""
+        """Each reader of a setting that was called, with its arguments."""
         self.variables: dict[ContextVar[Any], Any] = {}
         """With their values before the call."""
         self.spoiled: list[Any] = []
@@ -98,7 +102,10 @@ class Natives:
             call = call._replace(arguments=[*first, *call.arguments], keywords=keywords)
             kind = type(callee)
         if call.is_user and ambient.is_reader(callee) and is_value(given := (*call.arguments,)):
-            return lambda result: self._note_setting(callee, given, call, result)
+            return functools.partial(self._note_setting, callee, given, call)
+        if call.is_user and _is_among(callee, _LOG_LEVELS) and is_value((*call.arguments[1:],)):
+            reader = types.MethodType(callee, call.arguments[0])
+            return functools.partial(self._note_setting, reader, (*call.arguments[1:],), call)
         if kind is types.FunctionType:
             is_opaque = role_of_code(callee.__code__, callee.__globals__) is Role.OPAQUE
             return self._unknown(callee, call) if is_opaque else None
@@ -173,6 +180,9 @@ class Natives:
             _is_among(item, (getattr, hasattr, vars, dir)) or type(item) in _REFLECTIVE
             for item in (callee, *given)
         )
+        starts_thread = module == "_thread" and getattr(callee, "__name__", "").startswith("start_")
+        if starts_thread or str(module).startswith("concurrent."):
+            self._accesses.cannot_repeat("hands work to another thread, which jit cannot watch")
         calls_back = any(type(item) in NATIVE_METHODS for item in given)
         may_change = is_foreign or calls_back or module in _MAY_WRITE
         self._accesses.use(callee, *given, attributes=reflects, may_change=may_change)
@@ -232,6 +242,9 @@ class Natives:
             accesses.load(receiver, attribute, call.is_user, hooked=False)
         elif name in ("__setattr__", "__delattr__") and attribute:
             accesses.store(receiver, attribute, call.is_user, name == "__delattr__", hooked=False)
+        elif name in _READS_FILE and issubclass(type(receiver), io.IOBase):
+            if link := self._state.objects.get(id(receiver)):
+                accesses.cannot_repeat(f"reads from `{link.name}`, whose state jit cannot see")
         elif type(receiver) is ContextVar:
             self._variable(receiver)
         elif name not in _REFLECTING and (store := accesses.container(receiver)):

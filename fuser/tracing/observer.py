@@ -70,7 +70,7 @@ class Observer:
     def _enter_function(self, function: types.FunctionType, role: Role) -> None:
         state, code = self.state, function.__code__
         link = state.objects.get(id(function))
-        is_jit = "_jit_function" in function.__globals__
+        is_jit = "_jit_function" in function.__globals__ and code.co_name == "wrapper"
         if link is None and role is not Role.USER and not is_jit:
             return
         if link is None or not link.check:

@@ -19,6 +19,7 @@ _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 function_modes: Callable[[], int] = _C._len_torch_function_stack
+function_mode_at: Callable[[int], Any] = _C._get_function_stack_at
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 autocast_active: Callable[[], bool] = _C._is_any_autocast_enabled

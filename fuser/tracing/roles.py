@@ -23,16 +23,22 @@ class Role(Enum):
 
 
 _PACKAGES = {
-    Role.USER: ("torch.nn.modules",),
+    Role.USER: ("torch.nn.modules", "torch.backends", "os"),
     Role.LIBRARY: (
         *("torch", "torch._dynamo.eval_frame", "torch._dynamo.external_utils"),
-        *("pydantic", "pydantic_settings", "typing_extensions", "fuser.tracing.module"),
+        *(
+            "pybind11_builtins",
+            "pydantic",
+            "pydantic_settings",
+            "typing_extensions",
+            "fuser.tracing.module",
+        ),
     ),
     Role.OPAQUE: (
         *("fuser", "codegen", "concretize", "numpy", "sympy", "mpmath"),
         *("torch.nn.functional", "torch.functional", "torch._tensor", "torch.overrides"),
         *("torch._ops", "torch._library", "torch.library", "torch._refs", "torch._decomp"),
-        *("random", "queue", "concurrent", "asyncio", "multiprocessing", "re", "pathlib"),
+        *("random", "queue", "concurrent", "asyncio", "multiprocessing", "re", "pathlib", "tqdm"),
     ),
     Role.SEALED: (
         *("logging", "warnings", "_py_warnings", "traceback", "linecache", "abc", "pdb", "bdb"),
@@ -48,6 +54,8 @@ def _role(module: str, file: str | None) -> Role:
     is_standard = module.partition(".")[0] in sys.stdlib_module_names
     if is_standard and file is not None and not file.startswith(_STANDARD) and file.endswith(".py"):
         return Role.USER  # such as a script named `profile.py`
+    if module.startswith("namedtuple_"):  # the globals of a named tuple's `__new__`
+        return Role.LIBRARY
     while module and module not in _ROLES:
         module = module.rpartition(".")[0]
     return _ROLES.get(module, Role.LIBRARY if is_standard else Role.USER)

@@ -161,7 +161,8 @@ class Store:
         """The numbers that the function has both read and changed."""
         for key, before in self.written.items():
             was_read = key in self.read and key not in self._loose
-            if was_read and type(before) in (int, float) and not alike(before, self.peek(key)):
+            are_numbers = type(before) in (int, float) and isinstance(self.peek(key), int | float)
+            if was_read and are_numbers and not alike(before, self.peek(key)):
                 yield self.name_of(key)
 
     def effects(self) -> Iterator[Effect]:

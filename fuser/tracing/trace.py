@@ -31,8 +31,13 @@ class Trace:
     entry: Entry
     state: State
     """What it read, less the objects themselves."""
-    reusable: bool
+    single_use: str | None
+    """What the function does that keeps this trace from serving another call."""
     outline: Outline
+
+    @property
+    def reusable(self) -> bool:
+        return self.single_use is None
 
     def mismatch(self, arguments: Sequence[Any]) -> str | None:
         """The first of its demands that this call fails, in words."""
@@ -122,16 +127,16 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
         effects.drop_imported(observer)
         for reader, *given in observer.natives.settings:
             passed = ", ".join(map(state.constant, given))
-            name = f"torch.{reader.__name__}({', '.join(map(repr, given))})"
+            name = f"{reader.__name__}({', '.join(map(repr, given))})"
             state.add(None, f"{state.constant(reader)}({passed})", name, reader(*given))
-        reason = state.unrepeatable or (counters and f"changes `{counters[0]}` and reads it")
+        reason = state.unrepeatable or next((f"changes `{n}` and reads it" for n in counters), None)
         if reason:
             effects.warn(f"a jit function {reason}, so it will be traced again.", source)
         entry = Entry([root.variable for root in state.roots], state.constants)
         _add_checks(entry, state, tracer, ambient)
         enter = entry.finish(ending.statements(entry))
         signature = signature_of(state)
-        return Trace(ending.definition, signature, enter, entry, state, not reason, ending.outline)
+        return Trace(ending.definition, signature, enter, entry, state, reason, ending.outline)
     finally:
         tracer.close()
         state.release()
@@ -143,6 +148,9 @@ def _run(
     """Also gives the numbers outside the function that it both reads and changes."""
     state, source, seed = observer.state, subject.source, torch.initial_seed()
     state.add_callee(subject.function)
+    for depth in range(private.function_modes()):
+        code = f"{state.constant(private.function_mode_at)}({depth})"
+        state.add(None, code, f"<torch function mode {depth}>", private.function_mode_at(depth))
     tracer.ops._source = source
     traced = Arguments(state, tracer.add_input, premises.joins_twins)
     tracer.ops._source = None

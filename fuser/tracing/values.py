@@ -70,11 +70,20 @@ def _is_value_type(kind: type) -> bool:
     return issubclass(kind, VALUES)
 
 
+def has_attributes(item: Any) -> bool:
+    """Whether it is a value of the user's that also holds something, as an enum's member does."""
+    kind = type(item)
+    is_users = _is_value_type(kind) and role_of_module(kind.__module__) is Role.USER
+    return is_users and bool(getattr(item, "__dict__", None))
+
+
 def alike(a: Any, b: Any) -> bool:
     """Equality of values that tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for itself."""
     kind = type(a)
     if a is b or kind is not type(b):
         return a is b
+    if has_attributes(a) or has_attributes(b):
+        return False
     if kind in (tuple, frozenset, torch.Size, list):
         return len(a) == len(b) and all(map(alike, a, b))
     return repr(a) == repr(b) if issubclass(kind, float | complex | numpy.inexact) else bool(a == b)

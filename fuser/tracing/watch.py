@@ -59,11 +59,13 @@ class _Watch:
         if role is Role.OPAQUE or role is Role.SEALED:
             return False
         for_user, caller = role is Role.USER, frame.f_back
+        # Code that is in no module is opaque if its caller is.
+        for_user &= "__name__" in frame.f_globals
         while caller is not None and caller is not self._root:
             outer = self._role(caller)
             if outer is Role.SEALED or (outer is Role.OPAQUE and not for_user):
                 return False
-            for_user, caller = for_user or outer is Role.USER, caller.f_back
+            for_user, caller = for_user or Role.USER in (role, outer), caller.f_back
         return True
 
     def _tell(self, method: Callable[..., None], *arguments: Any) -> None:

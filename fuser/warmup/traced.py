@@ -181,7 +181,10 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
             search.exclude(space.at(point, point))
             continue
         if not trace.reusable:
-            message = f"`{function.name}` is traced on every call, so it cannot be warmed up."
+            message = (
+                f"`{function.name}` {trace.single_use}. So it is traced on every call, and "
+                "cannot be warmed up."
+            )
             raise TraceError(located(message, function.source))
         traces.pinned.add(trace)
         call = _Call(fetch_again(trace.state, arguments), names, leaves, named_leaves(real), space)

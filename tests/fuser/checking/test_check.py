@@ -116,6 +116,22 @@ def test_it_runs_under_checkpointing(fast):
     assert_close(torch.autograd.grad(y.sum(), x)[0], x.exp() * (x + 1))
 
 
+def test_an_optimizer_steps_once():
+    def train(wrap):
+        weight = nn.Parameter(torch.ones(3))
+        weight.grad = torch.ones(3)
+        step = wrap(torch.optim.SGD([weight], lr=0.1, momentum=0.5).step)
+        step(), step()
+        return weight
+
+    assert_close(train(compiled), train(lambda step: step))
+
+
+def test_a_branch_on_data_is_checked():
+    function = compiled(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)))
+    assert_close(function(torch.ones(2)), torch.full((2,), 2.0).sin())
+
+
 class Noisy(nn.Module):
     def __init__(self):
         super().__init__()

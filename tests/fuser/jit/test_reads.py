@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import heapq
+import io
 import itertools
 import json
 import logging
@@ -24,6 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fuser
 from tests.fuser.jit.scenarios import like_eager
@@ -477,9 +479,56 @@ def test_a_schedulers_rate(traces):
     assert follows(lambda: scheduler.get_last_lr()[0], steps, traces) == 2
 
 
-def test_the_environment(monkeypatch, traces):
+@pytest.mark.parametrize("get", [os.environ.get, os.getenv])
+def test_the_environment(get, monkeypatch, traces):
     change = functools.partial(monkeypatch.setenv, "SCALE_FOR_TEST", "3")
-    assert follows(lambda: int(os.environ.get("SCALE_FOR_TEST", 2)), [change], traces) == 2
+    assert follows(lambda: int(get("SCALE_FOR_TEST", 2)), [change], traces) == 2
+
+
+def test_a_flag_of_a_backend(monkeypatch, traces):
+    change = functools.partial(monkeypatch.setattr, torch.backends.cudnn, "benchmark", True)
+    assert follows(lambda: 1 + torch.backends.cudnn.benchmark, [change], traces) == 2
+
+
+def test_a_loggers_level(traces):
+    log = logging.Logger("mine", logging.INFO)
+    change = functools.partial(setattr, log, "disabled", True)
+    assert follows(lambda: 1 + log.isEnabledFor(logging.INFO), [change], traces) == 2
+
+
+def test_what_an_enum_holds(traces):
+    preset = enum.Enum("Preset", {"SMALL": {"scale": 2}}, module=__name__).SMALL
+    assert (
+        follows(lambda: preset.value["scale"], [lambda: preset.value.update(scale=3)], traces) == 2
+    )
+
+
+@like_eager(traces=2)
+def test_what_a_torch_function_mode_reads(fast):
+    class Scaling(Plain, torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            return result * self.scale if function is torch.sin else result
+
+    run = fast(lambda x: torch.sin(x))
+    for scale in (2, 3, 2):
+        with Scaling(scale=scale):
+            result = run(X)
+        yield result
+
+
+@like_eager(traces=1)
+def test_checkpointing_and_a_hook_that_is_removed_again(fast):
+    layer = nn.Linear(2, 2)
+
+    @fast
+    def run(x):
+        seen = []
+        with layer.register_forward_hook(lambda module, args, y: seen.append(y)):
+            layer(x)
+        return checkpoint(torch.sin, seen[0], use_reentrant=False).sum()
+
+    yield [torch.autograd.grad(run(X), layer.weight) for _ in range(2)]
 
 
 def test_a_numpy_array(traces):
@@ -502,6 +551,7 @@ def test_a_setting_of_torch_that_the_function_asks_for(fast):
         lambda: numpy.random.default_rng(0).random,
         lambda: functools.partial(next, itertools.count()),
         lambda: (n for n in range(9)).__next__,
+        lambda: functools.partial(lambda file: int(file.readline()), io.StringIO("1\n2\n3")),
     ],
 )
 def test_what_keeps_its_state_out_of_sight_is_traced_on_every_call(make):
@@ -531,6 +581,13 @@ def test_what_is_not_read_is_not_checked():
     assert len(jitted._traces._traces[0].state.links) < 40
 
 
+def test_a_function_that_reads_only_its_arguments_has_one_more_check():
+    jitted = fuser.jit(lambda x, a: x[a + 1 :].softmax(-1))
+    jitted(X, 0)
+    links = jitted._traces._traces[0].state.links
+    assert [link.name for link in links if link.check] == ["x", "a", "the code of <lambda>"]
+
+
 def test_another_thread_is_not_watched(traces):
     other = Namespace(count=0)
 
@@ -543,7 +600,8 @@ def test_another_thread_is_not_watched(traces):
         thread.join()
         return x + 1
 
-    assert_close(fuser.jit(function)(X), X + 1)
+    with pytest.warns(UserWarning, match="another thread"):
+        assert_close(fuser.jit(function)(X), X + 1)
     assert (other.count, traces()) == (1, 1)
 
 
