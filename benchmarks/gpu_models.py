@@ -97,7 +97,7 @@ def _prepare(name, kind, contender, device):
 
 
 def model_jobs(device):
-    """By step and contender. On a CPU the models are tiny, which is for rehearsing."""
+    """By step and contender. On a CPU, which is for rehearsing, there is one tiny model."""
     names = ("gpt2", "llama", "t5", "distilbert")
     steps = [
         (n, kind, c)
@@ -109,5 +109,5 @@ def model_jobs(device):
     return {
         f"{name} {kind}: {contender}": partial(_prepare, name, kind, contender, device)
         for name, kind, contender in steps
-        if device != "cpu" or "fuser" in contender
+        if device != "cpu" or (name == "llama" and "fuser" in contender)
     }
