@@ -87,6 +87,10 @@ def find_peel(analysis: Analysis, axis: int, length: int) -> Peel | None:
     large = [p for p, count in along.items() if count == max(along.values())]
     if not all(_runs_along(analysis, access, axis) for access in large):
         return None
+    # Rows add in different orders, so they would disagree about a sum that they all repeat.
+    row = spans[large[0]] & ~analysis.inner_axes if large else 0
+    if any(analysis.axes[reduction] != row for reduction in analysis.find("reduce")):
+        return None
     leaders = [p for p in large if _itemsize(analysis, p) * length == VECTOR_BYTES]
     if not leaders:
         return None

@@ -227,16 +227,26 @@ def test_rows_of_odd_length_are_peeled(run, few_processors, name, dtype):
     run(function, *(torch.randn(shape, dtype=dtype) for shape in shapes), schedule=schedule)
 
 
+def test_rows_that_repeat_one_sum_are_not_peeled(run):
+    x, weight = torch.randint(-9, 9, (3, 17001)), torch.randint(-9, 9, (17001,))
+    kernel = run(lambda x, w: ((x * w).sum(1), w.sum()), x, weight, schedule="split_rows")
+    assert "peeled" not in kernel.name
+
+
 @pytest.mark.parametrize("offset", range(1, 8))
 def test_a_peeled_row_may_start_anywhere(run, device, offset):
     def whole_numbers(shape):
         return at_offset(offset, shape, device, torch.bfloat16).round_()
 
     run(lambda x: x.float().sum(-1), whole_numbers((2, 16390)), schedule="peeled_split_rows")
-    x = whole_numbers((9001,))
-    expected = x + 1
-    fuser.jit(lambda x: x.add_(1))(x)
-    assert_close(x, expected)
+    for shape, update in [
+        ((9001,), lambda x: x.add_(1)),
+        ((3, 17001), lambda x: x.sub_(x.amax(1, keepdim=True))),
+    ]:
+        x = whole_numbers(shape)
+        expected = update(x.clone())
+        fuser.jit(update)(x)
+        assert_close(x, expected)
 
 
 def test_operands_that_are_out_of_phase_are_not_peeled(run, device):
