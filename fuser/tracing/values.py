@@ -67,7 +67,7 @@ def is_value(item: Any) -> bool:
 
 @_by_class
 def _is_value_type(kind: type) -> bool:
-    return issubclass(kind, VALUES)
+    return issubclass(kind, VALUES) or "__entries" in vars(kind)  # an enum of pybind11
 
 
 def has_attributes(item: Any) -> bool:
