@@ -32,6 +32,21 @@ def _view(
     return source.as_strided(shape, strides, base.storage_offset() + offset)
 
 
+def _retyped(
+    base: torch.Tensor,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+) -> torch.Tensor:
+    """As `_view`, in elements of another type."""
+    start, rest = divmod(int(base.storage_offset()) * base.element_size(), dtype.itemsize)
+    if rest:
+        raise ShapeError(f"a view as {dtype_name(dtype)} must start at a multiple of its size.")
+    nothing = base.detach().as_strided((0,), (1,), 0)
+    return nothing.view(dtype).as_strided(shape, strides, start + offset)
+
+
 def constant_name(value: torch.dtype | torch.device) -> str:
     """What a host function calls it."""
     if isinstance(value, torch.dtype):
@@ -133,6 +148,7 @@ def namespace() -> dict[str, Any]:
         "overlapping": overlapping,
         "reinterpret": getattr(_FAST, "_reinterpret_tensor", _view),
         "view": _view,
+        "retyped": _retyped,
         "use_huge_pages": _use_huge_pages,
         "conform": _conform,
         "failure": _failure,

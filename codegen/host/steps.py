@@ -196,6 +196,9 @@ class StepWriter:
             )
         shape, (strides, offset) = output.view
         names = self.integers.names
+        if output.dtype is not None:
+            geometry = f"{names(shape)}, {names(strides)}, {self.integers.name(offset)}"
+            return f"retyped({tensor}, {self._named(output.dtype)}, {geometry})"
         function = "view" if node.op == "input" else "reinterpret"
         return (
             f"{function}({tensor}, {names(shape)}, {names(strides)}, {self.integers.name(offset)})"

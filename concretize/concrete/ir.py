@@ -83,6 +83,8 @@ class Output(NamedTuple):
     root: int
     """The input or fresh tensor whose memory the output shares."""
     view: tuple[Shape, Layout] | None = None
+    dtype: torch.dtype | None = None
+    """Of the view, if it is not the root's. The layout counts in its elements."""
 
 
 @dataclass(frozen=True)

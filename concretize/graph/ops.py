@@ -394,6 +394,23 @@ def _slice_scatter(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     return x.dtype, x.rank
 
 
+@_op("aliased")
+def _aliased(name: str, args: Operands, axes: tuple[int, ...], also: int | None) -> Typed:
+    """(values, x, *steps, *starts): `values`, which a front end knows to lie in `x`'s memory.
+
+    Axis `i` runs along `axes[i]` of `x`, by `steps[i]`, and the last runs along `also` too.
+    `starts` is its first element's index in `x`. Without those numbers, it lies where `x` does.
+    """
+    values, x, *numbers = args
+    _need(values.rank == len(axes) and x.rank is not None, "each axis needs one to run along")
+    for axis in (*axes, *(() if also is None else (also,))):
+        _axes([axis], x.rank or 0)
+    _need(axes or also is None, "there is no last axis")
+    _need(_integers(numbers, "steps") in (0, len(axes) + (x.rank or 0)), "a step is missing")
+    _need(x.rank or values.dtype.itemsize == x.dtype.itemsize, "rank 0 cannot change its size")
+    return values.dtype, values.rank
+
+
 @_op("transfer")
 def _transfer(name: str, args: Operands, non_blocking: bool) -> Typed:
     """A copy on another device. A CPU tensor of rank 0 travels as a kernel's argument."""

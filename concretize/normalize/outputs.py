@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from concretize.concrete.ir import ConcreteGraph, Output
+from concretize.concrete.ir import VIEWS, ConcreteGraph, Output
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ZERO
 
@@ -21,6 +21,8 @@ def narrow_sliced_outputs(graph: ConcreteGraph) -> ConcreteGraph:
     for output in graph.outputs:
         views, position = [], output.node
         while output.view and position != output.root and len(users[position]) <= 1:
+            if nodes[position].op not in (*VIEWS, "set"):  # it stands for an `aliased` view
+                break
             views.append(nodes[position].op)
             position = nodes[position].args[0]
         alone = sharers[position] == len(users[position]) == 1 and position not in written
@@ -52,7 +54,7 @@ def separate_outputs(graph: ConcreteGraph, old_roots: Sequence[int]) -> Concrete
             chosen[old] = root
             taken.add(root)
     outputs = tuple(
-        Output(chosen[old], chosen[old], output.view)
+        output._replace(node=chosen[old], root=chosen[old])
         for old, output in zip(old_roots, graph.outputs)
     )
     return replace(graph, nodes=tuple(nodes), outputs=outputs)

@@ -15,7 +15,16 @@ from concretize.graph.ops import OPS
 from concretize.symbolic.conditions import eq
 
 # Importing these modules fills RULES.
-from concretize.walk import arithmetic, indexing, reductions, reshapes, resizes, slices, transfers  # noqa: F401
+from concretize.walk import (  # noqa: F401
+    aliases,
+    arithmetic,
+    indexing,
+    reductions,
+    reshapes,
+    resizes,
+    slices,
+    transfers,
+)
 from concretize.walk.inputs import (
     bind_scalar,
     bind_tensor,
@@ -86,4 +95,5 @@ def _output(walk: Walk, value: Tensor | Number) -> Output:
         node = walk.scalar_node(value)
         return Output(node, node)
     view = None if value.node == value.root else (value.shape, walk.layout(value))
-    return Output(value.node, value.root, view)
+    retyped = value.dtype is not walk.nodes[value.root].dtype
+    return Output(value.node, value.root, view, value.dtype if retyped else None)

@@ -1,5 +1,6 @@
 """Each family of the op table in eager PyTorch. Nothing here is shared with concretization."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -119,6 +120,19 @@ def _iota(length: int, start: float, step: float, dtype: torch.dtype) -> Tensor:
     return (int(start) + int(step) * torch.arange(length)).to(dtype)
 
 
+def _aliased(
+    values: Tensor, x: Tensor, numbers: Sequence[int], axes: Sequence[int], also: int | None
+) -> Tensor:
+    if values.dtype is not x.dtype:
+        return x.view(values.dtype)
+    if not numbers:  # the new contents of `x`, which stays as it is until the end
+        return x.new_empty_strided(x.shape, x.stride()).copy_(values)
+    strides = [x.stride(axis) for axis in axes]
+    strides[-1] += 0 if also is None else x.stride(also)
+    start = sum(map(operator.mul, x.stride(), numbers[len(axes) :]), x.storage_offset())
+    return x.as_strided(values.shape, list(map(operator.mul, strides, numbers)), start)
+
+
 def apply(
     family: str, node: Node, operands: Sequence[Any], device: torch.device, accurate: bool
 ) -> Any:
@@ -187,6 +201,8 @@ def apply(
             return (x.scatter_add if attrs[1] else x.scatter)(attrs[0], index, values)
         case "slice_scatter", (x, values, *bounds):
             return _slice_scatter(x, values, attrs[0], bounds)
+        case "aliased", (values, x, *numbers):
+            return values if accurate else _aliased(values, x, numbers, *attrs)
         case "transfer", (x,):
             return x.to(device, copy=True)
         case "call", _:

@@ -80,6 +80,8 @@ def _expression(node: Node, operands: Sequence[Node], args: Sequence[str]) -> st
             return f"ops.{node.op}({x}, {attrs[0]})"
         case "set", (x,):
             return _set(x, *attrs)
+        case "aliased", (values, x, *_):
+            return f"{values}  # lies in the memory of {x}"
         case "transfer", (x,):
             return f"ops.set({x})  # to {device_name(node.device)}"
         case "full", (value, *sizes):

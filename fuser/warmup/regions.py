@@ -147,4 +147,4 @@ class Reader:
         shape, layout = output.view or (node.shape, dense(node.shape, node.order, graph.symbols))
         sizes, strides = (tuple(map(self.poly, part)) for part in (shape, layout.strides))
         offset = apply("add", self.poly(layout.offset), base.offset if base else 0)
-        return Geometry(node.dtype, sizes, strides, offset)
+        return Geometry(output.dtype or node.dtype, sizes, strides, offset)

@@ -53,7 +53,8 @@ def test_the_reference_and_the_repro_scripts_agree_with_plain_torch():
 
 def test_the_programs_cover_the_op_table():
     used = {node.op for seed in range(1500) for node in program(seed).define()._graph.nodes}
-    assert OPS.keys() - used == {"call", "result", "require", "transfer"}  # the tracers' own
+    made_only_by_tracing = {"aliased", "call", "result", "require", "transfer"}
+    assert OPS.keys() - used == made_only_by_tracing
 
 
 def test_a_small_error_in_the_oracle_is_noticed(monkeypatch):
