@@ -26,7 +26,8 @@ def passed_on_simulated_gpu(*arguments):
 def test_programs_on_several_devices_match_eager():
     through_backend = "norm or is_saved or that_line or arithmetic or index or second_gpu"
     chosen = f"not backend or {through_backend}"
-    assert passed_on_simulated_gpu("tests/fuser/test_devices.py", "-k", chosen) > 70
+    files = "tests/fuser/test_devices.py", "tests/fuser/test_determinism.py"
+    assert passed_on_simulated_gpu(*files, "-m", "gpu", "-k", chosen) > 70
 
 
 def test_models_compile_for_an_h100_and_match_eager_in_the_interpreter():

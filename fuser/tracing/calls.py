@@ -25,6 +25,7 @@ from fuser.tracing.layouts import (
     Layouts,
     channels_last,
     has_channels_inside,
+    may_overlap,
 )
 from fuser.tracing.private import OpOverload, pytree
 from fuser.tracing.sizes import Shape, Sizes
@@ -70,6 +71,12 @@ class _Invocation:
         as_given = self._takes_strides and not (gapped or x.is_meta)
         return x if as_given else x.contiguous(memory_format=form)
 
+    def _cloned(self, x: torch.Tensor) -> torch.Tensor:
+        """A random kernel draws in another way for a tensor with gaps."""
+        if not is_random(self._op) or may_overlap(x.shape, x.stride()):
+            return x.clone()
+        return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
     def run(self, operands: Sequence[Any], meta: bool = False) -> tuple[Any, list[torch.Tensor]]:
         """What the op returns, and what it writes. It is given copies to write to."""
         leaves = list(self._leaves)
@@ -86,7 +93,7 @@ class _Invocation:
             named["attn_bias"] = _aligned(named["attn_bias"], self._op)
         written = []
         for name in self._schema.written:
-            named[name] = pytree.tree_map_only(torch.Tensor, torch.clone, named.get(name))
+            named[name] = pytree.tree_map_only(torch.Tensor, self._cloned, named.get(name))
             written += [x for x in pytree.tree_leaves(named[name]) if x is not None]
         arguments = [named.pop(name) for name in self._schema.names[: len(positional)]]
         op = SHAPE_RULES.get(self._op, self._op) if meta else self._op

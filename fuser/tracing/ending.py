@@ -12,7 +12,7 @@ from fuser.service.service import SERVICE
 from fuser.tracing import private
 from fuser.tracing.entry import Entry
 from fuser.tracing.gradients import Program, differentiate
-from fuser.tracing.numbers import SYMBOLIC, numpy_type
+from fuser.tracing.numbers import SYMBOLIC, number, numpy_type
 from fuser.tracing.state import Link, State
 from fuser.tracing.structure import result_code
 from fuser.tracing.subject import Subject
@@ -37,13 +37,15 @@ class Ending:
 
     def __init__(self, subject: Subject, state: State, tracer: Tracer, result: Any) -> None:
         self._subject, self._tracer, ops = subject, tracer, tracer.ops
-        self._constant = state.constant
+        self._constant, self._has_hooks = state.constant, "register_hook" in state.names
         self._returned: dict[int, tuple[int, Any]] = {}
         ops._source = subject.source
         self._result = result_code(result, self._leaf, state, subject.source)
         items = [item for _, item in self._returned.values()]
         for item in items:  # so that every doubt that matters is settled first
             tracer.value(item)
+            if isinstance(item, Traced) and item.place.family.origin and item.place.family.clock:
+                tracer.memory.settle(item.place.family)
         self._hazards = set(tracer.memory.hazards)
         self._copies: dict[Link, int] = {}
         writes = {}
@@ -67,9 +69,10 @@ class Ending:
         self.definition, self._run = tracer.definition, None
         self._gradients: Program | None = None
         if tracer.leaves:
-            program = self._gradients = differentiate(tracer, items, outputs, writes)
+            program = self._gradients = differentiate(tracer, state, items, outputs, writes)
             self.definition, self._run = program.forward, program.run
         else:
+            tracer.generators.finish(state)
             for output in outputs:
                 tracer.definition.add_output(output)
             for before, after in writes.items():
@@ -79,7 +82,7 @@ class Ending:
         origin = self._tracer.inputs[link].place
         if any(isinstance(x, Traced) and x.place.lineage()[-1] is origin for x in items):
             raise self._tracer.ops._refuse(
-                f"jit cannot return a view of `{link.name}` after a write to it that has a "
+                f"jit cannot return this view of `{link.name}` after a write to it that has a "
                 "gradient. Return a `clone`, or the whole tensor"
             )
 
@@ -89,12 +92,39 @@ class Ending:
             return None
         item = tracer.lifted(item)
         link = next((link for link, traced in tracer.inputs.items() if traced is item), None)
+        if link is None and (view := self._view_of_written_input(item)):
+            return view
         if link is None or not tracer.autograd:  # `definition` should still give it
             position, _ = self._returned.setdefault(id(item), (len(self._returned), item))
         if link is not None:
             return link.variable
         kind, code = numpy_type(item), f"outputs[{position}]"
         return f"{self._constant(kind)}({code})" if kind else code
+
+    def _view_of_written_input(self, item: Any) -> str | None:
+        """Code that takes it from the real input, so that autograd knows it for a view of that."""
+        tracer = self._tracer
+        if not (tracer.leaves and isinstance(item, Traced)) or self._has_hooks:
+            return None
+        family = item.place.family
+        if not (family.origin and family.clock):
+            return None
+        tracer.memory.settle(family)
+        *views, root = item.place.lineage()
+        calls = [view.call for view in reversed(views) if view.call]
+        if root is not family.origin or len(calls) < len(views) or not views:
+            return None
+        code = next(link.variable for link, x in tracer.inputs.items() if x.place is root)
+        for op, operands, options, part in calls:
+            listed = [code, *map(self._operand, operands), f"**{self._constant(options)}"]
+            code = f"{self._constant(op)}({', '.join(listed)}){'' if part is None else [part]}"
+        return code
+
+    def _operand(self, operand: Any) -> str:
+        if isinstance(operand, list | tuple):
+            return f"[{', '.join(map(self._operand, operand))}]"
+        given = number(self._tracer.sizes.of(operand)) if isinstance(operand, Value) else operand
+        return self._leaf(given) or self._constant(given)
 
     def _output(self, item: Any) -> Value:
         if isinstance(item, Traced):
@@ -118,6 +148,16 @@ class Ending:
             index, read = torch.cuda.current_device(), entry.constant(torch.cuda.current_device)
             entry.check(f"{read}() == {index}", f"the current device is cuda:{index}")
 
+    def _check_grad_mode(self, entry: Entry) -> None:
+        """Such a function may give gradients under `no_grad`, but not in inference mode."""
+        mode, read = torch.is_inference_mode_enabled(), torch.is_inference_mode_enabled
+        entry.check(f"{entry.constant(read)}() is {mode}", f"inference mode is {mode}")
+        for link in self._tracer.inputs:
+            flag = link.value.requires_grad
+            entry.check(
+                f"{link.variable}.requires_grad is {flag}", f"`{link.name}.requires_grad` is {flag}"
+            )
+
     def statements(self, entry: Entry) -> list[str]:
         tracer, subject = self._tracer, self._subject
         links = {traced.place.family.input: link for link, traced in tracer.inputs.items()}
@@ -129,6 +169,8 @@ class Ending:
         self.outline = Outline(tuple(tracer.terms.guards), origins, tracer.device, self._gradients)
         self.definition._plans.default_device = tracer.device
         self._check_current_gpu(entry)
+        if tracer.enables_grad:
+            self._check_grad_mode(entry)
         if self._run or self._hazards:
             entry.check_tensors_now()
         if self._run:
@@ -137,15 +179,19 @@ class Ending:
             run = entry.run_plans(self.definition._plans, inputs)
         if private.autocast_active():  # its casts are in the graph already
             run = ["with without_autocast():", *(f"    {line}" for line in run)]
+        first = []
         if self._hazards:
             involved = sorted({node for pair in self._hazards for node in pair})
             pairs = entry.constant({tuple(map(involved.index, pair)) for pair in self._hazards})
             tensors = "".join(f"{links[node].variable}, " for node in involved)
             eager = entry.constant(_eagerly(subject))
             test = f"{entry.constant(any_overlap)}(({tensors}), {pairs})"
-            run.insert(0, f"if {test}: return {eager}({entry.parameters})")
+            first.append(f"if {test}: return {eager}({entry.parameters})")
         run += [f"{link.variable}.copy_(outputs[{n}])" for link, n in self._copies.items()]
-        return [*run, f"return {self._result}"]
+        if self._run and not torch.is_grad_enabled():
+            enabled = entry.constant(torch.enable_grad)
+            run = [f"with {enabled}():", *(f"    {line}" for line in run)]
+        return [*first, *run, f"return {self._result}"]
 
 
 def _eagerly(subject: Subject) -> Callable[..., Any]:

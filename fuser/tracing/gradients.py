@@ -2,7 +2,7 @@
 stay symbolic. The joint graph is then cut into a forward and a backward fusion."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +15,12 @@ from concretize.graph.ops import OPS
 from fuser.definition.fusion import FusionDefinition
 from fuser.definition.values import Tensor, Value
 from fuser.tracing import private
-from fuser.tracing.places import Family, Place
+from fuser.tracing.aliases import viewed_by
+from fuser.tracing.places import VIEW_OPS, Family, Place
+from fuser.tracing.state import State
 from fuser.tracing.tensor import Traced
 from fuser.tracing.tracer import Tracer
+from fuser.tracing.unused import Backward, Ties, dependence, restricted, tying_custom_functions
 
 _COSTLY = ("matmul", "result", "reduction", "index_put", "scatter")
 """The families that the forward fusion saves. The backward one recomputes the others."""
@@ -26,7 +29,7 @@ _COSTLY = ("matmul", "result", "reduction", "index_put", "scatter")
 @dataclass(frozen=True)
 class Program:
     forward: FusionDefinition
-    backward: FusionDefinition
+    backward: Backward
     """Takes what is saved, then the gradients of the `differentiable` outputs."""
     visible: int
     """How many of the forward outputs are the function's own."""
@@ -34,8 +37,17 @@ class Program:
     views_inputs: frozenset[int]
     saved: tuple[int, ...]
     """Positions among the forward inputs followed by the forward outputs."""
-    receivers: tuple[int, ...]
-    """The input that each backward output is the gradient of."""
+    masks: tuple[int, ...]
+    """For each node of `backward`, a bit for each incoming gradient that it depends on."""
+    _restricted: dict[int, Backward] = field(default_factory=dict)
+
+    def backward_given(self, present: int) -> Backward:
+        """`present` has a bit for each of the `differentiable` outputs that has a gradient."""
+        if present + 1 == 1 << len(self.differentiable):
+            return self.backward
+        if present not in self._restricted:
+            self._restricted.setdefault(present, restricted(self.backward, self.masks, present))
+        return self._restricted[present]
 
     @cached_property
     def constant(self) -> tuple[int, ...]:
@@ -62,7 +74,14 @@ class _Fused(torch.autograd.Function):
                 numbers.append((slot, item))
             else:
                 tensors.append(item)
-        ctx.state = program, len(inputs), numbers
+        kinds = None
+        if len(program.differentiable) > 1:  # then only some may get a gradient
+            kinds = [
+                (x.shape, x.dtype, x.device)
+                for x in map(outputs.__getitem__, program.differentiable)
+            ]
+        ctx.state = program, len(inputs), numbers, kinds
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         if program.constant:
             constant = [outputs[position] for position in program.constant]
@@ -71,7 +90,7 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        program, count, numbers = ctx.state
+        program, count, numbers, kinds = ctx.state
         if torch.is_grad_enabled():
             raise TraceError(
                 f"`{program.forward.name}` is a jit function, whose gradient cannot be "
@@ -80,9 +99,20 @@ class _Fused(torch.autograd.Function):
         inputs = list(ctx.saved_tensors)
         for slot, number in numbers:
             inputs.insert(slot, number)
-        inputs += [grads[position] for position in program.differentiable]
         results: list[Any] = [None] * (count + 1)
-        for receiver, grad in zip(program.receivers, program.backward.execute(inputs)):
+        present = 0
+        for number, position in enumerate(program.differentiable):
+            grad = grads[position]
+            if grad is not None:
+                present |= 1 << number
+            elif kinds:
+                shape, dtype, device = kinds[number]
+                grad = torch.zeros((), dtype=dtype, device=device).expand(shape)
+            inputs.append(grad)
+        if not present:
+            return tuple(results)
+        definition, receivers = program.backward_given(present)
+        for receiver, grad in zip(receivers, definition.execute(inputs)):
             results[receiver + 1] = grad
         return tuple(results)
 
@@ -90,7 +120,18 @@ class _Fused(torch.autograd.Function):
 _apply = private.direct_apply(_Fused)
 
 
-def _trace_backward(tracer: Tracer, results: list[Traced]) -> tuple[list[int], dict[int, int]]:
+def _grad(tracer: Tracer, results: list[Traced], edges: list[Any], tangents: list[Traced]) -> Any:
+    try:
+        return torch.autograd.grad(results, edges, tangents, allow_unused=True)
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+        raise tracer.ops._refuse("jit needs `checkpoint(..., use_reentrant=False)`") from error
+
+
+def _trace_backward(
+    tracer: Tracer, results: list[Traced]
+) -> tuple[list[int], dict[int, int], Ties]:
     """The nodes of the results' gradients, and of each input node's."""
     tangents = []
     for number, result in enumerate(results):
@@ -105,16 +146,18 @@ def _trace_backward(tracer: Tracer, results: list[Traced]) -> tuple[list[int], d
         if not link.is_argument
     ]
     tracer.layouts.in_backward = True
-    with tracer.active(), private.without_autocast():
-        edges = [edge for _, edge in targets]
-        grads = torch.autograd.grad(results, edges, tangents, allow_unused=True) if results else ()
+    edges = [edge for _, edge in targets]
+    ends = [edge.node for edge in edges if not isinstance(edge, Traced)]
+    with tying_custom_functions(tracer, results, ends) as ties:
+        with tracer.active(), private.without_autocast():
+            grads = _grad(tracer, results, edges, tangents) if results else ()
     totals: dict[Any, Tensor] = {}
     for (leaf, _), grad in zip(targets, grads):
         if grad is not None:
             node, value = leaf.place.family.input, tracer.value(grad)
             totals[node] = totals[node] + value if node in totals else value
     incoming = [tangent.place.value._position for tangent in tangents]
-    return incoming, {node: value._position for node, value in totals.items()}
+    return incoming, {node: value._position for node, value in totals.items()}, ties
 
 
 class _Copier:
@@ -130,8 +173,12 @@ class _Copier:
         shape = None if node.rank is None else (-1,) * node.rank
         self.new[position] = self.builder.input(name, node.dtype, shape, node.source, node.device)
 
-    def copy(self, position: int) -> None:
+    def copy(self, position: int, keeps_aliases: bool = False) -> None:
+        """The backward pass needs only the values of what lay in another tensor's memory."""
         node = self._nodes[position]
+        if node.op == "aliased" and not keeps_aliases:
+            self.new[position] = self.new[node.args[0]]
+            return
         args = [self.new[arg] for arg in node.args]
         self.new[position] = self.builder.add(node.op, args, node.attrs, node.source, node.device)
 
@@ -143,7 +190,8 @@ def _reached(nodes: Sequence[Node], starts: Iterable[int], stops: set[int]) -> s
         position = waiting.pop()
         if position not in found:
             found.add(position)
-            waiting += () if position in stops else nodes[position].args
+            op, args, *_ = nodes[position]
+            waiting += () if position in stops else args[:1] if op == "aliased" else args
     return found
 
 
@@ -156,9 +204,11 @@ def _cut(
     nodes: Sequence[Node], boundary: int, tangents: list[int], grads: Iterable[int], ready: set[int]
 ) -> tuple[list[int], list[int]]:
     """The nodes that the backward fusion is given, and those that it computes."""
-    late = set(tangents)
-    for position, node in enumerate(nodes[boundary:], boundary):
-        if not late.isdisjoint(node.args) or (node.op == "call" and not node.attrs[0].pure):
+    later = range(boundary, len(nodes))
+    effects = {p for p in later if nodes[p].op == "call" and not nodes[p].attrs[0].pure}
+    late = {*tangents, *effects}
+    for position in later:
+        if not late.isdisjoint(nodes[position].args):
             late.add(position)
     # Eager also keeps an output that a formula reads, so the caller cannot have changed it.
     read = {arg for node in nodes[boundary:] if node.op != "size" for arg in node.args}
@@ -167,20 +217,25 @@ def _cut(
     stops |= {p for p, node in enumerate(nodes[:boundary]) if _is_sent(nodes, node)}
     stops |= {p for p, node in enumerate(nodes) if node.op == "input"}
     sizes = {p for p, node in enumerate(nodes) if node.op == "size" and p not in late}
-    needed = _reached(nodes, grads, stops | sizes)
+    needed = _reached(nodes, [*grads, *effects], stops | sizes)
     stops |= {p for p in sizes if nodes[p].args[0] not in needed}
     return sorted((needed & stops) - late), sorted(needed - stops)
 
 
 def differentiate(
-    tracer: Tracer, results: list[Any], outputs: list[Value], writes: dict[Tensor, Tensor]
+    tracer: Tracer,
+    state: State,
+    results: list[Any],
+    outputs: list[Value],
+    writes: dict[Tensor, Tensor],
 ) -> Program:
     """`outputs` are the values of `results`, and `writes` the new values of inputs."""
     joint, name = tracer.ops._builder, tracer.definition.name
     nodes, boundary = joint.nodes, len(joint.nodes)
     tensors = {i: result for i, result in enumerate(results) if isinstance(result, Traced)}
     differentiable = [i for i, result in tensors.items() if result.requires_grad]
-    tangents, grads = _trace_backward(tracer, [results[i] for i in differentiable])
+    tangents, grads, ties = _trace_backward(tracer, [results[i] for i in differentiable])
+    tracer.generators.finish(state)
     returned = [output._position for output in outputs]
     given, computed = _cut(nodes, boundary, tangents, grads.values(), set(returned))
     names = {spec.node: spec.name for spec in joint.inputs}
@@ -194,7 +249,7 @@ def differentiate(
             if position in names:
                 forward.take_as_input(position, names[position])
             else:
-                forward.copy(position)
+                forward.copy(position, keeps_aliases=position < boundary)
         pool = [forward.new[position] for position in (*inputs, *returned)]
         saved = []
         for position in given:
@@ -221,14 +276,22 @@ def differentiate(
 
     backward.definition._plans.default_device = tracer.device
     views = frozenset(i for i, x in tensors.items() if x.place.family.input is not None)
+    masks, joint_masks = [0] * len(backward.builder.nodes), dependence(nodes, tangents, ties)
+    for old, new in backward.new.items():
+        masks[new] = masks[new] if nodes[old].op == "aliased" else joint_masks[old]
+    whole = Backward(backward.definition, tuple(map(inputs.index, grads)))
     return Program(
-        *(forward.definition, backward.definition, len(outputs), tuple(differentiable), views),
-        *(tuple(saved), tuple(map(inputs.index, grads))),
+        forward.definition,
+        whole,
+        len(outputs),
+        tuple(differentiable),
+        views,
+        tuple(saved),
+        tuple(masks),
     )
 
 
 def _viewed_by(nodes: Sequence[Node], position: int) -> int:
-    views = ("slice", "select", "reshape", "permute", "squeeze", "unsqueeze", "expand", "set")
-    while nodes[position].op in views:
-        position = nodes[position].args[0]
+    while nodes[position].op in VIEW_OPS:
+        position = viewed_by(nodes[position])
     return position

@@ -37,6 +37,15 @@ def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], form: Any) 
     return torch.empty_strided(shape, strides, device="meta").is_contiguous(memory_format=form)
 
 
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(strides, shape)) if all(shape) else ():
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
@@ -54,13 +63,20 @@ class Layouts:
         self.in_backward = False
         """Guards run before the forward pass, when no gradient's layout is known."""
 
+    def _as_before_writes(self, position: int) -> int:
+        nodes = self._ops._builder.nodes
+        op, args, _, dtype, *_ = nodes[position]
+        is_written = op == "aliased" and len(args) == 2 and nodes[args[1]].dtype is dtype
+        return args[1] if is_written else position
+
     def _known_contiguous(self, tensor: Tensor) -> Term | None:
         """A cheap term that, if true, says that `tensor` is contiguous."""
         if self.in_backward:
             return self._terms.constant(True)
         nodes, position = self._ops._builder.nodes, tensor._position
+        position = self._as_before_writes(position)
         while nodes[position].op in ("reshape", "squeeze", "unsqueeze", "slice_scatter"):
-            position = nodes[position].args[0]
+            position = self._as_before_writes(nodes[position].args[0])
         node = nodes[position]
         if node.op in _ROW_MAJOR or (
             node.op == "set" and node.attrs[0] == (*range(node.rank or 0),)
@@ -82,9 +98,14 @@ class Layouts:
     def strides(self, tensor: Tensor) -> Term:
         if self.in_backward:
             return self._terms.packed(self._terms.dense_strides(self._sizes.of(tensor)))
-        if tensor._position in self.inputs:
-            return self.inputs[tensor._position][1]
+        if (position := self._as_before_writes(tensor._position)) in self.inputs:
+            return self.inputs[position][1]
         return self._ask(_strides, [self._ops._tensor("slice", [tensor], ())], "strides")
+
+    def may_overlap(self, tensor: Tensor) -> bool:
+        """Whether two of its elements may be one in memory."""
+        operands = [self._terms.packed(self._sizes.of(tensor)), self.strides(tensor)]
+        return bool(self._terms.decide(self._terms.python(may_overlap, operands, "overlaps")))
 
     def is_contiguous(self, tensor: Tensor, form: torch.memory_format) -> bool:
         terms, known = self._terms, self._known_contiguous(tensor)

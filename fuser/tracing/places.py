@@ -4,17 +4,39 @@ Whether `reshape` or `contiguous` copies depends on layout. That is asked, and g
 when a write on one side could be seen from the other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from concretize.graph.ir import Node
 from fuser.aten.creation import assigned
 from fuser.definition.ops import Ops
 from fuser.definition.values import Tensor
+from fuser.tracing.aliases import in_place_of, viewed_by
 
 View = Callable[[Tensor], Tensor]
+VIEW_OPS = (
+    "slice",
+    "select",
+    "reshape",
+    "permute",
+    "squeeze",
+    "unsqueeze",
+    "expand",
+    "set",
+    "aliased",
+)
+"""The ops whose result may share its operand's memory."""
 _SCATTERS = ("slice_scatter", "index_put", "scatter")
+
+
+class ViewCall(NamedTuple):
+    op: Callable[..., Any]
+    operands: Sequence[Any]
+    """Those after the tensor."""
+    options: dict[str, Any]
+    part: int | None
+    """Which of its results, if it has several."""
 
 
 @dataclass(eq=False)
@@ -44,6 +66,14 @@ class Place:
     view: View | None = None
     seen: Tensor | None = None
     """The parent's value, when `value` was taken from it."""
+    repeats: bool = False
+    """Whether `view` may show one element of the parent several times."""
+    under_repeats: bool = False
+    """Whether that holds of any view that may lead to this place."""
+    retype_back: View | None = None
+    """The inverse of a `view` that changes the dtype."""
+    call: "ViewCall | None" = None
+    """How to take the same view of a real tensor, if that would give it the same gradient."""
 
     def lineage(self) -> "list[Place]":
         """From this place up to the one that owns the memory."""
@@ -54,8 +84,8 @@ class Place:
 
 
 class Memory:
-    def __init__(self, ops: Ops) -> None:
-        self._ops = ops
+    def __init__(self, ops: Ops, may_overlap: Callable[[Tensor], bool]) -> None:
+        self._ops, self._may_overlap = ops, may_overlap
         self._written: set[int] = set()
         self.hazards: set[tuple[int, int]] = set()
         """Pairs of inputs, of which the second is used after the first is written."""
@@ -65,6 +95,7 @@ class Memory:
     ) -> Place:
         """`value` is `view` of the parent's value. `is_view` is given if it may be a copy."""
         place = Place(value, parent.family, parent.family.clock, None, view, parent.value)
+        place.under_repeats = parent.under_repeats
         if is_view is None:
             place.parent = parent
         else:
@@ -96,8 +127,7 @@ class Memory:
         )
         for step in reversed(views):
             value = step.view(value) if step.view else value
-        steps = view_steps(base, value)
-        return current if steps is None or any(node.op == "index" for node in steps) else value
+        return value if _is_view_of(base, value) else current
 
     def _refresh(self, place: Place) -> None:
         for step in reversed(place.lineage()):
@@ -106,25 +136,57 @@ class Memory:
                 step.value = step.view(step.seen)
             step.stamp = step.family.clock
 
-    def write(self, place: Place, values: Tensor) -> None:
+    def write(self, place: Place, values: Tensor, fills: bool = False) -> None:
+        """With `fills`, all the values are equal."""
         family, old = place.family, self.read(place)
-        if family.last_written not in (None, place.lineage()[-1]):
+        if place.under_repeats or family.last_written not in (None, place.lineage()[-1]):
             self.settle(family)
             old = self.read(place)
         node = values._node
         if not (node.op in _SCATTERS and node.args[0] == old._position):
             values = assigned(self._ops, old, values)
+        if any(step.repeats for step in place.lineage()):
+            if not fills and self._may_overlap(old):
+                raise self._ops._refuse(
+                    "a tensor whose elements share memory, as after `expand` or `unfold`, cannot "
+                    "be written in place. Write to a `clone`, or to a part that repeats nothing"
+                )
+            place, values = self._above_repeats(place, values)
         self._store(place, values)
         if family.input is not None:
             self._written.add(family.input)
 
+    def _above_repeats(self, place: Place, values: Tensor) -> tuple[Place, Tensor]:
+        """The same write, to a place that has each element once. Passed up one view at a time, an
+        element's old value would be written back along with its new one."""
+        lineage = place.lineage()
+        count = 1 + max(number for number, step in enumerate(lineage) if step.repeats)
+        if any(step.retype_back for step in lineage[:count]):
+            raise self._ops._refuse(
+                "jit cannot write through `view(dtype)` of `expand` or `unfold`"
+            )
+
+        def view(value: Tensor) -> Tensor:
+            for step in reversed(lineage[:count]):
+                value = step.view(value) if step.view else value
+            return value
+
+        return lineage[count], self._put(lineage[count].value, view, values)
+
     def _store(self, place: Place, value: Tensor) -> None:
-        place.family.clock += 1
+        family = place.family
+        family.clock += 1
         for step in place.lineage():
-            viewed, step.value, step.stamp = step.value, value, step.family.clock
+            if step is family.origin and family.given is not None:
+                value = in_place_of(self._ops, value, family.given)  # it keeps its strides
+            viewed, step.value, step.stamp = step.value, value, family.clock
             if step.parent and step.view:
-                step.seen = value = self._scatter(step.parent.value, step.view, viewed, value)
-        place.family.last_written = step
+                value = self._scatter(step.parent.value, step, viewed, value)
+        family.last_written = step
+        for step in reversed(place.lineage()):
+            if step.parent and step.view:  # and so does each view
+                step.seen = step.parent.value
+                step.value = in_place_of(self._ops, step.value, step.view(step.seen))
 
     def settle(self, family: Family) -> None:
         """Finds out which of the doubtful places are views, and passes on the last write."""
@@ -138,9 +200,12 @@ class Memory:
             self._refresh(written)
             self._store(written, value)
 
-    def _scatter(self, base: Tensor, view: View, viewed: Tensor, values: Tensor) -> Tensor:
-        """`base`, with `values` where `view` looks."""
-        ops = self._ops
+    def _scatter(self, base: Tensor, place: Place, viewed: Tensor, values: Tensor) -> Tensor:
+        """`base`, with `values` where `place` looks."""
+        ops, view = self._ops, place.view
+        assert view is not None
+        if place.retype_back:
+            return assigned(ops, base, place.retype_back(values))
         steps = view_steps(base, view(base) if view_steps(base, viewed) is None else viewed)
         if steps is not None:
             for node in steps:
@@ -149,11 +214,22 @@ class Memory:
             return values
         if values.dtype is not base.dtype:
             raise ops._refuse("jit cannot write through a view that has another dtype")
+        return self._put(base, view, values)
+
+    def _put(self, base: Tensor, view: View, values: Tensor) -> Tensor:
+        ops = self._ops
         flat = ops.reshape(base, [-1])
         with ops._on(base._node.device):
             positions = view(ops.reshape(ops.iota(flat.size(0)), base.shape))
         updated = ops.index_put(flat, [positions], values)
         return assigned(ops, base, ops.reshape(updated, base.shape))
+
+
+def _is_view_of(base: Tensor, viewed: Tensor) -> bool:
+    nodes, position = base._ops._builder.nodes, viewed._position
+    while position != base._position and nodes[position].op in VIEW_OPS:
+        position = viewed_by(nodes[position])
+    return position == base._position
 
 
 def view_steps(base: Tensor, viewed: Tensor) -> list[Node] | None:
@@ -180,17 +256,9 @@ def _undo_select(ops: Ops, values: Tensor, operands: list[Any], axis: int) -> Te
     return ops.select_scatter(x, values, axis, position._node.attrs[0] if fixed else position)
 
 
-def _undo_expand(ops: Ops, values: Tensor, operands: list[Any]) -> Tensor:
-    shape = [*[1] * (values.ndim - operands[0].ndim), *operands[0].shape]
-    for new, old in zip(values.shape, shape):
-        ops._add("require", [new == old], "an expanded tensor cannot be written in place")
-    return ops.reshape(values, operands[0].shape)
-
-
 _INVERSES: dict[str, Callable[..., Tensor]] = {
     "slice": _undo_slice,
     "select": _undo_select,
-    "expand": _undo_expand,
     "reshape": lambda ops, values, operands: ops.reshape(values, operands[0].shape),
     "permute": lambda ops, values, operands, order: ops.permute(
         values, [order.index(axis) for axis in range(len(order))]

@@ -109,6 +109,32 @@ def untraced() -> Iterator[None]:
         yield
 
 
+class _Except:
+    """An object, but for one attribute."""
+
+    def __init__(self, whole: Any, name: str, read: Callable[[], Any]) -> None:
+        self._whole, self._name, self._read = whole, name, read
+
+    def __getattr__(self, name: str) -> Any:
+        return self._read() if name == self._name else getattr(self._whole, name)
+
+
+@contextmanager
+def default_generators_wrapped(wrap: Callable[[torch.Generator], Any]) -> Iterator[None]:
+    """For the functions of `torch.random` and `torch.cuda.random`, which reach them through their
+    own globals. All other code still sees the generators themselves."""
+    of_cpu, of_gpus = vars(torch.random), vars(torch.cuda.random)
+    gpus = torch.cuda
+    cuda = _Except(gpus, "default_generators", lambda: [*map(wrap, gpus.default_generators)])
+    before = of_cpu["default_generator"], of_gpus["torch"]
+    of_cpu["default_generator"] = wrap(before[0])
+    of_gpus["torch"] = _Except(torch, "cuda", lambda: cuda)
+    try:
+        yield
+    finally:
+        of_cpu["default_generator"], of_gpus["torch"] = before
+
+
 def wants_plain_numbers(error: RuntimeError) -> bool:
     """Whether a kernel or a binding that was not written for symbolic ints has met one."""
     return any(text in str(error) for text in ("only concrete integers", "found type 'Int'"))

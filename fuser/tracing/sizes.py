@@ -18,7 +18,10 @@ from fuser.tracing.terms import Term, Terms, needed_for
 
 Shape = tuple[Term, ...]
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_AS_FIRST_OPERAND = ("cast", "set", "transfer", "along", "index_put", "scatter", "slice_scatter")
+_AS_FIRST_OPERAND = (
+    *("cast", "set", "aliased", "transfer", "along"),
+    *("index_put", "scatter", "slice_scatter"),
+)
 
 
 class Sizes:

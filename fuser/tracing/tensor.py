@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from concretize.errors import OutOfRangeError, TraceError, located
 from concretize.graph.ir import dtype_name
 from fuser.definition.source import users_line
-from fuser.tracing import private, subscripts
+from fuser.tracing import powers, private, subscripts
 from fuser.tracing.numbers import SYMBOLIC, decided, number, numpy_type
 from fuser.tracing.places import Place
 from fuser.tracing.sizes import Shape
@@ -173,6 +173,7 @@ class FunctionMode(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._tracer.interrupts.deliver()
         given, name = args, getattr(func, "__name__", "")
         args, kwargs = self._tracer.lifted(args), self._tracer.lifted(kwargs or {})
         first = args[0] if args else None
@@ -185,6 +186,13 @@ class FunctionMode(TorchFunctionMode):
                 return getattr(first, attribute)
         elif isinstance(first, Traced) and name in vars(Traced):
             return getattr(first, name)(*args[1:], **kwargs)
+        if name == "_set_grad_enabled" and first:
+            self._tracer.enables_grad = True
+        if (
+            name in powers.NAMES
+            and (power := powers.differentiable_power(name, args, kwargs)) is not None
+        ):
+            return given[0] if given and power is first else power
         if name in _READ_DATA and any(isinstance(x, Traced) for x in (*args[1:], *kwargs.values())):
             raise refusal(f"jit cannot trace `{name}` with sizes that are held in a tensor")
         copies = func is torch.tensor or (func is torch.as_tensor and not isinstance(first, Traced))

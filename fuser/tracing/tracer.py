@@ -18,10 +18,13 @@ from fuser.definition.fusion import FusionDefinition
 from fuser.definition.values import Scalar, Tensor
 from fuser.service.plans import resolved
 from fuser.tracing import private
+from fuser.tracing.aliases import REPEATING, as_view
 from fuser.tracing.calls import Calls, is_random
+from fuser.tracing.generators import Generators
+from fuser.tracing.interrupts import Interrupts
 from fuser.tracing.layouts import Layouts
 from fuser.tracing.numbers import SYMBOLIC, argument, decided, number
-from fuser.tracing.places import Family, Memory, Place, View, view_steps
+from fuser.tracing.places import Family, Memory, Place, View, ViewCall, view_steps
 from fuser.tracing.private import OpOverload
 from fuser.tracing.queries import QUERIES, NeedsSizes, are_own_strides
 from fuser.tracing.sizes import Sizes
@@ -43,9 +46,12 @@ class Tracer:
         self.terms = Terms()
         self.sizes = Sizes(self.definition, self.terms)
         self.layouts = Layouts(self.ops, self.sizes)
-        self.memory = Memory(self.ops)
+        self.memory = Memory(self.ops, self.layouts.may_overlap)
         self.device, self.autograd = resolved(device), autograd
         self.calls = Calls(self.ops, self.sizes, self.layouts, self.device)
+        self.generators, self.interrupts = Generators(self), Interrupts()
+        self.enables_grad = False
+        """Whether the function turns gradients on, whatever its caller's mode."""
         self.inputs: dict[Link, Traced] = {}
         self.leaves: dict[Link, Traced] = {}
         """For each input that requires grad, the leaf that its gradient is taken at."""
@@ -62,8 +68,9 @@ class Tracer:
     def active(self) -> Iterator[None]:
         # These hooks also shut out the caller's, such as those of checkpointing.
         saving = saved_tensors_hooks(self._save, self._restore)
-        with private.tracing_state(self.autograd), saving, self._mode, FunctionMode(self):
-            yield
+        with self.interrupts.held(), self.generators.followed():
+            with private.tracing_state(self.autograd), saving, self._mode, FunctionMode(self):
+                yield
 
     def _save(self, x: Any) -> Any:
         return (x.place, self.value(x), x.device) if isinstance(x, Traced) else x
@@ -80,7 +87,8 @@ class Tracer:
         self.inputs, self.leaves, self.histories = {}, {}, {}
 
     def add_input(self, link: Link) -> Any:
-        return self._add_tensor(link) if link.kind == "tensor" else self._add_number(link)
+        with self.interrupts.held():
+            return self._add_tensor(link) if link.kind == "tensor" else self._add_number(link)
 
     def _add_number(self, link: Link) -> Any:
         term, stand_in = argument(self.terms, link.variable, link.value, link.name)
@@ -201,6 +209,8 @@ class Tracer:
             return aten._native_batch_norm_legit.default, args  # whose schema admits that it writes
         if op is aten.new_empty_strided.default and are_own_strides(args[1], args[2], self.terms):
             return aten.new_empty.default, args[:2]
+        if op is aten.view.dtype and args[0].dtype is args[1]:
+            return aten.detach.default, args[:1]
         if op is aten.linalg_vector_norm.default and len(args) > 1:
             return op, (args[0], decided(args[1]), *args[2:])
         return op, args
@@ -248,7 +258,7 @@ class Tracer:
             copying = private.counterpart(op, f"{private.name_of(op)}_copy")
             if copying is None:
                 raise refusal(f"jit cannot trace the view {op}: {reason}") from None
-        return self._compute(copying, operands, options, device)
+        return as_view(self.ops, op, self._compute(copying, operands, options, device), operands)
 
     def _decide(self, scalar: Scalar) -> Any:
         return self.terms.decide(self.sizes.of(scalar))
@@ -280,13 +290,25 @@ class Tracer:
         def part(position: int) -> View:
             return lambda value: whole(value)[position]
 
+        def noted(viewed: Traced, position: int | None = None) -> Traced:
+            # A custom Function makes its views with gradients off.
+            if op is aten.detach.default or (torch.is_grad_enabled() and op.is_view):
+                viewed.place.call = ViewCall(op, operands[1:], options, position)
+            return viewed
+
         result = whole(operands[0])
         if not isinstance(result, Tensor):
-            return [self._viewed(x, part(i), item) for i, item in enumerate(result)]
+            return [noted(self._viewed(x, part(i), item), i) for i, item in enumerate(result)]
         reshapes = any(node.op == "reshape" for node in view_steps(operands[0], result) or ())
         # Autograd turns `reshape` into `view`, whatever the real layout.
         sure = not reshapes or (op is aten.view.default and not self.autograd)
-        return self._viewed(x, whole, result, seems_view=None if sure else True)
+        viewed = noted(self._viewed(x, whole, result, seems_view=None if sure else True))
+        if op in REPEATING:
+            viewed.place.repeats = viewed.place.under_repeats = True
+        elif op is aten.view.dtype:
+            back, dtype = aten.view_copy.dtype, x.dtype
+            viewed.place.retype_back = lambda value: self._compute(back, (value, dtype), {}, device)
+        return viewed
 
     def _viewed(
         self, x: Traced, view: View, result: Tensor, seems_view: bool | None = None
@@ -339,7 +361,7 @@ class Tracer:
                 raise refusal(
                     f"{name}: expected all tensors to be on the same device, but found {found}"
                 )
-            self.memory.write(target.place, value)
+            self.memory.write(target.place, value, fills=name in ("fill_", "zero_"))
         return tuple(returned) if len(returned) > 1 else (*returned, None)[0]
 
     def _relabel(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:

@@ -148,15 +148,24 @@ class _Call:
         return [terms.read(x) if isinstance(x, Term) else inputs[x] for x in trace.outline.origins]
 
 
-def _backward_inputs(program: Program, reach: Reach, spread: bool, point: Point) -> list[Input]:
+def _likely_gradients(count: int) -> list[int]:
+    """Which of so many outputs get one, as bits: all, or any single one."""
+    return list(dict.fromkeys([(1 << count) - 1, *(1 << number for number in range(count))]))
+
+
+def _backward_inputs(
+    program: Program, reach: Reach, spread: bool, present: int, point: Point
+) -> list[Input]:
     """A gradient is contiguous, or else `spread` from one number, as that of a sum is."""
     inputs, graph = reach.inputs_at(point), reach.call.graph
     reader = Reader(graph.symbols, inputs)
     outputs: list[Any] = [reader.output(graph, output) for output in graph.outputs]
     pool = [*inputs, *outputs]
     given = [pool[position] for position in program.saved]
-    for dtype, sizes, *_ in (outputs[position] for position in program.differentiable):
-        strides = (Quantity(0),) * len(sizes) if spread else dense_strides(sizes)
+    for number, position in enumerate(program.differentiable):
+        dtype, sizes, *_ = outputs[position]
+        is_dense = present >> number & 1 and not spread
+        strides = dense_strides(sizes) if is_dense else (Quantity(0),) * len(sizes)
         given.append(Geometry(dtype, sizes, strides))
     return given
 
@@ -197,8 +206,10 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
         inputs = partial(call.inputs, trace)
         reaches = survey.explore(plans, outline.device, z3.And(survey.possible, region), inputs)
         if outline.gradients:
-            for reach, spread in itertools.product(reaches, (False, True)):
-                inputs = partial(_backward_inputs, outline.gradients, reach, spread)
-                survey.explore(
-                    outline.gradients.backward._plans, outline.device, reach.region, inputs
-                )
+            program = outline.gradients
+            for reach, spread, present in itertools.product(
+                reaches, (False, True), _likely_gradients(len(program.differentiable))
+            ):
+                inputs = partial(_backward_inputs, program, reach, spread, present)
+                backward = program.backward_given(present).definition
+                survey.explore(backward._plans, outline.device, reach.region, inputs)

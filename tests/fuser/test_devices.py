@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fuser
 from concretize.errors import FuserError, InputError
@@ -303,6 +304,25 @@ def test_jit_follows_the_current_gpu():
     for index in (0, 1, 0):
         with torch.cuda.device(index):
             assert fused(x).device.index == index
+
+
+def test_jit_recomputes_a_checkpoint_with_the_gpus_random_numbers():
+    def function(x):
+        return checkpoint(lambda x: F.dropout(x.sin()).cos(), x, use_reentrant=False)
+
+    assert_matches(fuser.jit(function), function, gpu(5, 33, requires_grad=True))
+
+
+def test_jit_rewinds_the_gpus_generator():
+    def function(x):
+        state = torch.cuda.get_rng_state()
+        first = torch.rand_like(x)
+        torch.cuda.set_rng_state(state)
+        return first, torch.rand_like(x) + x
+
+    fused = fuser.jit(function)
+    for _ in range(2):
+        assert_matches(fused, function, gpu(5, 33))
 
 
 ATTENTION = {

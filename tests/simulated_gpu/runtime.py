@@ -62,6 +62,11 @@ def install(library, kernels):
     cuda._exchange_device = lambda index: library.exchange_device(index)
     cuda._maybe_exchange_device = lambda index: library.exchange_device(index)
     cuda.set_sync_debug_mode = lambda mode: library.refuse_to_wait(mode == "error")
+    cuda.default_generators = (torch.default_generator,) * 2  # which the CPU's kernels draw from
+    cuda.random._lazy_init = lambda: None
+    cuda.random._lazy_call = lambda function, **options: function()
+    cuda.random.current_device = lambda: library.current_device()
+    cuda.random.is_initialized = lambda: True
     cuda.is_bf16_supported = lambda including_emulation=True: True
     cuda.amp.common.amp_definitely_not_available = lambda: False
     # A build for the CPU cannot make a bare storage on a GPU.

@@ -1,0 +1,110 @@
+"""The backward fusion for a call in which some outputs get no gradient.
+
+Eager then skips the formulas that only those outputs reach. Running them on zeros is not the same:
+`0 * inf` is NaN, and an optimizer treats a gradient of zeros unlike None.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from concretize.graph.builder import GraphBuilder
+from concretize.graph.ir import DTYPES, Node
+from fuser.definition.fusion import FusionDefinition
+from fuser.tracing.places import Family, Place
+from fuser.tracing.tensor import Traced
+from fuser.tracing.tracer import Tracer
+
+Ties = dict[int, list[int]]
+"""For a node, others that it counts as computed from."""
+
+
+def _custom_nodes(results: Sequence[Traced], ends: Collection[Any]) -> Iterator[Any]:
+    seen, waiting = {None, *ends}, [result.grad_fn for result in results]
+    while waiting:
+        node = waiting.pop()
+        if node not in seen and node is not None:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                yield node
+
+
+@contextmanager
+def tying_custom_functions(
+    tracer: Tracer, results: Sequence[Traced], ends: Collection[Any]
+) -> Iterator[Ties]:
+    """A custom `backward` need not be linear. It runs whole if any of its outputs has a gradient,
+    so all that it takes and gives is tied to all of those. `ends` are the nodes to stop at."""
+    ties: Ties = {}
+
+    def tied(grads: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
+        sources = [tracer.value(x)._position for x in given if isinstance(x, Traced)]
+
+        def marked(x: Any) -> Any:
+            if not isinstance(x, Traced) or x.dtype not in DTYPES:
+                return x
+            value = tracer.ops._tensor("slice", [tracer.value(x)], ())
+            ties[value._position] = sources
+            return tracer.wrap(Place(value, Family()), x.device)
+
+        return tuple(map(marked, grads))
+
+    with ExitStack() as hooks:
+        for node in _custom_nodes(results, ends) if len(results) > 1 else ():
+            hooks.enter_context(node.register_prehook(lambda given: tied(given, given)))
+            hooks.enter_context(node.register_hook(tied))
+        yield ties
+
+
+def dependence(nodes: Sequence[Node], tangents: Sequence[int], ties: Ties) -> list[int]:
+    """For each node, a bit for each tangent whose values it depends on."""
+    bits, masks = {node: 1 << number for number, node in enumerate(tangents)}, list[int]()
+    for position, node in enumerate(nodes):
+        mask = bits.get(position, 0)
+        for source in () if node.op == "size" else (*node.args, *ties.get(position, ())):
+            mask |= masks[source]
+        masks.append(mask)
+    return masks
+
+
+class Backward(NamedTuple):
+    definition: FusionDefinition
+    receivers: tuple[int, ...]
+    """The input that each of its outputs is the gradient of."""
+
+
+def _zeros_like(builder: GraphBuilder, position: int) -> int:
+    node = builder.nodes[position]
+    zero = builder.add("full", [builder.constant(0)], (node.dtype,), node.source, node.device)
+    return builder.add("slice_scatter", [position, zero], ((),), node.source)
+
+
+def restricted(whole: Backward, masks: Sequence[int], present: int) -> Backward:
+    """It takes the same inputs, but reads only the sizes of the tangents that are not `present`.
+    `masks` has the `dependence` of each node."""
+    graph, definition = whole.definition._graph, FusionDefinition(name=whole.definition.name)
+    builder, specs = definition.ops._builder, {spec.node: spec for spec in graph.inputs}
+    skipped = [bool(mask) and not mask & present for mask in masks]
+    new: list[int] = []
+    with definition:
+        for position, (op, args, attrs, dtype, _, source, device) in enumerate(graph.nodes):
+            if op == "input":
+                _, name, shape = specs[position]
+                new.append(builder.input(name, dtype, shape, source, device))
+                continue
+            runs = masks[position] & present
+            operands = [
+                _zeros_like(builder, new[arg])
+                if runs and skipped[arg] and graph.nodes[arg].dtype in DTYPES
+                else new[arg]
+                for arg in args
+            ]
+            new.append(builder.add(op, operands, attrs, source, device))
+        kept = {r: p for r, p in zip(whole.receivers, graph.outputs) if not skipped[p]}
+        for position in kept.values():
+            builder.output(new[position])
+    definition._plans.default_device = whole.definition._plans.default_device
+    return Backward(definition, tuple(kept))

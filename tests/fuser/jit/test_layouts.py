@@ -1,0 +1,240 @@
+"""A tensor has eager's strides before and after a write, and every view is one."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fuser
+from tests.fuser.backend.oracle import assert_matches
+
+PROGRAMS = {}
+LAYOUTS = {
+    "dense": lambda x: x[:4, :6].contiguous(),
+    "gaps": lambda x: x[1:5, 2:8],
+    "steps": lambda x: x[:4, :12:2],
+    "transposed": lambda x: x[:6, :4].contiguous().t(),
+    "transposed with gaps": lambda x: x[:6, 1:5].t(),
+}
+
+
+def program(function):
+    PROGRAMS[function.__name__] = function
+    return function
+
+
+@program
+def flattens_what_it_wrote(x):
+    return x.add_(100).reshape(-1)
+
+
+@program
+def flattens_twice(x):
+    x -= x.amax()
+    return x.flatten(), x.flatten(), x.t().reshape(3, 8) * 2
+
+
+@program
+def clears_a_contiguous_version(x):
+    return x.mul_(2).contiguous().zero_()
+
+
+@program
+def branches_on_layout(x):
+    x.clamp_(min=0)
+    return x + (1 if x.is_contiguous() else 2 if x.t().is_contiguous() else 3), x.stride()
+
+
+@program
+def asks_about_the_part_that_it_wrote(x):
+    part = x[:, 1:3]
+    part.neg_()
+    part.reshape(-1)[0] = 9
+    return part.is_contiguous(), part.stride(), part.flatten(), x + 0
+
+
+@program
+def writes_a_part_of_an_intermediate(x):
+    y = x * 2
+    part = y[1:, ::2].fill_(3)
+    part.contiguous().add_(1)
+    return y, part.reshape(-1), part.stride()
+
+
+@program
+def updates_a_row_then_regroups(x):
+    x[1] = 0
+    groups = x.reshape(2, 12)
+    groups[0, 0] = 5
+    return groups, x.ravel()[2:]
+
+
+@program
+def reshapes_before_it_writes(x):
+    flat = x.reshape(-1)
+    x.sub_(1)
+    flat.mul_(3)
+    return flat, x.clone()
+
+
+@program
+def returns_windows(x):
+    return x.unfold(1, 3, 2), (x + 1).unfold(0, 2, 1)[1:], x.unfold(1, 2, 2).sum(-1)
+
+
+@program
+def returns_diagonals(x):
+    y = x.exp()
+    return x.diagonal(), x.diagonal(2), y.diagonal(-1, 1, 0), y, x.diagonal(9)
+
+
+@program
+def asks_about_windows(x):
+    windows, diagonal = x.unfold(1, 2, 2), x.diagonal(1)
+    windows.reshape(4, -1).add_(1)
+    diagonal.contiguous().zero_()
+    return windows.stride(), windows.is_contiguous(), diagonal.stride(), x * 1
+
+
+@program
+def damps_the_diagonal(x):
+    diagonal = x.diagonal(1)
+    x *= 2
+    diagonal.add_(0.5)
+    return diagonal, x.sum(0)
+
+
+@program
+def scales_separate_windows(x):
+    windows = x.unfold(1, 2, 4)
+    windows.mul_(3)
+    return windows, x + 1
+
+
+@program
+def writes_one_of_overlapping_windows(x):
+    windows = x.unfold(1, 3, 1)
+    windows[:, 1] += 10
+    windows[0].zero_()
+    return windows.sum(1)
+
+
+@program
+def writes_one_row_of_an_expansion(x):
+    wide = x[0].expand(3, -1)
+    wide[1].add_(1)
+    wide[2, :2] = 7
+    return wide, wide * 2
+
+
+@program
+def fills_an_expansion(x):
+    x[:, :1].expand(-1, 5).fill_(2)
+    x[1].expand(2, 3, 6)[:, 1:, 4].zero_()
+    return x[None].expand(1, 4, 6).mul_(3)
+
+
+@program
+def writes_under_a_reshaped_expansion(x):
+    y = x + 0
+    y[0].expand(2, 2, 6).reshape(4, 6)[1, 2] = 5
+    return y
+
+
+@program
+def returns_its_bits(x):
+    y = x + 1
+    return x.view(torch.int32), y.view(torch.int32)[1:].t(), y, x.view(torch.float32)
+
+
+@program
+def clears_the_low_bits(x):
+    bits = x.view(torch.int32)
+    bits &= -65536
+    bits[0] ^= 1 << 20
+    return x * 1, bits
+
+
+@program
+def writes_under_a_view_of_its_bits(x):
+    bits = x.view(torch.int32)
+    x.abs_()
+    return bits >> 23, bits.is_contiguous(), bits.reshape(-1)
+
+
+@program
+def views_it_in_other_sizes(x):
+    y = x.contiguous() * 1
+    octets = y.view(torch.uint8)
+    octets[:, ::4] = 0
+    return octets, y[1:].view(torch.int64), y, octets.stride()
+
+
+@program
+def draws_into_its_memory(x):
+    return x.normal_() * 2
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_values_strides_and_sharing_are_eagers(name):
+    jitted = fuser.jit(PROGRAMS[name])
+    for layout in LAYOUTS.values():
+        assert_matches(jitted, PROGRAMS[name], layout(torch.randn(7, 13)))
+
+
+@pytest.mark.parametrize("name", ["returns_windows", "returns_diagonals", "returns_its_bits"])
+def test_a_returned_view_shows_a_later_write(name):
+    ours = torch.randn(7, 13)
+    theirs = ours.clone()
+    results = fuser.jit(PROGRAMS[name])(ours[1:5, 2:8]), PROGRAMS[name](theirs[1:5, 2:8])
+    ours += 1
+    theirs += 1
+    assert_close(results[0][0], results[1][0])
+
+
+@pytest.mark.parametrize("name", ["returns_diagonals", "damps_the_diagonal", "returns_windows"])
+def test_such_a_fusion_is_saved_and_validated(name, tmp_path):
+    x = LAYOUTS["gaps"](torch.randn(7, 13))
+    fuser.jit(PROGRAMS[name]).definition(x).save(tmp_path / "views.json")
+    fuser.FusionDefinition.load(tmp_path / "views.json").validate([x])
+
+
+def written_copy(function):
+    return lambda x: function(x * 2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        returns_windows,
+        returns_diagonals,
+        written_copy(damps_the_diagonal),
+        written_copy(scales_separate_windows),
+        lambda x: x.unfold(1, 3, 1).square().sum(-1) * x.diagonal().sin()[:, None],
+        lambda x: x * (x.view(torch.int32) & 3),
+    ],
+)
+def test_gradients_flow_through_these_views(function):
+    assert_matches(fuser.jit(function), function, torch.randn(4, 6, requires_grad=True))
+
+
+def test_a_write_to_a_contiguous_input_asks_nothing_for_each_shape(traces, monkeypatch):
+    jitted = fuser.jit(flattens_what_it_wrote)
+    jitted(torch.randn(4, 6))
+    monkeypatch.delattr("fuser.tracing.layouts.concretize")
+    assert_matches(jitted, flattens_what_it_wrote, torch.randn(5, 7))
+    assert traces() == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.unfold(1, 3, 1).add_(1), lambda x: x[0].expand(4, 6).copy_(x)],
+    ids=["unfold", "expand"],
+)
+def test_a_write_to_elements_that_share_memory_is_refused(function):
+    with pytest.raises(fuser.FuserError, match=r"(?s)share memory.*test_layouts\.py"):
+        fuser.jit(function)(torch.randn(4, 6))
+
+
+def test_a_view_in_another_size_needs_dense_rows():
+    with pytest.raises(fuser.FuserError, match="last stride of 1"):
+        fuser.jit(lambda x: x.view(torch.uint8))(torch.randn(4, 6).t())
