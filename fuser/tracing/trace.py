@@ -147,6 +147,7 @@ def _run(
 ) -> tuple[Ending, list[str]]:
     """Also gives the numbers outside the function that it both reads and changes."""
     state, source, seed = observer.state, subject.source, torch.initial_seed()
+    grad_enabled = torch.is_grad_enabled()
     state.add_callee(subject.function)
     for depth in range(private.function_modes()):
         code = f"{state.constant(private.function_mode_at)}({depth})"
@@ -158,7 +159,8 @@ def _run(
         with tracer.active():
             result = observer.run(subject.call, *traced.values)
     finally:
-        if "requires_grad_" in state.names and not tracer.autograd:
+        overrides = tracer.enables_grad and not (grad_enabled or torch.is_inference_mode_enabled())
+        if ("requires_grad_" in state.names or overrides) and not tracer.autograd:
             raise Restart(replace(premises, autograd=True))
         if observer.compares_twins:
             raise Restart(replace(premises, joins_twins=True))
