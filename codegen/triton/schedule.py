@@ -6,7 +6,8 @@ bound by memory; none has been tuned on hardware.
 
 1. A thread moves two 16-byte vectors of each operand, so that enough loads are in flight.
 2. A row stays in registers while that takes at most `ROW_WORDS` words for each thread.
-3. A reduction is split when its programs would leave processors idle.
+3. Where a reduction's programs would leave processors idle, they take fewer columns each; and if
+   that leaves them long loops, it is split, which costs a launch.
 """
 
 from dataclasses import dataclass, replace

@@ -9,9 +9,6 @@ from codegen.triton.reductions import Fold, OnlineSoftmax, Reduction, ScanTotal,
 from codegen.triton.schedule import Schedule, Sweep
 from codegen.triton.writer import Writer, widened
 
-ZIGZAG = True
-EVICT = ("evict_last", "evict_first")
-
 
 def _analyze(kernel: Kernel, sweep: Sweep) -> Analysis:
     if sweep is Sweep.SPLIT and any(instr.op == "scan" for instr in kernel.body):
@@ -143,12 +140,12 @@ class Sweeps:
             writer.perform(sweep.effects)
 
         if len(analysis.passes) > 1:
-            writer.eviction = EVICT[sweep is analysis.passes[-1]]
+            writer.eviction = "evict_first" if sweep is analysis.passes[-1] else "evict_last"
         if peel:
             with self.points.on_the_ends(peel, self._lanes, "split == 0" * is_split):
                 visit(on_the_ends=True)
         # A pass that runs back over the one before it starts on what is still in the cache.
-        backwards = ZIGZAG and analysis.passes.index(sweep) % 2 and not self._scans
+        backwards = analysis.passes.index(sweep) % 2 and not self._scans
         with writer.block(f"for start in tl.range({begin}, {end}, {block}):"):
             start = "start"
             if backwards:
