@@ -17,12 +17,26 @@ from torch.fx.node import map_arg
 
 from fuser.backend import aliasing
 from fuser.backend.private.dynamo import ends_frame, frame_name
-from fuser.backend.private.floats import drop_fixed_floats, floats_as_numbers, mark_float_reads
+from fuser.backend.private.floats import (
+    drop_fixed_floats,
+    fix_numbers_in_powers,
+    floats_as_numbers,
+    mark_float_reads,
+)
 from fuser.backend.private.operators import is_view
 from fuser.backend.private.optional import find
-from fuser.backend.private.randomness import drawing_once, keeping_unused_draws
+from fuser.backend.private.randomness import (
+    allowing_checkpointed_draws,
+    drawing_once,
+    dropout_as_in_eager,
+    keeping_unused_draws,
+)
 from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, can_cache, trace_cache
-from fuser.backend.private.untraceable import Untraceable, refusing_wrong_traces
+from fuser.backend.private.untraceable import (
+    Untraceable,
+    check_shared_memory,
+    refusing_wrong_traces,
+)
 from fuser.service.service import SERVICE
 
 log = logging.getLogger("fuser.backend")
@@ -41,9 +55,9 @@ def _keeping_error_checks() -> Iterator[None]:
 
 
 @contextmanager
-def _tracing_as_eager_runs() -> Iterator[None]:
-    with _keeping_error_checks(), keeping_unused_draws():
-        with floats_as_numbers(), refusing_wrong_traces():
+def _tracing_as_eager_runs(module: GraphModule) -> Iterator[None]:
+    with _keeping_error_checks(), keeping_unused_draws(), dropout_as_in_eager():
+        with floats_as_numbers(), refusing_wrong_traces(), allowing_checkpointed_draws(module):
             yield
 
 
@@ -155,6 +169,7 @@ def through_autograd(
         flatten = torch._dynamo.utils.flatten_graph_inputs
         flattened: Callable[..., Any] = flatten(module, example_inputs, again)
         return flattened
+    fix_numbers_in_powers(module)
     drop_fixed_floats(module)
     cache_tag = cache_tag if cache_tag and can_cache(module) else None
 
@@ -166,6 +181,7 @@ def through_autograd(
             written = _written_inputs(aten_module, len(example_inputs))
             mark_float_reads(aten_module)
             if stage != "backward":
+                check_shared_memory(_metadata(), example_inputs, written)
                 _view_written_inputs(aten_module)
             program = build(aten_module, stage == "backward")
             bare = stage == "inference" and _needs_no_wrappers(aten_module, example_inputs)
@@ -179,7 +195,7 @@ def through_autograd(
     is_piece = getattr(TracingContext.try_get(), "fakify_first_call", False)
     partition = min_cut_rematerialization_partition if recompute else default_partition
     try:
-        with _tracing_as_eager_runs(), trace_cache(cache_tag) as linked:
+        with _tracing_as_eager_runs(module), trace_cache(cache_tag) as linked:
             wrapped = aot_module_simplified(
                 module,
                 example_inputs,

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
 
@@ -56,6 +57,13 @@ def override_shape_rules(
             return rules[op](*args, **kwargs)
 
     checks.insert(0, (rules.__contains__, run))
+
+
+def guarding_hooks() -> AbstractContextManager[Any]:
+    """By default a trace goes on serving a module that has since been given a hook."""
+    settings: Any = torch._dynamo.config
+    patched: AbstractContextManager[Any] = settings.patch(skip_nnmodule_hook_guards=False)
+    return patched
 
 
 def function_name(code: CodeType) -> str:

@@ -6,6 +6,7 @@ comparison is made in. Fusions take numbers, so that pass is replaced by one tha
 floats which must be constants.
 """
 
+import operator
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -22,7 +23,32 @@ aten = torch.ops.aten
 
 _CHOOSE_BY_VALUE = (aten.pow.Tensor_Scalar, aten.linalg_vector_norm.default)
 """Ops whose second operand selects a formula."""
+_POWERS = (operator.pow, operator.ipow, torch.pow, "pow", "pow_")
 _SLOWER = "floats that never change will still be passed on each call"
+
+
+def fix_numbers_in_powers(module: GraphModule) -> None:
+    """Autograd's formulas for `pow` take no symbolic base, and no symbolic int as exponent."""
+    for node in module.graph.nodes:
+        if node.target not in _POWERS or not getattr(_example(node), "requires_grad", False):
+            continue
+        for position, operand in enumerate(map(_example, node.args)):
+            if isinstance(operand, torch.SymInt) and hint(operand) is not None:
+                guard_scalar(operand)
+            elif isinstance(operand, torch.SymFloat) and not position:
+                for number in _float_inputs(module):
+                    if expression(number) in expression(operand).free_symbols:
+                        guard_scalar(number)
+
+
+def _example(argument: Any) -> Any:
+    return argument.meta.get("example_value") if isinstance(argument, Node) else argument
+
+
+def _float_inputs(module: GraphModule) -> list[torch.SymFloat]:
+    inputs = module.graph.find_nodes(op="placeholder")
+    numbers = [getattr(_example(node), "item_memo", None) for node in inputs]
+    return [x for x in numbers if isinstance(x, torch.SymFloat) and hint(x) is not None]
 
 
 def drop_fixed_floats(module: GraphModule) -> None:
@@ -32,9 +58,7 @@ def drop_fixed_floats(module: GraphModule) -> None:
     restart = find("torch._dynamo.exc:TensorifyScalarRestartAnalysis", _SLOWER)
     if state is None or restart is None:
         return
-    inputs = module.graph.find_nodes(op="placeholder")
-    numbers = [getattr(node.meta.get("example_value"), "item_memo", None) for node in inputs]
-    fixed = [x for x in numbers if isinstance(x, torch.SymFloat) and literal(x) is not None]
+    fixed = [x for x in _float_inputs(module) if literal(x) is not None]
     names = [name for x in fixed if not state.should_specialize(name := str(x.node._expr))]
     for name in names:
         state.specialize(name)

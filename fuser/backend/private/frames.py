@@ -13,7 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from concretize.errors import Source
-from fuser.backend.private.dynamo import function_name, wraps_backend
+from fuser.backend.private.dynamo import function_name, guarding_hooks, wraps_backend
 from fuser.backend.private.optional import find
 from fuser.diagnostics import advice, misses
 from fuser.diagnostics.events import Cause, Level
@@ -103,6 +103,7 @@ def report_frames(backend: Callable[..., Any]) -> None:
             given["skip"] = given.get("skip", 0) + 1  # Dynamo's logs leave out its own frames
             return stock(*bound.args, **bound.kwargs)
         given["skip"] = given.get("skip", 0) + 2
-        return _trace(given, functools.partial(stock, *bound.args, **bound.kwargs))
+        with guarding_hooks():
+            return _trace(given, functools.partial(stock, *bound.args, **bound.kwargs))
 
     torch._dynamo.convert_frame._compile = compile_frame

@@ -1,13 +1,17 @@
 """Has a trace draw the random numbers that eager draws: each op once, even if nothing reads it."""
 
 import operator
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, cast
+from unittest.mock import patch
 
 import torch
+from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fuser.backend.private.optional import replaced
 
@@ -19,6 +23,34 @@ def keeping_unused_draws() -> AbstractContextManager[Any]:
     settings: Any = inductor_config
     patched: AbstractContextManager[Any] = settings.patch(fallback_random=True)
     return patched
+
+
+def allowing_checkpointed_draws(module: GraphModule) -> AbstractContextManager[Any]:
+    """A pass for graphs that hold their own backward pass refuses a random op under `checkpoint`,
+    even in a graph that has none."""
+    name, settings = "remat_using_tags_for_fwd_loss_bwd_graph", cast("Any", autograd_config)
+    has_backward = any(node.target is torch.autograd.grad for node in module.graph.nodes)
+    patched: AbstractContextManager[Any] = settings.patch(
+        {name: False} if hasattr(settings, name) and not has_backward else {}
+    )
+    return patched
+
+
+def _dropout(stock: Callable[..., Any], x: torch.Tensor, p: float, train: bool) -> Any:
+    """Where eager draws nothing. torch's formula would copy `x`, which eager returns itself."""
+    if not 0 <= p <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
+    if not train or p == 0 or guard_or_false(x.numel() == 0):
+        return x
+    return x * x.new_zeros(()) if p == 1 else stock(x, p, train)
+
+
+@contextmanager
+def dropout_as_in_eager() -> Iterator[None]:
+    op = torch.ops.aten.dropout.default
+    ours = {key: partial(_dropout, stock) for key, stock in op.py_kernels.items()}
+    with patch.dict(op.py_kernels, ours), patch.dict(op._dispatch_cache, clear=True):
+        yield
 
 
 def _draws(module: GraphModule) -> list[Any]:

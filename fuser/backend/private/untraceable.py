@@ -1,14 +1,14 @@
 """Stops AOTAutograd where it would trace something other than what eager computes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from fuser.backend.private.optional import find, replaced
@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 _WRITES = "a write through `unfold` or `expand` may be wrong"
 _RESIZES = "interpolation at a fractional scale may read other elements than eager's"
+_LAYOUTS = "a written input that requires a gradient may be taken for dense"
 _REPEATING_VIEWS = {"unfold_ViewMeta": "unfold", "expand_ViewMeta": "expand"}
 """Functionalization undoes these as autograd does: it sums repeats, and zeroes what they skip."""
 
@@ -44,12 +45,21 @@ def _repeats_nothing(x: torch.Tensor, sizes: Sequence[Any]) -> bool:
     return len(sizes) == x.ndim and all(same)
 
 
+def _is_expanded(x: Any) -> bool:
+    if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested:
+        return False
+    axes = zip(x.shape, x.stride())
+    return any(statically_known_true(step == 0) and guard_or_false(n > 1) for n, step in axes)
+
+
 def _checking_writes(stock: Callable[..., Any]) -> Callable[..., Any]:
     views_of = find("torch._C:_functionalization.get_view_meta_sequence", _WRITES)
 
     def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten.expand.default and _repeats_nothing(*args[:2]):
             return stock(mode, aten.alias.default, types, args[:1], {})
+        if op is aten.copy_.default and _is_expanded(args[0]):  # as the write to an input ends
+            raise Untraceable("it writes an expanded tensor")
         if isinstance(op, OpOverload) and op._schema.is_mutable:
             for target in _written(op, args, kwargs or {}):
                 for view in views_of(target.elem):
@@ -78,14 +88,42 @@ def _checking_scales(stock: Callable[..., Any], nearest: bool) -> Callable[..., 
     return resize
 
 
+def _checking_layout(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A written input that requires a gradient is traced as its clone. If that has other strides,
+    `reshape` and `contiguous` may give views where eager's give copies."""
+
+    def stand_in(position: int, x: Any, metadata: Any) -> Any:
+        copy = stock(position, x, metadata)
+        if copy is not x and x.layout is torch.strided and not x.is_nested:
+            axes = zip(x.shape, x.stride(), copy.stride())
+            if any(guard_or_false(old != new) and guard_or_false(n > 1) for n, old, new in axes):
+                raise Untraceable("it writes an input that requires a gradient and is not dense")
+        return copy
+
+    return stand_in
+
+
+def check_shared_memory(metadata: Any, inputs: Sequence[Any], written: Set[int] | None) -> None:
+    """`written` is None where one input stands for several that overlap. The wrappers then take a
+    returned view of the wrong tensor. And they cannot copy into an expanded one."""
+    if written is not None:
+        return
+    if metadata is not None and metadata.num_outputs_aliased_to_inputs:
+        raise Untraceable("it writes inputs that overlap, and returns a view of an input")
+    if any(map(_is_expanded, inputs)):
+        raise Untraceable("it writes inputs that overlap, and one is expanded")
+
+
 @contextmanager
 def refusing_wrong_traces() -> Iterator[None]:
     """Raises `Untraceable` out of AOTAutograd."""
     mode = "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__"
+    clone = "torch._functorch._aot_autograd.graph_capture_wrappers:maybe_to_fresh_input"
     formulas = "torch._decomp.decompositions"
     with ExitStack() as stack:
         for name, make, loss in (
             (mode, _checking_writes, _WRITES),
+            (clone, _checking_layout, _LAYOUTS),
             (f"{formulas}:_upsample_nearest", lambda f: _checking_scales(f, True), _RESIZES),
             (f"{formulas}:_upsample_linear", lambda f: _checking_scales(f, False), _RESIZES),
         ):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from tests.fuser.backend.oracle import assert_matches, check, fallbacks, graphs_traced
 
@@ -83,17 +84,24 @@ def test_such_views_still_fuse_beside_a_write():
     assert not fallbacks()
 
 
-@pytest.mark.parametrize("columns", [slice(None, None, 2), slice(1, None)])
-def test_a_view_of_a_written_input_with_a_gradient_lies_in_that_input(columns):
+@pytest.mark.parametrize(
+    ("part", "in_eager"),
+    [(lambda x: x[1:], False), (lambda x: x.t()[1:].t(), True), (lambda x: x[:, ::2], True)],
+    ids=["offset", "gaps", "step"],
+)
+def test_a_written_input_with_a_gradient_keeps_its_layout(part, in_eager):
     def bump(x, stop):
-        return x.add_(1)[:, 0:stop]
+        flat = x.flatten()
+        return x.add_(1)[:, 0:stop], flat * 2
 
-    compiled, runs = torch.compile(bump, backend="fuser", dynamic=True), []
-    for function in (compiled, bump):
-        leaf = torch.arange(18.0).view(3, 6).requires_grad_()
-        view = function(leaf.clone()[:, columns], 2)
-        runs.append((view, view.stride(), torch.autograd.grad(view.square().sum(), leaf)))
+    runs = []
+    for function in (torch.compile(bump, backend="fuser", dynamic=True), bump):
+        leaf = torch.arange(24.0).view(4, 6).requires_grad_()
+        view, flat = function(part(leaf.clone()), 2)
+        loss = view.square().sum() + flat.sum()
+        runs.append((view, view.stride(), flat, torch.autograd.grad(loss, leaf)))
     assert_close(*runs)
+    assert fallbacks() == in_eager
 
 
 @pytest.mark.parametrize(
@@ -130,6 +138,48 @@ def test_each_random_op_draws_once_even_if_it_is_unused_or_repeated(tracked, rec
         y = function(x)
         runs.append((y, torch.autograd.grad(y.sum(), x) if tracked else (), torch.rand(3)))
     assert_close(*runs)
+
+
+@pytest.mark.parametrize(("p", "training"), [(0.5, False), (0.0, True), (1.0, True)])
+def test_a_dropout_that_draws_nothing_in_eager_does_the_same(p, training):
+    def dropped(x):
+        return F.dropout(x, p, training).add_(1), torch.rand(2)
+
+    check(dropped, torch.randn(5))
+
+
+def test_a_hook_that_is_added_after_the_first_call_runs():
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.ReLU())
+    compiled = check(model, torch.randn(5))
+    model[0].register_forward_hook(lambda module, given, result: result + 1)
+    assert_matches(compiled, model, torch.randn(5))
+
+
+def test_numbers_that_change_can_be_in_a_power_with_a_gradient():
+    def power(x, s, n):
+        return (s + 1) ** x + x ** (n + 1)
+
+    x = torch.randn(5, requires_grad=True)
+    assert_matches(check(power, x, 0.5, 2, dynamic=True), power, x, 1.5, 3)
+
+
+def test_dropout_under_checkpoint_needs_no_gradient():
+    check(lambda x: checkpoint(F.dropout, x, use_reentrant=False), torch.randn(9))
+
+
+def test_a_view_of_an_input_that_overlaps_a_written_one_is_taken_of_the_right_tensor():
+    def update(x, y):
+        y.add_(1)
+        return x.diagonal()
+
+    memory = torch.randn(12)
+    check(update, memory[:9].view(3, 3), memory[3:].view(3, 3), dynamic=True)
+    assert fallbacks() == 1
+
+
+def test_an_expanded_input_can_be_filled():
+    check(lambda x: x.fill_(2) + 1, torch.randn(3).expand(2, 3))
+    assert fallbacks() == 1
 
 
 def test_identity_matrices_are_fused_at_any_size():
