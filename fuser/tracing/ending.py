@@ -1,6 +1,6 @@
 """The end of a trace: its outputs and writes, and the statements that run its fusion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,14 @@ class Ending:
         if tracer.leaves:
             program = self._gradients = differentiate(tracer, state, items, outputs, writes)
             self.definition, self._run = program.forward, program.run
+            # The backward pass may read any input, and does so after every write.
+            nodes = [traced.place.family.input for traced in tracer.inputs.values()]
+            self._hazards |= {
+                (x._position, n)
+                for x in writes
+                for n in nodes
+                if n is not None and n != x._position
+            }
         else:
             tracer.generators.finish(state)
             for output in outputs:
@@ -187,11 +195,24 @@ class Ending:
             eager = entry.constant(_eagerly(subject))
             test = f"{entry.constant(any_overlap)}(({tensors}), {pairs})"
             first.append(f"if {test}: return {eager}({entry.parameters})")
+        if self._copies and len(tracer.inputs) > 1:
+            written = "".join(f"{link.variable}, " for link in self._copies)
+            others = "".join(f"{x.variable}, " for x in tracer.inputs if x not in self._copies)
+            test = f"{entry.constant(_share_storage)}(({written}), ({others}))"
+            first.append(
+                f"if {test}: return {entry.constant(_eagerly(subject))}({entry.parameters})"
+            )
         run += [f"{link.variable}.copy_(outputs[{n}])" for link, n in self._copies.items()]
         if self._run and not torch.is_grad_enabled():
             enabled = entry.constant(torch.enable_grad)
             run = [f"with {enabled}():", *(f"    {line}" for line in run)]
         return [*first, *run, f"return {self._result}"]
+
+
+def _share_storage(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
+    """To autograd, a write changes every view of the same base, even one that it does not touch."""
+    storages = {x.untyped_storage() for x in written}
+    return len(storages) < len(written) or any(x.untyped_storage() in storages for x in others)
 
 
 def _eagerly(subject: Subject) -> Callable[..., Any]:

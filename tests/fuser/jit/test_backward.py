@@ -292,6 +292,30 @@ def test_a_view_of_an_input_is_returned_after_a_write_with_a_gradient(name):
         assert_close(*found, check_stride=True)
 
 
+def test_a_write_with_a_gradient_to_one_of_two_views_of_a_base():
+    def function(x, y):
+        y.mul_(0.5)
+        return F.gelu(x), x.t()
+
+    found, leaf = [], randn(4, 3, requires_grad=True)
+    for candidate in (fuser.jit(function), function):
+        base = leaf * 2
+        loss = sum(output.sum() for output in candidate(base[:2], base[2:])) + base.sin().sum()
+        found.append(torch.autograd.grad(loss, leaf))
+    assert_close(*found)
+    assert fuser.stats().fallback_ops == 1
+
+
+def test_the_backward_pass_does_not_read_an_input_that_was_overwritten_through_another():
+    def function(w, scores, same):
+        y = w.masked_fill(scores < 0, 0)
+        same.neg_()
+        return y
+
+    scores = randn(8)
+    assert_matches(fuser.jit(function), function, randn(8, requires_grad=True), scores, scores[:])
+
+
 @pytest.mark.parametrize("presses, reached", [(1, ["pressed"]), (2, [])])
 def test_ctrl_c_takes_effect_at_the_next_op_or_when_pressed_again(presses, reached, capsys):
     def function(x):
