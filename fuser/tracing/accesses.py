@@ -294,7 +294,7 @@ class Accesses:
         return Place(store, key)
 
     def load_item(self, store: Container, key: Any, to_update: bool = False) -> Place | None:
-        place = self.entry(store, key)
+        place = self.entry(store, key, writes=to_update)
         fills = isinstance(store.target, defaultdict)
         if fills and (place is None or store.peek(place.key) is ABSENT):
             self.load(store.target, "default_factory", is_user=False)

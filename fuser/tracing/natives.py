@@ -172,6 +172,7 @@ class Natives:
         return True
 
     def _unknown(self, callee: Any, call: Call, reflects: bool = False) -> Sequel:
+        """Takes it to read all that it is given. For a method, `callee` is None."""
         given = [*call.arguments, *call.keywords.values()]
         is_named = type(callee) in (*NATIVE_METHODS, types.FunctionType, type)
         module = (callee if is_named else type(callee)).__module__
@@ -184,7 +185,9 @@ class Natives:
         if starts_thread or str(module).startswith("concurrent."):
             self._accesses.cannot_repeat("hands work to another thread, which jit cannot watch")
         calls_back = any(type(item) in NATIVE_METHODS for item in given)
-        may_change = is_foreign or calls_back or module in _MAY_WRITE
+        may_change = (
+            is_foreign or calls_back or module in _MAY_WRITE or callee is eval or callee is exec
+        )
         self._accesses.use(callee, *given, attributes=reflects, may_change=may_change)
         return _ignore
 
@@ -262,7 +265,7 @@ class Natives:
             accesses.use(*arguments)
         elif not (call.looped and name in _VIEWS and issubclass(type(receiver), dict)):
             bound = call._replace(arguments=[receiver, *arguments])
-            return self._unknown(len, bound, reflects=name in _REFLECTING)
+            return self._unknown(None, bound, reflects=name in _REFLECTING)
         return None
 
     def _variable(self, variable: ContextVar[Any]) -> None:

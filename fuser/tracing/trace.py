@@ -113,6 +113,7 @@ def _test_premises(premises: Premises, wants_grad: bool, has_device: bool, link:
 def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
     tracer = Tracer(subject.name, state, premises.device, premises.autograd)
     observer, ambient, source = Observer(state), settings(), subject.source
+    grad_mode = torch.is_grad_enabled, torch.is_grad_enabled()
     state.on_use = partial(_test_premises, premises, torch.is_grad_enabled(), bool(_given(state)))
     try:
         try:
@@ -120,7 +121,7 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
                 ending, counters = _run(subject, tracer, observer, premises)
         finally:
             effects.take_back(observer)
-        for name, (read, value) in ambient.items():
+        for name, (read, value) in (ambient | {"grad mode": grad_mode}).items():
             if read() != value:
                 message = f"jit cannot trace a function that leaves torch's {name} changed."
                 raise TraceError(located(message, source))

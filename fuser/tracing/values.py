@@ -2,9 +2,11 @@
 object's own code, so it goes by `type` and never by `isinstance`."""
 
 import array
+import datetime
 import enum
 import io
 import numbers
+import pathlib
 import threading
 import types
 import weakref
@@ -31,6 +33,7 @@ ABSENT: Any = _Absent()
 VALUES = (
     *(type(None), type(Ellipsis), numbers.Number, str, bytes, range, enum.Enum, numpy.generic),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, numpy.dtype),
+    *(datetime.date, datetime.time, datetime.timedelta, pathlib.PurePath),
 )
 CONTAINERS = (dict, list, deque, set)
 BUFFERS = (numpy.ndarray, bytearray, array.array, memoryview)

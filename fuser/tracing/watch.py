@@ -4,6 +4,7 @@ The code itself is not changed, so a frame is seen however it was entered: from 
 as a property, an operator, a hook or a custom `backward` is.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -146,6 +147,15 @@ class _Monitor(_Watch):
                     self._api.set_local_events(self._tool, code, 0)
                 self._steps.clear()
 
+    @classmethod
+    def forget_other_threads(cls) -> None:
+        """They do not exist in the child of a fork, where new threads may take their ids."""
+        thread = threading.get_ident()
+        cls._lock = threading.RLock()
+        cls._running = {thread: cls._running[thread]} if thread in cls._running else {}
+        if cls._tool is not None and not cls._running:
+            cls._api.set_events(cls._tool, 0)
+
     @staticmethod
     def _on_start(code: CodeType, offset: int) -> Any:
         self = _Monitor._running.get(threading.get_ident())
@@ -176,6 +186,10 @@ class _Monitor(_Watch):
         if role := self._frames.get(id(frame)):
             self._tell(self._listener.step, frame, role, step)
         return None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Monitor.forget_other_threads)
 
 
 def watched(listener: Listener, function: Callable[..., Any], *arguments: Any) -> Any:

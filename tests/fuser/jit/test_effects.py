@@ -45,7 +45,7 @@ def test_a_wrapper_that_logs_latencies(fast):
 @like_eager(traces=1)
 def test_counters_that_are_only_updated(fast):
     global CALLS
-    CALLS, total, cell, table = 0, 0.0, [0], collections.Counter(rows=0)
+    CALLS, total, cell, table = 0, 0.0, [0, 0], collections.Counter(rows=0)
 
     class Counted(nn.Module):
         everyone = 0
@@ -56,6 +56,7 @@ def test_counters_that_are_only_updated(fast):
             CALLS += 1
             total += weight
             cell[0] -= 2
+            cell[-1] += 5
             table["rows"] += x.shape[0]
             self.calls += 1
             self.calls *= 2
@@ -273,6 +274,11 @@ def test_tracing_alone_changes_nothing():
     with pytest.raises(fuser.FuserError, match="item"):
         jitted(X, True)
     assert repr(state) == before
+
+
+def test_leaving_a_setting_changed_is_refused():
+    with torch.enable_grad(), pytest.raises(fuser.FuserError, match="grad mode changed"):
+        fuser.jit(lambda x: torch.set_grad_enabled(False) and x + 1)(X)
 
 
 def test_a_write_that_cannot_be_made_again_is_traced_on_every_call():
