@@ -241,6 +241,9 @@ class Container(Store):
         """Whether a write to any entry would bear on what the function did with it."""
         return self.is_complete or self.is_measured
 
+    def _may_be_resized(self) -> bool:
+        return self.is_changed
+
     def _remember(self) -> list[Any]:
         if self._before is None:
             self._before = items_of(self.target)
@@ -258,7 +261,7 @@ class Container(Store):
 
     def test(self) -> None:
         """Notes a test of whether it is empty."""
-        if self.is_changed:
+        if self._may_be_resized():
             self.get_all()
         elif not (self.is_complete or self.is_measured):
             self.is_measured, is_empty = True, not items_of(self.target)
@@ -266,7 +269,7 @@ class Container(Store):
             self.state.demand(self.link, check + self._size(), self.link.name, fact)
 
     def measure(self) -> None:
-        if self.is_changed:
+        if self._may_be_resized():
             self.get_all()
         elif not (self.is_complete or self._has_length):
             self.is_measured = self._has_length = True
@@ -408,6 +411,9 @@ class Items(Container):
     @property
     def is_taken_whole(self) -> bool:
         return True  # it has two names for each item, from the start and from the end
+
+    def _may_be_resized(self) -> bool:
+        return self._may_differ or bool(self._added)
 
     def peek(self, key: Any) -> Any:
         is_there = key < self._base.__len__(self.target)

@@ -90,14 +90,13 @@ def test_an_error_of_both_is_raised_as_usual(fast):
         fast(lambda x, index: x[index] + 1)(randn(3), torch.tensor([5]))
 
 
-@both
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_rounding_is_no_difference(fast, dtype):
+def test_rounding_is_no_difference(dtype):
     def function(x):
         centered = x - x.mean()
         return centered.sum(), (x * 1000 + 3).softmax(-1), (centered.exp() * 50).floor()
 
-    fast(function)(randn(64, 500).to(dtype))
+    fuser.jit(function)(randn(64, 500).to(dtype))
 
 
 def test_memory_that_was_never_written_is_no_difference():

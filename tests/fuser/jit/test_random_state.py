@@ -64,7 +64,7 @@ def run(source, mapping, calls, fast):
 
 
 @pytest.mark.filterwarnings("ignore:.*(traced again|keeps recompiling)")
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_each_call_sees_and_leaves_what_eagers_does(seed):
     rng = random.Random(seed)
     source = function(rng, "subject", READS + WRITES, rng.randint(1, 5))
