@@ -47,8 +47,20 @@ class Copies:
                 self._copies[id(item)] = self._copy(item)
         return self._copies[id(item)]
 
+    def _can_view(self, base: torch.Tensor, view: torch.Tensor) -> bool:
+        def facts(x: torch.Tensor) -> tuple[Any, ...]:
+            return x.dtype, x.requires_grad, x.is_conj(), x.is_neg()
+
+        is_bare = is_ordinary(base) and type(view) is torch.Tensor and not vars(view)
+        return is_bare and id(base) not in self._held and facts(base) == facts(view)
+
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        memory = memory_of(tensor)
+        base, memory = tensor._base, memory_of(tensor)
+        if base is not None and self._can_view(base, tensor):  # AOTAutograd looks for the base
+            whole: torch.Tensor = self.of(base)
+            if base.requires_grad:
+                self.leaves[id(tensor)] = self.leaves[id(base)]
+            return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         if memory not in self._storages:
             self._storages[memory] = tensor.untyped_storage().clone()
         copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)

@@ -115,6 +115,13 @@ def test_it_runs_under_checkpointing(fast):
     assert_close(torch.autograd.grad(y.sum(), x)[0], x.exp() * (x + 1))
 
 
+def test_views_of_one_tensor_are_copied_as_views():
+    x = randn(4, requires_grad=True)
+    y = x * 2
+    fuser.jit(lambda a, b: (a * b).sum())(y[1:], y[:-1]).backward()
+    assert_close(x.grad, torch.autograd.grad((4 * x[1:] * x[:-1]).sum(), x)[0])
+
+
 def test_an_optimizer_steps_once():
     def train(wrap):
         weight = nn.Parameter(torch.ones(3))
