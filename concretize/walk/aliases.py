@@ -45,5 +45,7 @@ def _aliased(walk: Walk, node: Node, values: Tensor, x: Tensor, *numbers: Number
         strides[axis] = compact(strides[axis] * step.poly)
     for stride, start in zip(old, numbers[len(axes) :]):
         offset = compact(offset + stride * start.poly)
-    layout = Layout(tuple(strides), offset)
-    return values._replace(order=_order(x, axes, also), root=x.root, layout=layout)
+    order = _order(x, axes, also)
+    if numbers and order != values.order:  # a call such as `rand_like` follows its operand's order
+        values = walk.copy(values, order)
+    return values._replace(order=order, root=x.root, layout=Layout(tuple(strides), offset))

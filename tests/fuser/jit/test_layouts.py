@@ -170,6 +170,12 @@ def views_it_in_other_sizes(x):
 
 
 @program
+def draws_like_its_windows(x):
+    windows = x.unfold(0, 2, 1)
+    return windows + torch.rand_like(windows)
+
+
+@program
 def draws_into_its_memory(x):
     return x.normal_() * 2
 
