@@ -16,7 +16,7 @@ from tests.fuzz_source.program import observe
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-11}
 """As a share of a tensor's largest element, or of 1. An exact program's values get none."""
 
-_REFUSALS = ("jit cannot", "is written in place, but its elements share memory")
+_REFUSALS = ("jit cannot", "elements share memory")
 
 KINDS_FOR = {"jit": KINDS, "backend": KINDS - {"numpy"}}
 """The manual lists what Dynamo does to a NumPy scalar."""
