@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+import fuser
 from benchmarks.measure import require_compiled, take_turns
 
 _LAYERS = 4
@@ -73,7 +74,7 @@ def _decoder(model, device):
 
 def _prepare(name, kind, contender, device):
     """Checks the contender against float32, as eager's own error in bfloat16 allows."""
-    torch._dynamo.config.recompile_limit = 64  # this process may compile several models
+    fallbacks = fuser.stats().fallback_ops
     torch.manual_seed(0)
     tiny = device == "cpu"
     with torch.device(device):
@@ -92,7 +93,9 @@ def _prepare(name, kind, contender, device):
     for _ in range(4):  # CUDA graphs are captured only after a few calls
         eagers, ours = ((call().float() - exact).norm() for call in calls.values())
         assert ours <= 2 * eagers, f"{contender} is off by {ours}, where eager is by {eagers}"
-    require_compiled(contender, calls[contender], [torch.nn.Linear.forward.__code__])
+    leaves = (module for module in model.modules() if not list(module.children()))
+    require_compiled(contender, calls[contender], {type(m).forward.__code__ for m in leaves})
+    assert fuser.stats().fallback_ops == fallbacks, f"{contender} left some ops to ATen"
     return partial(take_turns, calls, 0.3)
 
 

@@ -2,66 +2,65 @@
 their time is dear."""
 
 import multiprocessing
-import os
 import traceback
+from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 
 import torch
 
-
-def _work(jobs, taken, prepared, alone, results):
-    torch.set_num_threads(1)
-    ready = []
-    while True:
-        with taken.get_lock():
-            number, taken.value = taken.value, taken.value + 1
-        if number >= len(jobs):
-            break
-        ready.append((number, *_attempt(jobs[number])))
-    prepared.wait()
-    for number, measure, failure in ready:
-        with alone:
-            results.put((number, *((None, failure) if failure else _attempt(measure))))
+_jobs = {}
+"""A forked worker finds its job here, so jobs need not pickle."""
 
 
-def _attempt(step):
-    """Its result, or why it failed. One failure must not cost the others' figures."""
+def _start_worker(threads):
+    from torch._inductor import config
+
+    torch.set_num_threads(threads)
+    config.compile_threads = 1
+    # A winner that was timed beside other processes must not be remembered.
+    config.autotune_local_cache = False
+
+
+def _attempt(name, measures):
+    """Its figures, or why it failed."""
+    torch.compiler.reset()
     try:
-        return step(), None
-    except Exception:  # noqa: BLE001  the caller reports it
-        return None, traceback.format_exc()
-    finally:
+        measure = _jobs[name]()
+        figures = measure() if measures else None
+        del measure
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
+    except Exception:  # noqa: BLE001  the caller reports it
+        return None, traceback.format_exc()
+    return figures, None
+
+
+def _pool(workers, threads):
+    context = multiprocessing.get_context("fork")
+    return ProcessPoolExecutor(workers, context, _start_worker, (threads,))
 
 
 def run_jobs(jobs, workers):
-    """A job compiles, and gives a function that measures. Gives the figures and the failures, each
-    by the job's name. With several workers, this process must not have used a GPU yet."""
-    names, steps = list(jobs), list(jobs.values())
+    """A job compiles, and gives a function that measures. Yields each job's name, figures and
+    failure. With several workers, this process must not have used a GPU yet.
+
+    The workers only fill the compilers' disk caches. Each job then runs again with the machine to
+    itself, so a worker that fails, as for want of memory, costs only time.
+    """
+    _jobs.update(jobs)
     if workers == 1:
-        outcomes = [_attempt(lambda job=job: job()()) for job in steps]
-    else:
-        outcomes = _in_processes(steps, min(workers, len(steps)))
-    figures = {name: value for name, (value, failure) in zip(names, outcomes) if not failure}
-    return figures, {name: failure for name, (_, failure) in zip(names, outcomes) if failure}
-
-
-def _in_processes(jobs, workers):
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context = multiprocessing.get_context("fork")
-    results = context.SimpleQueue()
-    shared = jobs, context.Value("i", 0), context.Barrier(workers), context.Lock(), results
-    processes = [context.Process(target=_work, args=shared) for _ in range(workers)]
-    for process in processes:
-        process.start()
-    outcomes = {}
-    while len(outcomes) < len(jobs):
-        if not results.empty():
-            number, *outcomes[number] = results.get()
-        elif any(process.exitcode for process in processes):
-            break  # the others would wait for it for ever
-        else:
-            processes[0].join(0.05)
-    for process in processes:
-        process.kill()
-    return [outcomes.get(number, (None, "a worker process died")) for number in range(len(jobs))]
+        yield from ((name, *_attempt(name, True)) for name in jobs)
+        return
+    with _pool(workers, 1) as pool:
+        wait([pool.submit(_attempt, name, False) for name in jobs])
+    waiting = list(jobs)
+    while waiting:
+        with _pool(1, torch.get_num_threads()) as pool:
+            failure = None
+            while waiting and not failure:  # which may have spoilt the process's use of the GPU
+                name = waiting.pop(0)
+                try:
+                    figures, failure = pool.submit(_attempt, name, True).result()
+                except BrokenProcessPool:
+                    figures, failure = None, "its process died\n"
+                yield name, figures, failure

@@ -117,7 +117,7 @@ def plot(results, path):
     matplotlib.use("agg")
     from matplotlib import pyplot, ticker
 
-    scales = results["workloads"]
+    scales = {scale: rows for scale, rows in results["workloads"].items() if rows}
     figure, axes = pyplot.subplots(
         1, len(scales), figsize=(3 * len(scales) + 3, 6), sharey=True, squeeze=False
     )

@@ -109,15 +109,27 @@ def jobs_of(section, options):
 
 def run_together(sections, options, results):
     jobs = {key: job for section in sections for key, job in jobs_of(section, options).items()}
-    figures, failures = run_jobs(jobs, options.workers)
     for section in sections:
-        rows = {name: row for (own, name), row in figures.items() if own == section}
+        results.setdefault("failures", {})[section] = {}
         if section in ALL_SCALES:
-            results.setdefault("workloads", {})[section] = list(rows.values())
+            results.setdefault("workloads", {})[section] = []
         else:
-            results[section] = rows
-        failed = {name: text for (own, name), text in failures.items() if own == section}
-        results.setdefault("failures", {})[section] = failed
+            results[section] = {}
+    for (section, name), figures, failure in run_jobs(jobs, options.workers):
+        print(f"{section}, {name}: {'FAILED' if failure else 'measured'}", file=sys.stderr)
+        if failure:
+            results["failures"][section][name] = failure
+        elif section in ALL_SCALES:
+            results["workloads"][section].append(figures)
+        else:
+            results[section][name] = figures
+        save(results, options)
+
+
+def save(results, options):
+    """After each figure, so that a run which is cut short keeps what it has."""
+    (options.output / "benchmark.json").write_text(json.dumps(results, indent=1))
+    (options.output / "benchmark.md").write_text(report.markdown(results))
 
 
 def run_section(section, options, results):
@@ -160,12 +172,11 @@ def main():
     if results.get("machine") != machine:
         results = {"machine": machine}
     together = [section for section in sections if jobs_of(section, options)]
-    steps = [partial(run_together, together)] * bool(together)
-    for step in steps + [partial(run_section, s) for s in sections if s not in together]:
-        step(options, results)
-        saved.write_text(json.dumps(results, indent=1))
-    (options.output / "benchmark.md").write_text(report.markdown(results))
-    if "workloads" in results and importlib.util.find_spec("matplotlib"):
+    run_together(together, options, results)
+    for section in (section for section in sections if section not in together):
+        run_section(section, options, results)
+        save(results, options)
+    if any(results.get("workloads", {}).values()) and importlib.util.find_spec("matplotlib"):
         report.plot(results, options.output / "benchmark.png")
     print(report.markdown(results))
     sys.exit(any(results.get("failures", {}).get(section) for section in sections))

@@ -33,6 +33,7 @@ from codegen.triton.calls import launch_function
 from codegen.triton.resources import Resources, resources
 from codegen.triton.targets import program_of
 from fuser.service.service import SERVICE
+from fuser.service.targets import placement_named
 
 TARGETS = ("cuda:sm_80", "cuda:sm_90", "hip:gfx942")
 Arguments = tuple[Any, ...]
@@ -152,9 +153,9 @@ def _grids(kernel: Any, arguments: list[int]) -> list[int]:
 
 def compiled(function: Any, arguments: Arguments, name: str) -> Iterator[Figures]:
     """For each launch of a jit function."""
-    target = named_target(name)
+    target, placement = named_target(name), placement_named(name)
     program = build_program(function.definition(*arguments).concretize(arguments).graph)
-    for launch, request in zip(program.launches, SERVICE.requests(program, arguments, target)):
+    for launch, request in zip(program.launches, SERVICE.requests(program, arguments, placement)):
         (built,) = SERVICE.kernels.get([request])
         bound, used = launch.bound, resources(built.compiled)
         schedule = target.schedule(request.kernel, request.variant)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from concretize.graph.ir import Graph
+from fuser.backend.shapes_only import BackendPlans
 from fuser.backend.snippet import Snippet
 from fuser.backend.watching import note_fusion
-from fuser.service.plans import PlanCache
 from fuser.service.service import SERVICE
 
 
@@ -50,7 +50,7 @@ class Program:
         """The function that runs it. It takes a list of inputs, which it empties."""
         SERVICE.count_fallbacks(len(self.fallbacks))
         plans = {
-            f"plans{number}": PlanCache(
+            f"plans{number}": BackendPlans(
                 part.graph, part.name, device=part.device, owns_inputs=True, autotune=self.autotune
             )
             for number, part in enumerate(self.parts)

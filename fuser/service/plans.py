@@ -105,16 +105,15 @@ class PlanCache:
             if self.owns_inputs and isinstance(inputs, list):
                 inputs.clear()
             outputs = self._run_known(plain)
-        if outputs is None:
-            plan = self._plan_for(plain)
-            result = plan.run(plain)
-            if isinstance(result, int):
-                raise CompileError(
-                    f"internal error: a plan refused its own call, at test {result}."
-                )
-            self._use(plan)
-            return result
-        return outputs
+        return self._run_new(plain) if outputs is None else outputs
+
+    def _run_new(self, inputs: Sequence[Any]) -> list[Any]:
+        plan = self._plan_for(inputs)
+        result = plan.run(inputs)
+        if isinstance(result, int):
+            raise CompileError(f"internal error: a plan refused its own call, at test {result}.")
+        self._use(plan)
+        return result
 
     def _run_known(self, inputs: Sequence[Any]) -> list[Any] | None:
         plan, trail = self._latest, list[tuple[Plan, int]]()

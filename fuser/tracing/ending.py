@@ -38,6 +38,7 @@ class Ending:
     def __init__(self, subject: Subject, state: State, tracer: Tracer, result: Any) -> None:
         self._subject, self._tracer, ops = subject, tracer, tracer.ops
         self._constant, self._has_hooks = state.constant, "register_hook" in state.names
+        self._orders_work = state.orders_work
         self._returned: dict[int, tuple[int, Any]] = {}
         ops._source = subject.source
         self._result = result_code(result, self._leaf, state, subject.source)
@@ -179,7 +180,7 @@ class Ending:
         self._check_current_gpu(entry)
         if tracer.enables_grad:
             self._check_grad_mode(entry)
-        if self._run or self._hazards:
+        if self._run or self._hazards or self._orders_work:
             entry.check_tensors_now()
         if self._run:
             run = [f"outputs = {entry.constant(self._run)}({inputs})"]
@@ -188,6 +189,8 @@ class Ending:
         if private.autocast_active():  # its casts are in the graph already
             run = ["with without_autocast():", *(f"    {line}" for line in run)]
         first = []
+        if self._orders_work:
+            first.append(f"return {entry.constant(_eagerly(subject))}({entry.parameters})")
         if self._hazards:
             involved = sorted({node for pair in self._hazards for node in pair})
             pairs = entry.constant({tuple(map(involved.index, pair)) for pair in self._hazards})

@@ -16,6 +16,7 @@ from fuser.tracing.accesses import Accesses, plain_key
 from fuser.tracing.roles import Role, role_of_code, role_of_module
 from fuser.tracing.state import shown_by
 from fuser.tracing.stores import Container, Entries, Items, Members
+from fuser.tracing.streams import orders_work
 from fuser.tracing.structure import holds_traced
 from fuser.tracing.values import (
     ABSENT,
@@ -101,6 +102,7 @@ class Natives:
                 callee, first, keywords = callee.func, callee.args, callee.keywords | call.keywords
             call = call._replace(arguments=[*first, *call.arguments], keywords=keywords)
             kind = type(callee)
+        self._state.orders_work |= call.is_user and orders_work(callee, call.arguments)
         if call.is_user and ambient.is_reader(callee) and is_value(given := (*call.arguments,)):
             return functools.partial(self._note_setting, callee, given, call)
         if call.is_user and _is_among(callee, _LOG_LEVELS) and is_value((*call.arguments[1:],)):
@@ -240,6 +242,7 @@ class Natives:
     def method(self, receiver: Any, name: str, call: Call) -> Sequel | None:
         """One that is written in C."""
         accesses, arguments = self._accesses, call.arguments
+        self._state.orders_work |= orders_work(None, [receiver])
         attribute = arguments[0] if arguments and type(arguments[0]) is str else None
         if name == "__getattribute__" and attribute:
             accesses.load(receiver, attribute, call.is_user, hooked=False)

@@ -123,6 +123,8 @@ class State:
         self.names: set[str] = set()
         """The attributes and globals that the user's code has asked for, of anything."""
         self.effects: list[Effect] = []
+        self.orders_work = False
+        """Whether the function uses streams, events or `synchronize`."""
         self.unrepeatable: str | None = None
         """Why a later call may differ from this one, though it passes every check."""
         self._constant_names: dict[int, str] = {}

@@ -179,6 +179,8 @@ class Tracer:
     def _dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         if op in QUERIES:
             return QUERIES[op](self._lifted(args[0]), *args[1:], **kwargs)
+        if op.namespace == "profiler":  # a range of `record_function`, which holds no tensor
+            return op(*args, **kwargs)
         if op is aten.lift_fresh.default and not isinstance(args[0], Traced):
             return self._fresh(self.calls.constant(args[0]), args[0].device)
         args, kwargs = self.lifted(args), self.lifted(kwargs)

@@ -13,6 +13,7 @@ from fuser.backend.private.dynamo import (
     input_names,
     override_shape_rules,
 )
+from fuser.backend.private.fakes import fake_mode_of, outside_fake_mode
 from fuser.backend.private.frames import report_frames
 from fuser.backend.private.operators import (
     can_be_call,
@@ -32,6 +33,7 @@ __all__ = [
     "core_decompositions",
     "expect_changes",
     "expression",
+    "fake_mode_of",
     "fastest",
     "frame_name",
     "has_effects",
@@ -44,6 +46,7 @@ __all__ = [
     "literal",
     "name_placeholders",
     "outputs_aliasing_inputs",
+    "outside_fake_mode",
     "override_shape_rules",
     "report_frames",
     "shaped",

@@ -209,3 +209,22 @@ def test_the_backend_needs_no_import():
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
     assert run.stdout.strip() == "tensor([2.])"
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_fake_tensors_give_fake_results_that_are_laid_out_as_eagers(place, programs):
+    def function(x, scale):
+        y = (x.t() * scale).softmax(0).sin()
+        return y, y.unsqueeze(0), x.sum(1).double()
+
+    compiled = torch.compile(function, backend="fuser", dynamic=True, fullgraph=True)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        for shape in (4, 33), (6, 5):
+            x = torch.empty(shape, device=place)
+            for ours, eager in zip(compiled(x, 0.3), function(x, 0.3), strict=True):
+                facts = [
+                    (type(y), y.device, y.dtype, y.shape, y.stride()[-1]) for y in (ours, eager)
+                ]
+                assert facts[0] == facts[1]
+    assert [len(program.parts) for program in programs] == [1]
+    assert not fuser.stats().kernels_compiled

@@ -1,6 +1,7 @@
 """The wrapper: signatures, results, caches, and other tracers."""
 
 import collections
+import contextlib
 import dataclasses
 import inspect
 import subprocess
@@ -253,3 +254,41 @@ def test_an_empty_complex_result_of_aten_is_returned():
     torch.testing.assert_close(
         fuser.jit(lambda x: torch.linalg.eigvals(x))(x), torch.linalg.eigvals(x)
     )
+
+
+def test_a_profiler_range_may_stand_inside():
+    def doubled(x):
+        with torch.profiler.record_function("doubling"):
+            return x * 2
+
+    assert fuser.jit(doubled)(torch.ones(3)).tolist() == [2, 2, 2]
+    assert not fuser.stats().fallback_ops
+
+
+STREAM = torch.Stream("cpu")
+
+
+def on_a_stream(x):
+    with STREAM:
+        return x + 1
+
+
+def after_an_event(x):
+    STREAM.synchronize()
+    return x + 1
+
+
+def after_the_gpu(x):
+    torch.cuda.synchronize()
+    return x + 1
+
+
+@pytest.mark.parametrize("function", [on_a_stream, after_an_event, after_the_gpu])
+def test_a_function_that_orders_work_on_a_gpu_runs_eagerly(function, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch._C, "_cuda_synchronize", lambda: None, raising=False)
+    fused = fuser.jit(function)
+    for length in (2, 3):
+        assert fused(torch.ones(length)).tolist() == [2] * length
+    assert (fuser.stats().fallback_ops, fuser.stats().concretizations) == (2, 0)

@@ -1,0 +1,59 @@
+"""A call on fake tensors, as tools make to learn sizes. It is concretized, and no more."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from concretize.concrete.ir import ConcreteGraph, Output
+from concretize.concrete.layout import dense
+from concretize.walk.walk import concretize
+from fuser.backend import private
+from fuser.service.plans import PlanCache
+
+
+class BackendPlans(PlanCache):
+    def _run_new(self, inputs: Sequence[Any]) -> list[Any]:
+        mode = private.fake_mode_of(inputs)
+        if mode is None:
+            return super()._run_new(inputs)
+        assert self.device is not None
+        with private.outside_fake_mode():
+            graph = concretize(self.graph, list(map(_on_meta, inputs)), self.device).graph
+        roots: dict[int, torch.Tensor] = {}
+        with mode, torch.no_grad():
+            return [_result(graph, output, inputs, self.device, roots) for output in graph.outputs]
+
+
+def _on_meta(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return x
+    shape, strides = (list(map(int, numbers)) for numbers in (x.shape, x.stride()))
+    return torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
+
+
+def _result(
+    graph: ConcreteGraph,
+    output: Output,
+    inputs: Sequence[Any],
+    own: torch.device,
+    roots: dict[int, torch.Tensor],
+) -> Any:
+    """`roots` holds the memory of the results so far, which later ones may view."""
+    node, value = graph.nodes[output.root], graph.symbols.value
+    if node.op == "scalar":
+        return value(node.params[0])
+    if node.op == "input":
+        roots[output.root] = inputs[node.attrs[0]].detach()
+    elif output.root not in roots:
+        strides = dense(node.shape, node.order, graph.symbols).strides
+        device = node.device if isinstance(node.device, torch.device) else own
+        geometry = (list(map(value, part)) for part in (node.shape, strides))
+        roots[output.root] = torch.empty_strided(*geometry, dtype=node.dtype, device=device)
+    root = roots[output.root]
+    if output.view is None:
+        return root
+    assert output.dtype is None, "the backend leaves a view of another dtype to ATen"
+    shape, (strides, offset) = output.view
+    start = root.storage_offset() + value(offset)
+    return root.as_strided(list(map(value, shape)), list(map(value, strides)), start)
