@@ -20,7 +20,14 @@ from fuser.tracing.places import VIEW_OPS, Family, Place
 from fuser.tracing.state import State
 from fuser.tracing.tensor import Traced
 from fuser.tracing.tracer import Tracer
-from fuser.tracing.unused import Backward, Ties, dependence, restricted, tying_custom_functions
+from fuser.tracing.unused import (
+    Backward,
+    Ties,
+    dependence,
+    reaching,
+    restricted,
+    tying_custom_functions,
+)
 
 _COSTLY = ("matmul", "result", "reduction", "index_put", "scatter")
 """The families that the forward fusion saves. The backward one recomputes the others."""
@@ -39,6 +46,8 @@ class Program:
     """Positions among the forward inputs followed by the forward outputs."""
     masks: tuple[int, ...]
     """For each node of `backward`, a bit for each incoming gradient that it depends on."""
+    reached: dict[int, int]
+    """For each input, a bit for each incoming gradient that autograd passes on to it."""
     _restricted: dict[int, Backward] = field(default_factory=dict)
 
     def backward_given(self, present: int) -> Backward:
@@ -46,7 +55,9 @@ class Program:
         if present + 1 == 1 << len(self.differentiable):
             return self.backward
         if present not in self._restricted:
-            self._restricted.setdefault(present, restricted(self.backward, self.masks, present))
+            self._restricted.setdefault(
+                present, restricted(self.backward, self.masks, self.reached, present)
+            )
         return self._restricted[present]
 
     @cached_property
@@ -131,8 +142,9 @@ def _grad(tracer: Tracer, results: list[Traced], edges: list[Any], tangents: lis
 
 def _trace_backward(
     tracer: Tracer, results: list[Traced]
-) -> tuple[list[int], dict[int, int], Ties]:
-    """The nodes of the results' gradients, and of each input node's."""
+) -> tuple[list[int], dict[int, int], Ties, dict[int, int]]:
+    """The nodes of the results' gradients, and of each input node's. Last comes which results
+    reach each input node."""
     tangents = []
     for number, result in enumerate(results):
         value = tracer.define_tensor(f"grad{number}", result.ndim, result.dtype, result.device)
@@ -151,13 +163,20 @@ def _trace_backward(
     with tying_custom_functions(tracer, results, ends) as ties:
         with tracer.active(), private.without_autocast():
             grads = _grad(tracer, results, edges, tangents) if results else ()
+    through = reaching(results, ends)
+    by_leaf = {
+        id(node.variable): bits for node, bits in through.items() if hasattr(node, "variable")
+    }
     totals: dict[Any, Tensor] = {}
-    for (leaf, _), grad in zip(targets, grads):
+    reached: dict[Any, int] = {}
+    for (leaf, edge), grad in zip(targets, grads):
         if grad is not None:
             node, value = leaf.place.family.input, tracer.value(grad)
             totals[node] = totals[node] + value if node in totals else value
+            bits = by_leaf.get(id(leaf), -1) if edge is leaf else through[edge.node]
+            reached[node] = reached.get(node, 0) | bits
     incoming = [tangent.place.value._position for tangent in tangents]
-    return incoming, {node: value._position for node, value in totals.items()}, ties
+    return incoming, {node: value._position for node, value in totals.items()}, ties, reached
 
 
 class _Copier:
@@ -234,7 +253,7 @@ def differentiate(
     nodes, boundary = joint.nodes, len(joint.nodes)
     tensors = {i: result for i, result in enumerate(results) if isinstance(result, Traced)}
     differentiable = [i for i, result in tensors.items() if result.requires_grad]
-    tangents, grads, ties = _trace_backward(tracer, [results[i] for i in differentiable])
+    tangents, grads, ties, reached = _trace_backward(tracer, [results[i] for i in differentiable])
     tracer.generators.finish(state)
     returned = [output._position for output in outputs]
     given, computed = _cut(nodes, boundary, tangents, grads.values(), set(returned))
@@ -288,6 +307,7 @@ def differentiate(
         views,
         tuple(saved),
         tuple(masks),
+        {inputs.index(node): bits for node, bits in reached.items()},
     )
 
 

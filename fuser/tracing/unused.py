@@ -4,7 +4,7 @@ Eager then skips the formulas that only those outputs reach. Running them on zer
 `0 * inf` is NaN, and an optimizer treats a gradient of zeros unlike None.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -70,6 +70,19 @@ def dependence(nodes: Sequence[Node], tangents: Sequence[int], ties: Ties) -> li
     return masks
 
 
+def reaching(results: Sequence[Traced], ends: Collection[Any]) -> dict[Any, int]:
+    """For each autograd node, a bit for each result whose gradient passes through it."""
+    bits: dict[Any, int] = {}
+    waiting = [(result.grad_fn, 1 << number) for number, result in enumerate(results)]
+    while waiting:
+        node, mask = waiting.pop()
+        if node is not None and mask & ~bits.get(node, 0):
+            bits[node] = mask = mask | bits.get(node, 0)
+            following = () if node in ends else node.next_functions
+            waiting += [(other, mask) for other, _ in following]
+    return bits
+
+
 class Backward(NamedTuple):
     definition: FusionDefinition
     receivers: tuple[int, ...]
@@ -82,9 +95,11 @@ def _zeros_like(builder: GraphBuilder, position: int) -> int:
     return builder.add("slice_scatter", [position, zero], ((),), node.source)
 
 
-def restricted(whole: Backward, masks: Sequence[int], present: int) -> Backward:
+def restricted(
+    whole: Backward, masks: Sequence[int], reached: Mapping[int, int], present: int
+) -> Backward:
     """It takes the same inputs, but reads only the sizes of the tangents that are not `present`.
-    `masks` has the `dependence` of each node."""
+    `masks` has the `dependence` of each node, and `reached` the `reaching` of each receiver."""
     graph, definition = whole.definition._graph, FusionDefinition(name=whole.definition.name)
     builder, specs = definition.ops._builder, {spec.node: spec for spec in graph.inputs}
     skipped = [bool(mask) and not mask & present for mask in masks]
@@ -103,7 +118,9 @@ def restricted(whole: Backward, masks: Sequence[int], present: int) -> Backward:
                 for arg in args
             ]
             new.append(builder.add(op, operands, attrs, source, device))
-        kept = {r: p for r, p in zip(whole.receivers, graph.outputs) if not skipped[p]}
+        # A gradient may depend on no tangent, as the zeros of what `copy_` overwrote do.
+        outputs = zip(whole.receivers, graph.outputs)
+        kept = {r: p for r, p in outputs if (masks[p] or reached[r]) & present}
         for position in kept.values():
             builder.output(new[position])
     definition._plans.default_device = whole.definition._plans.default_device

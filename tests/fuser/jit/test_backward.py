@@ -363,3 +363,20 @@ print(torch.autograd.grad(jitted(x), x)[0].tolist())
 def test_ctrl_c_during_the_first_gradient_trace_raises_and_does_no_harm():
     run = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, text=True)
     assert run.stdout.splitlines() == ["interrupted", "[1.0, 1.0, 1.0]"], run.stderr[-2000:]
+
+
+@pytest.mark.parametrize("uses_the_copy", [False, True])
+def test_what_was_overwritten_gets_zeros_only_if_the_loss_reads_its_new_value(uses_the_copy):
+    def overwrite(x, y):
+        y.copy_(x)
+        return x + 2
+
+    def gradients(function):
+        leaves = [torch.ones(3, requires_grad=True) for _ in range(2)]
+        x, y = (leaf.clone() for leaf in leaves)
+        loss = function(x, y).sum()
+        return torch.autograd.grad(
+            loss + y.sum() if uses_the_copy else loss, leaves, allow_unused=True
+        )
+
+    torch.testing.assert_close(gradients(fuser.jit(overwrite)), gradients(overwrite))
