@@ -162,7 +162,7 @@ def compiled(function: Any, arguments: Arguments, name: str) -> Iterator[Figures
         numbers = map(program.graph.symbols.value, (*bound.sizes, *bound.scalars))
         programs = max(_grids(built.compiled, [*[0] * len(bound.pointers), *numbers]))
         elements = math.prod(schedule.tile) / schedule.threads
-        per_element = [count / elements for count in used.loops or [used.instructions]]
+        per_element = [count / elements for count in used.instructions]
         busy = min(1, programs / target.device.processors)
         yield Figures(built.compiled.name, used, per_element, busy)
 

@@ -17,9 +17,9 @@ class Resources(NamedTuple):
     """The widest global load, or 0 if there is none."""
     store_bits: int
     barriers: int
-    instructions: int
-    loops: tuple[int, ...]
-    """The instructions in each loop that accesses global memory."""
+    instructions: tuple[int, ...] = ()
+    """In each loop that accesses global memory, or in all of a kernel that has none. Only for
+    NVIDIA: AMD's listing jumps backwards for more than loops."""
 
 
 _SASS_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128, "256": 256}
@@ -61,14 +61,12 @@ def _of_cubin(binary: bytes) -> Resources:
     # What follows the last exit is padding, and the slow paths of division and the like.
     code = re.sub(r"/\*[0-9a-f]+\*/", "", sass[: sass.rindex("EXIT")])
     lines = [line.strip() for line in code.splitlines() if line.endswith((";", ":"))]
-    counts = _count(lines, r"\bBRA\b.*\((\.L\w+)\)", r"\b(LDG|STG)\b", r"\bBAR\b")
+    counts = code.count("BAR.SYNC"), _instructions(lines)
     return Resources(_number(r"REG:(\d+)", usage), local, widest("LDG"), widest("STG"), *counts)
 
 
-def _count(
-    lines: list[str], branch: str, access: str, barrier: str
-) -> tuple[int, int, tuple[int, ...]]:
-    """The barriers, instructions and loops in a listing of instructions and labels."""
+def _instructions(lines: list[str]) -> tuple[int, ...]:
+    """Of a listing of SASS instructions and labels."""
     instructions: list[str] = []
     labels: dict[str, int] = {}
     loops = []
@@ -77,10 +75,10 @@ def _count(
             labels[line[:-1]] = len(instructions)
             continue
         instructions.append(line)
-        if (jump := re.search(branch, line)) and jump[1] in labels:
+        if (jump := re.search(r"\bBRA\b.*\((\.L\w+)\)", line)) and jump[1] in labels:
             body = instructions[labels[jump[1]] :]
-            loops += [len(body)] if re.search(access, "\n".join(body)) else []
-    return len(re.findall(barrier, "\n".join(instructions))), len(instructions), tuple(loops)
+            loops += [len(body)] if re.search(r"\b(LDG|STG)\b", "\n".join(body)) else []
+    return tuple(loops or [len(instructions)])
 
 
 def _of_amdgcn(assembly: str) -> Resources:
@@ -88,11 +86,10 @@ def _of_amdgcn(assembly: str) -> Resources:
         accesses = re.findall(rf"(?:global|buffer)_{kind}_[us]?(byte|short|dword)x?(\d?)", assembly)
         return max((_GCN_BITS[unit] * int(count or 1) for unit, count in accesses), default=0)
 
-    lines = re.findall(r"^\s*(\.LBB\w+:|(?:[sv]|ds|global|buffer)_\w+.*)", assembly, re.MULTILINE)
     return Resources(
         _number(r"\.vgpr_count:\s+(\d+)", assembly),
         _number(r"\.private_segment_fixed_size:\s+(\d+)", assembly),
         widest("load"),
         widest("store"),
-        *_count(lines, r"s_c?branch\w* (\.LBB\w+)", r"(global|buffer)_", r"s_barrier"),
+        assembly.count("s_barrier"),
     )
