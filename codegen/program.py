@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from codegen.lower.families import merge_families
-from codegen.lower.lower import Launch
-from codegen.lower.repeats import lower_each
-from codegen.segment.grouping import Refusal, Segment, Segmentation, segment
-from codegen.segment.memory import Memory
+from codegen.fuse.families import merge_families
+from codegen.fuse.grouping import Refusal, Segment, Segmentation, segment
+from codegen.fuse.lower import Launch
+from codegen.fuse.memory import Memory
+from codegen.fuse.repeats import lower_each
 from concretize.collector import collector_paused
 from concretize.concrete.ir import ConcreteGraph
 from concretize.errors import CompileError, located

@@ -24,9 +24,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import fuser
 from benchmarks import large_graphs
 from benchmarks.large_graphs import LargeGraph
+from codegen.fuse.grouping import segment
 from codegen.host.host import write_host
 from codegen.program import lower_all
-from codegen.segment.grouping import segment
 from concretize.collector import collector_paused
 from concretize.normalize.normalize import normalize
 from fuser.service.targets import placement_on

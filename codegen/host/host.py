@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from codegen.fuse.storing import LIBRARY
 from codegen.host.guard import WRONG_INPUTS, write_guard
 from codegen.host.integers import Integers
 from codegen.host.placement import Placement
@@ -15,7 +16,6 @@ from codegen.host.runtime import namespace
 from codegen.host.steps import StepWriter
 from codegen.kernel.ir import Kernel
 from codegen.program import Program
-from codegen.segment.storing import LIBRARY
 from codegen.target import Target, Variant
 from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization

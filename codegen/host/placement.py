@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from codegen.lower.lower import Launch
+from codegen.fuse.lower import Launch
 from codegen.program import Program
 from codegen.target import Target
 from concretize.graph.ir import Device

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from codegen.lower.draft import Failure
+from codegen.fuse.draft import Failure
 from concretize.errors import FuserError, InputError, ShapeError, Source, located
 from concretize.graph.ir import dtype_name
 from concretize.graph.scalars import NAMESPACE

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from codegen.fuse.lower import Launch
 from codegen.host.integers import Integers, as_tuple, input_name, input_pointer
 from codegen.host.placement import Placement
 from codegen.host.runtime import HUGE_BUFFER, allocator, constant_name
 from codegen.kernel.ir import Kernel
-from codegen.lower.lower import Launch
 from codegen.program import Program
 from codegen.target import Arguments, Target
 from concretize.concrete.ir import Node, Output

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from codegen.lower.lower import Launch
+from codegen.fuse.lower import Launch
 from codegen.program import Program
 from codegen.target import Arguments, Target, Variant
 

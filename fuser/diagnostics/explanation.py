@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from codegen.lower.lower import Launch
+from codegen.fuse.lower import Launch
 from codegen.program import Program, build_program
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.printing import node_lines

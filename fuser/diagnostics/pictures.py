@@ -1,6 +1,6 @@
 """A plan's graph before and after concretization, with the steps that compute each node."""
 
-from codegen.lower.lower import Launch
+from codegen.fuse.lower import Launch
 from codegen.program import Program
 from concretize.concrete.printing import node_lines
 from concretize.graph.ir import Graph

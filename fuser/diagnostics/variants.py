@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Callable, Iterator
 
-from codegen.lower.lower import Launch
+from codegen.fuse.lower import Launch
 from codegen.program import Program
 from codegen.target import Arguments, Fact, Target, Variant
 from concretize.symbolic.poly import ZERO, Poly

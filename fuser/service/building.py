@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from codegen.fuse.lower import Launch
 from codegen.kernel.ir import Kernel
-from codegen.lower.lower import Launch
 from codegen.target import CompiledKernel, Description, Target, Variant
 from concretize.errors import CompileError, Source, located
 from fuser.service.background import start

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from codegen.lower.lower import Launch
+from codegen.fuse.lower import Launch
 from codegen.program import Program
 from codegen.target import Arguments, Target
 from concretize.concrete.ir import ConcreteGraph, Output

@@ -11,8 +11,8 @@ import torch
 
 import fuser
 from benchmarks import large_graphs
+from codegen.fuse.grouping import MAX_KERNEL_COST
 from codegen.program import build_program
-from codegen.segment.grouping import MAX_KERNEL_COST
 from tests.eager import EAGER, check, define_inputs
 
 

@@ -5,7 +5,7 @@ import torch
 
 import fuser
 from benchmarks import large_graphs
-from codegen.lower import repeats
+from codegen.fuse import repeats
 from codegen.program import build_program
 from tests.eager import EAGER, check, define, define_inputs
 

@@ -5,7 +5,7 @@ import random
 import torch
 
 import fuser
-from codegen.lower import repeats
+from codegen.fuse import repeats
 from tests.fuzz.check import calls
 from tests.fuzz.generate import generate
 from tests.fuzz.program import NAMES, Step

@@ -4,11 +4,11 @@ makes a parameter of everything that the host computes."""
 from dataclasses import dataclass
 from typing import Any
 
+from codegen.fuse.draft import Argument, Buffer, Draft, Failure
+from codegen.fuse.index import Index
+from codegen.fuse.space import Space
 from codegen.kernel.ir import Instr, Kernel, Type
 from codegen.kernel.liveness import live_positions
-from codegen.lower.draft import Argument, Buffer, Draft, Failure
-from codegen.lower.index import Index
-from codegen.segment.space import Space
 from concretize.symbolic.poly import ONE, Poly
 
 _LARGEST_LITERAL_STEP = 2

@@ -5,11 +5,11 @@ from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
 from itertools import compress
 
-from codegen.lower.families import MAX_SPECIALIZED
-from codegen.lower.lower import Launch, lower
-from codegen.segment.memory import Memory
-from codegen.segment.space import Space
-from codegen.segment.storing import computed_operands
+from codegen.fuse.families import MAX_SPECIALIZED
+from codegen.fuse.lower import Launch, lower
+from codegen.fuse.memory import Memory
+from codegen.fuse.space import Space
+from codegen.fuse.storing import computed_operands
 from concretize.symbolic.poly import Poly
 
 

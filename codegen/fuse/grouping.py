@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from codegen.lower.stages import find_conflict
-from codegen.segment.memory import Memory
-from codegen.segment.space import Domain, Space
-from codegen.segment.storing import LIBRARY, LOAD
+from codegen.fuse.memory import Memory
+from codegen.fuse.space import Domain, Space
+from codegen.fuse.stages import find_conflict
+from codegen.fuse.storing import LIBRARY, LOAD
 from concretize.concrete.ir import ConcreteGraph
 from concretize.normalize.verify import REDUCE
 

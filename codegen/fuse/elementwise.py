@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from codegen.fuse.draft import Draft, Failure, Mask
 from codegen.kernel.ir import Type
-from codegen.lower.draft import Draft, Failure, Mask
 from concretize.errors import DivisionError, Source
 from concretize.graph.pointwise import POINTWISE, Expansion
 

@@ -3,8 +3,8 @@ parameters of them. Equal instructions are merged."""
 
 from typing import Any, NamedTuple
 
+from codegen.fuse.index import Index, IndexAlgebra
 from codegen.kernel.ir import Instr, Store, Type, to_float32
-from codegen.lower.index import Index, IndexAlgebra
 from concretize.errors import FuserError, Source
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.symbolic.symbols import Symbols

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from codegen.segment.storing import (
+from codegen.fuse.storing import (
     IN_MEMORY,
     LOAD,
     choose_stages,

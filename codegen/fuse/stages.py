@@ -2,12 +2,12 @@
 
 from collections.abc import Container
 
+from codegen.fuse.draft import Draft, Mask
+from codegen.fuse.evaluate import Evaluator, Point, Steps
+from codegen.fuse.index import ORIGIN, Index
+from codegen.fuse.memory import Location, Memory
+from codegen.fuse.space import Space
 from codegen.kernel.ir import Store, Type
-from codegen.lower.draft import Draft, Mask
-from codegen.lower.evaluate import Evaluator, Point, Steps
-from codegen.lower.index import ORIGIN, Index
-from codegen.segment.memory import Location, Memory
-from codegen.segment.space import Space
 from concretize.graph.pointwise import POINTWISE
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ONE, Poly

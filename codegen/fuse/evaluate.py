@@ -6,11 +6,11 @@ costs a list entry rather than a stack frame.
 
 from collections.abc import Callable, Container, Generator, Sequence
 
+from codegen.fuse.draft import Argument, Draft, Failure, Mask
+from codegen.fuse.elementwise import Emitter
+from codegen.fuse.index import ORIGIN, Index
+from codegen.fuse.memory import Location, Memory
 from codegen.kernel.ir import Type
-from codegen.lower.draft import Argument, Draft, Failure, Mask
-from codegen.lower.elementwise import Emitter
-from codegen.lower.index import ORIGIN, Index
-from codegen.segment.memory import Location, Memory
 from concretize.concrete.ir import Node
 from concretize.concrete.layout import Layout
 from concretize.errors import OutOfRangeError

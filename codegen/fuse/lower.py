@@ -4,12 +4,12 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from math import inf
 
+from codegen.fuse.draft import Draft
+from codegen.fuse.finish import Bound, finish
+from codegen.fuse.memory import Memory
+from codegen.fuse.space import Space
+from codegen.fuse.stages import lower_stages, lower_unrolled
 from codegen.kernel.liveness import live_positions
-from codegen.lower.draft import Draft
-from codegen.lower.finish import Bound, finish
-from codegen.lower.stages import lower_stages, lower_unrolled
-from codegen.segment.memory import Memory
-from codegen.segment.space import Space
 from codegen.target import Description
 from concretize.concrete.ir import VIEWS, Node
 from concretize.errors import UNKNOWN_SOURCE, CompileError, Source, located

@@ -4,8 +4,8 @@ takes those constants as arguments."""
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from codegen.fuse.lower import Launch
 from codegen.kernel.ir import Instr, Kernel, Type
-from codegen.lower.lower import Launch
 from concretize.symbolic.symbols import Symbols
 
 MAX_SPECIALIZED = 3

@@ -1,1 +1,0 @@
-"""Segmentation: which values are stored, and which stores share a kernel."""
