@@ -5,8 +5,8 @@ from typing import Any
 
 from fuser.aten.precision import rounded_once
 from fuser.aten.table import lowers
-from fuser.definition.ops import Ops
-from fuser.definition.values import Number, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Number, Tensor
 
 
 @lowers("leaky_relu")
@@ -45,10 +45,10 @@ lowers("hardswish")(rounded_once(lambda ops, x: x * ops.clamp(x + 3, 0, 6) / 6))
 @lowers("glu")
 @rounded_once
 def _glu(ops: Ops, x: Tensor, dim: int) -> Any:
-    size, axes = x.size(dim), (ops._axis(dim, x.ndim),)
-    ops._add("require", [size % 2 == 0], "glu: the axis must have an even size")
-    value = ops._tensor("slice", [x, None, size // 2, 1], axes)
-    return value * ops.sigmoid(ops._tensor("slice", [x, size // 2, None, 1], axes))
+    size, axes = x.size(dim), (ops.recorder.axis(dim, x.ndim),)
+    ops.recorder.require(size % 2 == 0, "glu: the axis must have an even size")
+    value = ops.recorder.tensor("slice", [x, None, size // 2, 1], axes)
+    return value * ops.sigmoid(ops.recorder.tensor("slice", [x, size // 2, None, 1], axes))
 
 
 @lowers("threshold_backward")

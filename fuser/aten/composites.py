@@ -11,8 +11,8 @@ import torch
 from concretize.errors import OutOfRangeError, located
 from fuser.aten.precision import rounded_once, widened
 from fuser.aten.table import Decide, Unsupported, lowers
-from fuser.definition.ops import Ops
-from fuser.definition.values import Number, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Number, Tensor
 
 lowers("reshape")(Ops.reshape)
 lowers("ravel")(lambda ops, x: ops.reshape(ops.contiguous(x), [-1]))
@@ -21,9 +21,9 @@ lowers("matmul")(Ops.matmul)
 
 @lowers("flatten.using_ints")
 def _flatten(ops: Ops, x: Tensor, first: int, last: int) -> Tensor:
-    first, last = (ops._axis(dim, max(x.ndim, 1)) for dim in (first, last))
+    first, last = (ops.recorder.axis(dim, max(x.ndim, 1)) for dim in (first, last))
     if first > last:
-        raise ops._refuse("flatten: `start_dim` cannot come after `end_dim`")
+        raise ops.recorder.refuse("flatten: `start_dim` cannot come after `end_dim`")
     shape = x.shape
     merged = math.prod(shape[first + 1 : last + 1], start=shape[first]) if shape else 1
     return ops.reshape(x, [*shape[:first], merged, *shape[last + 1 :]])
@@ -66,11 +66,15 @@ def _group_norm(
 def _narrow(ops: Ops, x: Tensor, dim: int, start: Any, length: Any, *, decide: Decide) -> Tensor:
     size = x.size(dim)
     if not decide(size >= abs(start)):  # eager's IndexError, which a failed `require` is not
-        raise OutOfRangeError(located("narrow: the start lies outside the axis.", ops._line()))
+        raise OutOfRangeError(
+            located("narrow: the start lies outside the axis.", ops.recorder.line())
+        )
     first = start if isinstance(start, int) and start >= 0 else start + size * (start < 0)
     fits = (size >= first + length) & (length >= 0)
-    ops._add("require", [fits], "narrow: the range must lie inside the axis")
-    return ops._tensor("slice", [x, first, first + length, 1], (ops._axis(dim, x.ndim),))
+    ops.recorder.require(fits, "narrow: the range must lie inside the axis")
+    return ops.recorder.tensor(
+        "slice", [x, first, first + length, 1], (ops.recorder.axis(dim, x.ndim),)
+    )
 
 
 @lowers("one_hot")
@@ -78,16 +82,18 @@ def _one_hot(ops: Ops, x: Tensor, classes: Any) -> Any:
     if isinstance(classes, int) and classes < 0:
         raise Unsupported("the number of classes depends on the data")
     labels = ops.iota(classes)
-    checked = ops._tensor("index", [labels, x], (0,), False)  # raises for a label out of range
+    checked = ops.recorder.tensor(
+        "index", [labels, x], (0,), False
+    )  # raises for a label out of range
     return ops.cast(ops.unsqueeze(checked, -1) == labels, torch.int64)
 
 
 @lowers("chunk", decides=True)
 def _chunk(ops: Ops, x: Tensor, chunks: int, dim: int, *, decide: Decide) -> list[Tensor]:
     if chunks < 1:
-        raise ops._refuse("chunk: `chunks` must be at least 1")
-    size, axes = x.size(dim), (ops._axis(dim, x.ndim),)
+        raise ops.recorder.refuse("chunk: `chunks` must be at least 1")
+    size, axes = x.size(dim), (ops.recorder.axis(dim, x.ndim),)
     width = (size + (chunks - 1)) // chunks
     count = decide(ops.where(size == 0, chunks, -(-size // ops.maximum(width, 1))))
     ends = [*(width * part for part in range(1, count)), None]
-    return [ops._tensor("slice", [x, a, b, 1], axes) for a, b in zip([None, *ends], ends)]
+    return [ops.recorder.tensor("slice", [x, a, b, 1], axes) for a, b in zip([None, *ends], ends)]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fuser.aten.table import Unsupported, lowers
-from fuser.definition.ops import Ops
-from fuser.definition.values import Integer, Number, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Integer, Number, Tensor
 
 Shape = Sequence[Integer]
 Type = torch.dtype | None
@@ -21,14 +21,18 @@ def copied(ops: Ops, x: Tensor, memory_format: Format = torch.contiguous_format)
     order = tuple(range(x.ndim))
     if memory_format != torch.contiguous_format:
         if x.ndim != (4 if memory_format == torch.channels_last else 5):
-            raise ops._refuse(f"a tensor of rank {x.ndim} cannot have the format {memory_format}")
+            raise ops.recorder.refuse(
+                f"a tensor of rank {x.ndim} cannot have the format {memory_format}"
+            )
         order = (0, *order[2:], 1)
-    return ops._tensor("set", [x], order, True)
+    return ops.recorder.tensor("set", [x], order, True)
 
 
 def assigned(ops: Ops, x: Tensor, values: Tensor | Number) -> Tensor:
     """The values, with the shape, type and layout of `x`."""
-    return ops._tensor("slice_scatter", [x, ops.cast(ops._as_values(values, x), x.dtype)], ())
+    return ops.recorder.tensor(
+        "slice_scatter", [x, ops.cast(ops.recorder.as_tensor(values, x), x.dtype)], ()
+    )
 
 
 lowers("fill.Scalar", "fill.Tensor")(assigned)
@@ -90,7 +94,7 @@ def _scalar_tensor(ops: Ops, value: Number, dtype: Type = None) -> Tensor:
 
 @lowers("arange.start", "arange.start_step")
 def _arange(ops: Ops, start: Any, end: Any, step: Any = 1, dtype: Type = None) -> Tensor:
-    natural = ops._type_for(0, start, end, step)
+    natural = ops.recorder.type_for(0, start, end, step)
     if natural.is_floating_point:
         if dtype is not None and not dtype.is_floating_point:
             raise Unsupported("it counts in floats, but its result holds integers")

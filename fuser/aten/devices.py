@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 from concretize.graph.ir import CPU, OPAQUE, Device, device_name
 from concretize.graph.pointwise import POINTWISE
 from fuser.aten.table import LOWERINGS, Decide, Unsupported, lower
-from fuser.definition.ops import Ops
-from fuser.definition.values import Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Tensor
 
 aten = torch.ops.aten
 
@@ -66,13 +66,13 @@ class Devices:
         return None if device == self.own else device
 
     def of(self, x: Tensor) -> Device:
-        return self.own if x._node.device is None else x._node.device
+        return self.own if x.node.device is None else x.node.device
 
     def moved(self, x: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
         if self.of(x) == device:
             return x
-        with self._ops._on(self.in_graph(device)):
-            return self._ops._tensor("transfer", [x], non_blocking)
+        with self._ops.recorder.on(self.in_graph(device)):
+            return self._ops.recorder.tensor("transfer", [x], non_blocking)
 
     def lower(
         self,
@@ -100,7 +100,7 @@ class Devices:
             args = [self._joined(op, n, args, device) for n in range(len(args))]
         if device != self.own and device.type not in ("cpu", "cuda") and not op.is_view:
             raise Unsupported(f"kernels do not run on {device}")
-        with self._ops._on(self.in_graph(device)):
+        with self._ops.recorder.on(self.in_graph(device)):
             return lower(self._ops, op, args, kwargs, decide)
 
     def _joined(
@@ -120,7 +120,7 @@ class Devices:
             if not x.ndim and (is_index or _FILLS.get(name) == number):
                 return self.moved(x, device)
             if x.ndim or self.of(x) != CPU:
-                raise self._ops._refuse(
+                raise self._ops.recorder.refuse(
                     f"{name}: expected all tensors to be on the same device, but found "
                     f"{device} and {device_name(self.of(x))}"
                 )

@@ -9,9 +9,9 @@ from fuser.aten.creation import Shape
 from fuser.aten.movement import open_end
 from fuser.aten.precision import widened
 from fuser.aten.table import Unsupported, lowers
-from fuser.definition.movement import Bound
-from fuser.definition.ops import Ops
-from fuser.definition.values import Integer, Number, Tensor
+from fuser.builder.movement import Bound
+from fuser.builder.ops import Ops
+from fuser.builder.values import Integer, Number, Tensor
 
 Indices = Sequence[Tensor | None]
 
@@ -47,10 +47,10 @@ def _index_put(ops: Ops, x: Tensor, indices: Indices, values: Tensor, accumulate
     if values.ndim or mask is None or any(index is not None for index in kept):
         raise Unsupported("a mask selects a number of elements that depends on data")
     for axis, size in enumerate(mask.shape, len(kept)):
-        ops._add("require", [size == x.size(axis)], "a mask must have the indexed axes' sizes")
+        ops.recorder.require(size == x.size(axis), "a mask must have the indexed axes' sizes")
     spread = ops.broadcast_in_dim(mask, x.shape, range(len(kept), len(kept) + mask.ndim))
     chosen = ops.where(ops.cast(spread, torch.bool), x + values if accumulate else values, x)
-    return ops._tensor("slice_scatter", [x, ops.cast(chosen, x.dtype)], ())
+    return ops.recorder.tensor("slice_scatter", [x, ops.cast(chosen, x.dtype)], ())
 
 
 @lowers("scatter_reduce.two")
@@ -89,8 +89,8 @@ def _put_along(
 ) -> Tensor:
     target = _with_axis(ops, x)
     operands = [target, values, _with_axis(ops, index)]
-    axes = (ops._axis(dim, target.ndim),)
-    result = ops._tensor("index_put", operands, axes, wraps, accumulate)
+    axes = (ops.recorder.axis(dim, target.ndim),)
+    result = ops.recorder.tensor("index_put", operands, axes, wraps, accumulate)
     return result if x.ndim else ops.reshape(result, [])
 
 
@@ -101,7 +101,7 @@ def _index_copy(ops: Ops, x: Tensor, dim: int, index: Tensor, source: Tensor) ->
 
 @lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
 def _index_fill(ops: Ops, x: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Tensor:
-    fill = ops.cast(ops._as_values(value, x), x.dtype)
+    fill = ops.cast(ops.recorder.as_tensor(value, x), x.dtype)
     return _put_along(ops, x, dim, index, fill, wraps=True, accumulate=False)
 
 

@@ -6,8 +6,8 @@ import torch
 
 from fuser.aten.precision import rounded_once, widened
 from fuser.aten.table import lowers
-from fuser.definition.ops import Ops
-from fuser.definition.values import Integer, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Integer, Tensor
 
 _NONE, _MEAN = 0, 1
 
@@ -33,7 +33,7 @@ def _nll_loss(
 ) -> Any:
     axis, counts, classes = _classes(ops, x, target, ignored)
     if axis:
-        ops._add("require", [x.size(0) == target.size(0)], "each row needs one target")
+        ops.recorder.require(x.size(0) == target.size(0), "each row needs one target")
     picked = widened(ops, ops.gather(x, axis, classes))
     share = 1 if weight is None else widened(ops, ops.index(weight, [classes]))
     losses = ops.where(counts, -picked * share, 0)

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from fuser.aten.table import Unsupported, lowers
-from fuser.definition.ops import Ops
-from fuser.definition.values import Number, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Number, Tensor
 
 _LIBRARY = re.compile(
     r"aten\.(_?(add|badd|scaled_|int_|grouped_)?b?m[mv](_v2|_activation)?|v?dot"

@@ -7,9 +7,9 @@ from typing import Any
 
 from fuser.aten.creation import Shape, copied
 from fuser.aten.table import Decide, lowers
-from fuser.definition.movement import Bound
-from fuser.definition.ops import Ops
-from fuser.definition.values import Integer, Number, Scalar, Tensor
+from fuser.builder.movement import Bound
+from fuser.builder.ops import Ops
+from fuser.builder.values import Integer, Number, Scalar, Tensor
 
 
 def open_end(end: Bound) -> Bound:
@@ -34,7 +34,7 @@ def _view(*names: str, decides: bool = False) -> Callable[[Callable[..., Any]], 
 
 
 lowers("sym_size.int")(Ops.size)
-lowers("sym_numel")(lambda ops, x: math.prod(x.shape, start=ops._wrap(ops._position(1))))
+lowers("sym_numel")(lambda ops, x: math.prod(x.shape, start=ops.recorder.value(1)))
 lowers("_unsafe_view")(Ops.reshape)
 lowers("prims::broadcast_in_dim")(Ops.broadcast_in_dim)
 lowers("cat")(Ops.cat)
@@ -48,19 +48,21 @@ _view("t")(lambda ops, x: ops.transpose(x, 0, -1))
 _view("unsqueeze")(Ops.unsqueeze)
 _view("select.int")(Ops.select)
 _view("expand")(lambda ops, x, shape, implicit=False: ops.expand(x, shape))
-_view("alias", "detach")(lambda ops, x: ops._tensor("slice", [x], ()))
+_view("alias", "detach")(lambda ops, x: ops.recorder.tensor("slice", [x], ()))
 
 
 @_view("slice.Tensor")
 def _slice(ops: Ops, x: Tensor, dim: int, start: Bound, end: Bound, step: Bound = 1) -> Tensor:
-    return ops._tensor("slice", [x, start, open_end(end), step], (ops._axis(dim, x.ndim),))
+    return ops.recorder.tensor(
+        "slice", [x, start, open_end(end), step], (ops.recorder.axis(dim, x.ndim),)
+    )
 
 
 @_view("squeeze", "squeeze.dim", "squeeze.dims", decides=True)
 def _squeeze(
     ops: Ops, x: Tensor, dims: int | Sequence[int] | None = None, *, decide: Decide
 ) -> Tensor:
-    named = ops._axes(x, dims) if dims or dims in (None, 0) else ()
+    named = ops.recorder.axes(x, dims) if dims or dims in (None, 0) else ()
     return ops.squeeze(x, [axis for axis in named if decide(x.size(axis) == 1)])
 
 
@@ -71,7 +73,7 @@ def _split_with_sizes(ops: Ops, x: Tensor, sizes: Shape, dim: int) -> list[Tenso
     for size in sizes:
         parts.append(_slice(ops, x, dim, start, start + size))
         start = start + size
-    ops._add("require", [x.size(dim) == start], "the sizes of a split must add up to the axis")
+    ops.recorder.require(x.size(dim) == start, "the sizes of a split must add up to the axis")
     return parts
 
 
@@ -114,7 +116,7 @@ def _roll(ops: Ops, x: Tensor, shifts: Shape, dims: Sequence[int]) -> Tensor:
 def _triangle(comparison: str) -> Callable[..., Tensor]:
     def lowering(ops: Ops, x: Tensor, diagonal: Number) -> Tensor:
         offset = ops.iota(x.size(-1)) - ops.unsqueeze(ops.iota(x.size(-2)), 1)
-        kept = ops._pointwise(comparison, offset, diagonal)
+        kept = ops.recorder.pointwise(comparison, offset, diagonal)
         return ops.contiguous(ops.where(kept, x, False))
 
     return lowering
@@ -128,7 +130,7 @@ def _diagonal_places(
     ops: Ops, x: Tensor, offset: int, dim1: int, dim2: int
 ) -> tuple[list[int], list[Tensor | None]]:
     """An order of the axes that puts these two last, and the diagonal's indices in that order."""
-    rows, columns = ops._axis(dim1, x.ndim), ops._axis(dim2, x.ndim)
+    rows, columns = ops.recorder.axis(dim1, x.ndim), ops.recorder.axis(dim2, x.ndim)
     others = [axis for axis in range(x.ndim) if axis not in (rows, columns)]
     first_row, first_column = max(-offset, 0), max(offset, 0)
     room = ops.minimum(x.size(rows) - first_row, x.size(columns) - first_column)
@@ -155,8 +157,8 @@ def _diagonal_scatter(
 def _unfold(ops: Ops, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     if not x.ndim:
         return copied(ops, ops.unsqueeze(x, 0)[:size])
-    axis = ops._axis(dim, x.ndim)
-    ops._add("require", [x.size(axis) >= size], "unfold: the window must fit inside the axis")
+    axis = ops.recorder.axis(dim, x.ndim)
+    ops.recorder.require(x.size(axis) >= size, "unfold: the window must fit inside the axis")
     starts = ops.iota((x.size(axis) - size) // step + 1, 0, step)
     windows = ops.index(x, [*[None] * axis, ops.unsqueeze(starts, 1) + ops.iota(size)])
     order = [other for other in range(x.ndim + 1) if other != axis + 1]

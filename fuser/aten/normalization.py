@@ -9,8 +9,8 @@ import torch
 from fuser.aten.creation import Shape
 from fuser.aten.precision import widened
 from fuser.aten.table import lowers
-from fuser.definition.ops import Ops
-from fuser.definition.values import Number, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Number, Tensor
 
 
 def _moments(ops: Ops, x: Tensor, axes: range) -> tuple[Any, Any]:
@@ -32,7 +32,7 @@ def _layer_norm(
 ) -> Any:
     axes = range(x.ndim - len(shape), x.ndim)
     for axis, size in zip(axes, shape):
-        ops._add("require", [x.size(axis) == size], "the last axes must have the normalized shape")
+        ops.recorder.require(x.size(axis) == size, "the last axes must have the normalized shape")
     wide = widened(ops, x)
     variance, mean = _moments(ops, wide, axes)
     scale = ops.rsqrt(variance + eps)
@@ -68,7 +68,9 @@ def _layer_norm_backward(
         return ops.contiguous(ops.cast((centred - normal * along) * scale, x.dtype))
 
     def for_parameter(terms: Tensor, parameter: Tensor) -> Any:
-        return ops.cast(ops._tensor("sum", [terms], tuple(range(first)), False), parameter.dtype)
+        return ops.cast(
+            ops.recorder.tensor("sum", [terms], tuple(range(first)), False), parameter.dtype
+        )
 
     return (
         for_input() if wanted[0] else None,

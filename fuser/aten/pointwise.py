@@ -9,8 +9,8 @@ from concretize.graph.pointwise import POINTWISE
 from concretize.graph.promotion import result_type
 from fuser.aten.precision import rounded_once, widened
 from fuser.aten.table import Unsupported, lowers
-from fuser.definition.ops import Ops
-from fuser.definition.values import Number, Operand, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Number, Operand, Tensor
 
 _WITH_SCALAR = ("Tensor", "Scalar")
 _EITHER_SCALAR = (*_WITH_SCALAR, "Scalar_Tensor")
@@ -76,7 +76,7 @@ def _pow(ops: Ops, x: Tensor, exponent: Number) -> Any:
 
 @lowers("clamp", "clamp.Tensor")
 def _clamp(ops: Ops, x: Tensor, low: Operand | None, high: Operand | None) -> Any:
-    dtype = result_type([ops._node(item) for item in (x, low, high) if item is not None])
+    dtype = result_type([ops.recorder.node(item) for item in (x, low, high) if item is not None])
     return ops.cast(ops.clamp(ops.cast(x, dtype), low, high), dtype)
 
 
@@ -87,7 +87,7 @@ lowers("masked_fill.Scalar", "masked_fill.Tensor")(_method("masked_fill"))
 
 @lowers("addcmul")
 def _addcmul(ops: Ops, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Any:
-    dtype = result_type([x._node, a._node, b._node])
+    dtype = result_type([x.node, a.node, b.node])
     x, a, b = (widened(ops, ops.cast(item, dtype)) for item in (x, a, b))
     return ops.cast(x + a * ops.cast(value, dtype) * b, dtype)
 

@@ -7,20 +7,20 @@ import torch
 
 from concretize.graph.promotion import result_type
 from fuser.aten.table import Unsupported
-from fuser.definition.ops import Ops
-from fuser.definition.values import Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Tensor
 
 
 def widened(ops: Ops, x: Any) -> Any:
     """Anything but a tensor of a half type is returned as it is."""
-    return ops._widened(x) if isinstance(x, Tensor) else x
+    return ops.recorder.widened(x) if isinstance(x, Tensor) else x
 
 
 def rounded_once(formula: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a lowering of a pointwise formula on floats."""
 
     def lowering(ops: Ops, *args: Any, **kwargs: Any) -> Any:
-        dtype = result_type([x._node for x in args if isinstance(x, Tensor)])
+        dtype = result_type([x.node for x in args if isinstance(x, Tensor)])
         if not dtype.is_floating_point:
             raise Unsupported("it is lowered only for floats")
         computed = torch.promote_types(dtype, torch.float32)

@@ -9,9 +9,9 @@ import torch
 from fuser.aten.creation import Type
 from fuser.aten.precision import widened
 from fuser.aten.table import Unsupported, lowers
-from fuser.definition.ops import Ops
-from fuser.definition.recorder import Dims
-from fuser.definition.values import Number, Scalar, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.recorder import Dims
+from fuser.builder.values import Number, Scalar, Tensor
 
 lowers("sum", "sum.dim_IntList")(Ops.sum)
 lowers("prod", "prod.dim_int")(Ops.prod)
@@ -26,8 +26,8 @@ lowers("cumsum")(Ops.cumsum)
 def _truth(name: str) -> Callable[..., Tensor]:
     def lowering(ops: Ops, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
         # Here alone, an empty list of axes means none rather than all.
-        axes = ops._axes(x, dims) if dims or dims in (None, 0) else ()
-        return ops._tensor(name, [x], axes, keepdim)
+        axes = ops.recorder.axes(x, dims) if dims or dims in (None, 0) else ()
+        return ops.recorder.tensor(name, [x], axes, keepdim)
 
     return lowering
 
@@ -35,8 +35,8 @@ def _truth(name: str) -> Callable[..., Tensor]:
 def _extreme(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
     def lowering(ops: Ops, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
         ordered = ops.cast(x, torch.uint8) if x.dtype is torch.bool else x
-        position = ops._reduce(f"arg{name}", ordered, dim, keepdim)
-        return ops._reduce(f"a{name}", x, dim, keepdim), position
+        position = getattr(ops, f"arg{name}")(ordered, dim, keepdim)
+        return getattr(ops, f"a{name}")(x, dim, keepdim), position
 
     return lowering
 
@@ -66,12 +66,16 @@ lowers("std_mean.correction")(_spread(_std_mean))
 
 @lowers("prims::var")
 def _prims_var(ops: Ops, x: Tensor, dims: Dims, correction: Number) -> Tensor:
-    return ops._tensor("var", [x, correction], ops._axes(x, dims) if dims else (), False)
+    return ops.recorder.tensor(
+        "var", [x, correction], ops.recorder.axes(x, dims) if dims else (), False
+    )
 
 
 @lowers("prims::sum")
 def _prims_sum(ops: Ops, x: Tensor, dims: Dims) -> Any:
-    return ops.cast(ops._tensor("sum", [x], ops._axes(x, dims) if dims else (), False), x.dtype)
+    return ops.cast(
+        ops.recorder.tensor("sum", [x], ops.recorder.axes(x, dims) if dims else (), False), x.dtype
+    )
 
 
 @lowers("aminmax")
@@ -103,7 +107,7 @@ def _vector_norm(
 @lowers("logsumexp")
 def _logsumexp(ops: Ops, x: Tensor, dims: Dims, keepdim: bool) -> Any:
     dtype = x.dtype if x.dtype.is_floating_point else torch.get_default_dtype()
-    wide, axes = widened(ops, ops.cast(x, dtype)), ops._axes(x, dims)
+    wide, axes = widened(ops, ops.cast(x, dtype)), ops.recorder.axes(x, dims)
     # `amax` refuses an empty axis, so that one alone is padded.
     widths = [(0, ops.maximum(1 - x.size(a), 0) if a in axes else 0) for a in range(x.ndim)]
     padded = ops.pad(wide, [width for pair in reversed(widths) for width in pair], -math.inf)

@@ -8,8 +8,8 @@ import torch
 from torch._ops import OpOverload
 
 from concretize.graph.ir import DTYPES, dtype_name
-from fuser.definition.ops import Ops
-from fuser.definition.values import Scalar, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Scalar, Tensor
 
 Decide = Callable[[Scalar], int]
 """Gives the value that a scalar has in this trace. The front end must guard on it."""

@@ -19,7 +19,7 @@ from fuser.backend.watching import watchable
 from fuser.diagnostics.misses import stage
 from fuser.storage.version import code_version
 
-_CODE = ("fuser/backend", "fuser/aten", "fuser/definition", "concretize/graph")
+_CODE = ("fuser/backend", "fuser/aten", "fuser/builder", "concretize/graph")
 """All the code that makes a program, and the classes that a saved one is made of."""
 
 

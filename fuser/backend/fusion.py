@@ -18,8 +18,8 @@ from fuser.backend import private
 from fuser.backend.nodes import NUMBERS, dense_order, example, picks, tensors_in
 from fuser.backend.scalars import is_arithmetic, lower_arithmetic, lower_expression
 from fuser.backend.snippet import Printer, Snippet
-from fuser.definition.ops import Ops
-from fuser.definition.values import Scalar, Tensor, Value
+from fuser.builder.ops import Ops
+from fuser.builder.values import GraphValue, Scalar, Tensor
 
 Origins = Mapping[sympy.Expr, Sequence[tuple[Node, int | None]]]
 """For each symbol, the values outside any fusion that hold it: a tensor's axis, or a number."""
@@ -102,12 +102,14 @@ class Fusion:
     def _input(self, node: Node, dtype: torch.dtype, shape: tuple[int, ...] | None) -> Any:
         self.inputs.append(node)
         name = self._names.get(node, node.name)
-        device = None if shape is None else self.device_of(node)
-        return self.ops._wrap(self.ops._builder.input(name, dtype, shape, self.ops._line(), device))
+        if shape is None:
+            return self.ops.recorder.scalar_input(name, dtype)
+        with self.ops.recorder.on(self.device_of(node)):
+            return self.ops.recorder.tensor_input(name, dtype, shape)
 
     def _note(self, value: Any, model: Any) -> Any:
-        if isinstance(value, Value):
-            self._examples[value._position] = model
+        if isinstance(value, GraphValue):
+            self._examples[value.position] = model
         if isinstance(value, Tensor):
             for axis, size in enumerate(model.shape):
                 if isinstance(size, torch.SymInt):
@@ -131,15 +133,15 @@ class Fusion:
 
     def _decide(self, scalar: Scalar) -> int:
         """Tracing has guarded on whatever chose the number or the rank of an op's results."""
-        node = scalar._node
-        if scalar._position in self._examples:
-            value = private.hint(self._examples[scalar._position])
+        node = scalar.node
+        if scalar.position in self._examples:
+            value = private.hint(self._examples[scalar.position])
         elif node.op == "size":
             value = private.hint(self._examples[node.args[0]].shape[node.attrs[0]])
         elif node.op == "constant":
             value = node.attrs[0]
         else:  # this descends only through the few nodes that the lowering itself has added
-            operands = [self._decide(self.ops._wrap(position)) for position in node.args]
+            operands = [self._decide(self.ops.recorder.wrap(position)) for position in node.args]
             value = SCALAR_OPS[node.attrs[0]].evaluate(*operands)
         if value is None:
             raise Unsupported("the shape of its result depends on data")
@@ -182,13 +184,15 @@ class Fusion:
         lengths = {target: self.extent(example(target)) for target in numbers}  # attention's
         tensors = {target: p for target, p in results if isinstance(example(target), torch.Tensor)}
         shapes = [[self.extent(size) for size in example(target).shape] for target in tensors]
-        call = self.ops._add("call", operands, Call(str(node.target), _forward(node, many), pure))
+        call = self.ops.recorder.scalar(
+            "call", operands, Call(str(node.target), _forward(node, many), pure)
+        )
         self.defined.update(dict.fromkeys(target for target, _ in results))
         self.defined.update(lengths)
         for (target, position), shape in zip(tensors.items(), shapes):
             model = example(target)
-            with self.ops._on(self.device_of(target)):
-                value = self.ops._add(
+            with self.ops.recorder.on(self.device_of(target)):
+                value = self.ops.recorder.tensor(
                     "result", [call, *shape], position, model.dtype, dense_order(model)
                 )
             self.defined[target] = self._note(value, model)
@@ -200,12 +204,13 @@ class Fusion:
 
     def add_write(self, node: Node, target: Node, value: Node) -> None:
         new = self.devices.moved(self.value(value), example(target).device)
-        self.ops._builder.write(self.value(target)._position, new._position, self.ops._line())
+        self.ops.recorder.write(self.value(target), new)
         self.writes[value] = target
 
     def add_requirement(self, node: Node) -> None:
-        condition, message = map_arg(node.args, self.value)
-        self.ops._add("require", [condition], str(message))
+        given: Any = map_arg(node.args, self.value)
+        condition, message = given
+        self.ops.recorder.require(condition, str(message))
 
 
 def _forward(node: Node, many: bool) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from concretize.graph.scalars import SCALAR_OPS
 from fuser.aten import Unsupported
-from fuser.definition.ops import Ops
+from fuser.builder.ops import Ops
 
 _OPERATORS: dict[Any, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "neg", "abs")},
@@ -71,7 +71,7 @@ def is_arithmetic(target: Any) -> bool:
 def lower_arithmetic(ops: Ops, target: Any, args: Sequence[Any]) -> Any:
     if target in _FORMULAS:
         return _FORMULAS[target](*args)
-    return ops._pointwise(_OPERATORS[target], *args)
+    return ops.recorder.pointwise(_OPERATORS[target], *args)
 
 
 def lower_expression(ops: Ops, expression: sympy.Expr, known: Callable[[sympy.Expr], Any]) -> Any:
@@ -96,10 +96,10 @@ def _combine(ops: Ops, part: sympy.Expr, operands: list[Any]) -> Any:
         return ops.pow(*operands)
     if type(part).__name__ == "SliceLength":
         start, stop, extent = operands
-        return ops._pointwise("slice_length", start, stop, 1, extent)
+        return ops.recorder.pointwise("slice_length", start, stop, 1, extent)
     name = _FUNCTIONS.get(type(part).__name__)
     if name is None:
         raise Unsupported(f"the size {part} is not known before it runs")
     if len(operands) == 1:
-        return ops._pointwise(name, operands[0])
-    return reduce(lambda a, b: ops._pointwise(name, a, b), operands)
+        return ops.recorder.pointwise(name, operands[0])
+    return reduce(lambda a, b: ops.recorder.pointwise(name, a, b), operands)

@@ -38,7 +38,7 @@ from fuser.backend.program import Launch, Part, Program, Statement, write_source
 from fuser.backend.scalars import is_arithmetic
 from fuser.backend.snippet import Printer, Snippet
 from fuser.backend.strided import STRIDED
-from fuser.definition.values import Value
+from fuser.builder.values import GraphValue
 
 log = logging.getLogger("fuser.backend")
 aten = torch.ops.aten
@@ -125,14 +125,14 @@ class _Splitter:
         if is_arithmetic(node.target) or node.target in (*_GEOMETRY, aten._assert_scalar.default):
             if self._open is None or not self._reads_open_fusion(node):
                 raise Unsupported("it needs no tensor")
-            self._open.ops._source = source_of(node)
+            self._open.ops.recorder.source = source_of(node)
             if node.target is aten._assert_scalar.default:
                 self._open.add_requirement(node)
             else:
                 self._open.add_lowered(node)
             return
         fusion = self._fusion_for(node)
-        fusion.ops._source = source_of(node)
+        fusion.ops.recorder.source = source_of(node)
         if write := written(node):
             fusion.add_write(node, *write)
             return
@@ -148,7 +148,7 @@ class _Splitter:
 
     def _lower(self, fusion: Fusion, node: Node) -> None:
         if node.target in STRIDED:
-            with fusion.ops._on(fusion.device_of(node)):
+            with fusion.ops.recorder.on(fusion.device_of(node)):
                 fusion.define(node, STRIDED[node.target](fusion, node, self._escaping))
         else:
             fusion.add_lowered(node)
@@ -219,7 +219,7 @@ class _Splitter:
         fusion, self._open = self._open, None
         if fusion is None:
             return
-        builder = fusion.ops._builder
+        recorder = fusion.ops.recorder
         outputs: list[Node] = []
         aliases: list[Statement] = []
         for node, value in fusion.defined.items():
@@ -228,12 +228,12 @@ class _Splitter:
             if node in fusion.writes and node not in self._escaping:
                 target = _variable(fusion.writes[node])
                 aliases.append(Statement(target, (target,), (_variable(node),), True))
-            elif isinstance(value, Value):
-                builder.output(value._position)
+            elif isinstance(value, GraphValue):
+                recorder.output(value)
                 outputs.append(node)
             else:
                 aliases.append(Statement(repr(value), (), (_variable(node),), True))
-        graph = builder.finish()
+        graph = recorder.finish()
         if outputs or graph.writes or any(n.op in ("call", "require") for n in graph.nodes):
             reads = [_variable(node) for node in fusion.inputs]
             number = len(self._parts)

@@ -13,7 +13,7 @@ from fuser.aten import Unsupported
 from fuser.backend import private
 from fuser.backend.fusion import Fusion
 from fuser.backend.nodes import dense_order, example, viewed
-from fuser.definition.values import Tensor
+from fuser.builder.values import Tensor
 
 aten = torch.ops.aten
 
@@ -63,7 +63,7 @@ def _copy_of_view(copying: Any, fusion: Fusion, node: Node, escaping: Collection
 
 def _as_traced(fusion: Fusion, node: Node, copy: Tensor) -> Tensor:
     """A copy that stands for a view passes that view's order of axes on to its readers."""
-    return fusion.ops._tensor("set", [copy], dense_order(example(node)), False)
+    return fusion.ops.recorder.tensor("set", [copy], dense_order(example(node)), False)
 
 
 def _write(fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
@@ -81,7 +81,7 @@ def _write(fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
 def _empty(fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
     model = example(node)
     zeros = fusion.ops.full([fusion.extent(size) for size in model.shape], 0, model.dtype)
-    return fusion.ops._tensor("set", [zeros], _order_if_dense(model), False)
+    return fusion.ops.recorder.tensor("set", [zeros], _order_if_dense(model), False)
 
 
 STRIDED: dict[Any, Callable[[Fusion, Node, Collection[Node]], Tensor]] = {

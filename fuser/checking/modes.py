@@ -8,8 +8,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from concretize.errors import Source
+from fuser.builder.source import users_line
 from fuser.checking.copies import is_ordinary, memory_of
-from fuser.definition.source import users_line
 from fuser.tracing import private
 
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")

@@ -9,7 +9,7 @@ import torch
 
 from concretize.errors import ArgumentError
 from concretize.graph.ir import Graph, Input, dtype_name
-from fuser.definition.fusion import FusionDefinition
+from fuser.definition.fusion import FusionDefinition, plans_of
 
 _BOOLS = {"true": True, "false": False, "1": True, "0": False}
 _MAX_ELEMENTS = 2**59
@@ -61,7 +61,7 @@ def _section(title: str, text: object) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     fd = FusionDefinition.load(arguments.fusion)
-    graph, texts = fd._graph, arguments.inputs
+    graph, texts = plans_of(fd).graph, arguments.inputs
     listed = [_described(graph, spec) for spec in graph.inputs]
     if listed and not texts:
         _section(f"Inputs of {fd.name}", "\n".join(listed))

@@ -1,1 +1,1 @@
-"""The standalone API."""
+"""The standalone API. Pickled definitions name `fuser.definition.fusion`, so that path stays."""

@@ -4,17 +4,16 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 
 from codegen.target import CompiledKernel
-from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization
 from concretize.graph.ir import Graph, kind_of
 from concretize.walk.walk import concretize
-from fuser.definition.ops import Ops
-from fuser.definition.values import Integer, Scalar, Tensor, Value
+from fuser.builder.ops import Ops
+from fuser.builder.values import GraphValue, Integer, Scalar, Tensor
 from fuser.diagnostics.explanation import Explanation, explain
 from fuser.reference.script import repro_script
 from fuser.reference.validate import validate
@@ -44,13 +43,13 @@ class FusionDefinition:
     def __init__(self, *, name: str = "fusion") -> None:
         self.name = name
         self.ops = Ops()
+        self._recorder = self.ops.recorder
         self._recording = ExitStack()
         self._finished: PlanCache | None = None
         self._by_device: dict[torch.device, PlanCache] = {}
 
     def __enter__(self) -> Self:
-        self.ops._check_open()
-        self._recording.enter_context(collector_paused())
+        self._recording.enter_context(self._recorder.recording())
         return self
 
     def __exit__(
@@ -60,15 +59,8 @@ class FusionDefinition:
         traceback: TracebackType | None,
     ) -> None:
         self._recording.close()
-        self.ops._open = False
         if kind is None:
-            self._finished = PlanCache(self.ops._builder.finish(), self.name)
-
-    def _input(self, name: str | None, dtype: torch.dtype, shape: tuple[int, ...] | None) -> int:
-        ops = self.ops
-        ops._check_open()
-        default = f"{'s' if shape is None else 'x'}{len(ops._builder.inputs)}"
-        return ops._builder.input(name or default, dtype, shape, ops._line(), ops._device)
+            self._finished = PlanCache(self._recorder.finish(), self.name)
 
     def define_tensor(
         self,
@@ -85,12 +77,14 @@ class FusionDefinition:
         `contiguity`, `is_cpu` and `stride_order` are nvFuser's hints. They are accepted and never
         trusted: each call's real strides and device are read.
         """
-        return Tensor(self.ops, self._input(name, dtype, tuple(self.ops._list(shape, "shape"))))
+        return self._recorder.tensor_input(name, dtype, shape)
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> Tensor:
         """A tensor input with the rank and dtype of `tensor`."""
         if not isinstance(tensor, torch.Tensor):
-            raise self.ops._refuse(f"`tensor` must be a torch.Tensor, not {type(tensor).__name__}")
+            raise self._recorder.refuse(
+                f"`tensor` must be a torch.Tensor, not {type(tensor).__name__}"
+            )
         shape = list(tensor.shape) if static_sizes else [-1] * tensor.ndim
         return self.define_tensor(shape, dtype=tensor.dtype)
 
@@ -103,11 +97,11 @@ class FusionDefinition:
     ) -> Scalar:
         """A scalar input, or with `value` a constant. Either promotes as a Python number does."""
         if value is None or isinstance(value, torch.dtype):
-            return Scalar(self.ops, self._input(name, value or dtype or torch.float64, None))
-        self.ops._check_open()
+            return self._recorder.scalar_input(name, value or dtype or torch.float64)
+        self._recorder.check_open()
         if dtype is not None:
             value = {"b": bool, "i": int, "f": float}[kind_of(dtype)](value)
-        return Scalar(self.ops, self.ops._position(value))
+        return Scalar(self._recorder, self._recorder.position(value))
 
     def define_vector(
         self, values: int | Sequence[Integer] = (), dtype: torch.dtype = torch.int64, size: int = 0
@@ -116,33 +110,34 @@ class FusionDefinition:
         values = size or values
         if isinstance(values, int):
             return [self.define_scalar(dtype=dtype) for _ in range(values)]
-        return [self.ops._wrap(self.ops._position(value)) for value in values]
+        return [self._recorder.value(value) for value in values]
 
     def add_output(
         self,
-        value: Value,
+        value: GraphValue,
         alias_input: Tensor | None = None,
         *,
         stride_order: Sequence[int] | None = None,
     ) -> None:
         """Returns `value` from each call, or with `alias_input`, writes it there instead."""
-        ops = self.ops
-        ops._check_open()
-        if not isinstance(value, Value):
-            raise ops._refuse(
+        self._recorder.check_open()
+        if not isinstance(value, GraphValue):
+            raise self._recorder.refuse(
                 f"an output must be a value of this fusion, not {type(value).__name__}"
             )
         if stride_order is not None and isinstance(value, Tensor):
-            value = ops.stride_order(value, stride_order)
+            value = self.ops.stride_order(value, stride_order)
         if alias_input is None:
-            ops._builder.output(ops._position(value))
+            self._recorder.output(value)
         else:
-            ops._builder.write(ops._position(alias_input), ops._position(value), ops._line())
+            self._recorder.write(alias_input, value)
 
     @property
     def _plans(self) -> PlanCache:
         if self._finished is None:
-            raise self.ops._refuse("a fusion can be used only after its `with` block has succeeded")
+            raise self._recorder.refuse(
+                "a fusion can be used only after its `with` block has succeeded"
+            )
         return self._finished
 
     @property
@@ -193,13 +188,7 @@ class FusionDefinition:
         """Reads what `save` wrote. The file is validated, and none of its text is evaluated."""
         from fuser.storage import fusions
 
-        return cls._of(*fusions.load(path))
-
-    @classmethod
-    def _of(cls, graph: Graph, name: str) -> Self:
-        definition = cls.__new__(cls)
-        definition.__setstate__((graph, name))
-        return definition
+        return definition_of(PlanCache(*fusions.load(path)), cls)
 
     def __getstate__(self) -> tuple[Graph, str]:
         from fuser.storage import fusions
@@ -208,13 +197,15 @@ class FusionDefinition:
         return self._graph, self.name
 
     def __setstate__(self, state: tuple[Graph, str]) -> None:
-        graph, name = state
-        FusionDefinition.__init__(self, name=name)
-        self.ops._open = False
-        self._finished = PlanCache(graph, name)
+        self._adopt(PlanCache(*state))
+
+    def _adopt(self, plans: PlanCache) -> None:
+        FusionDefinition.__init__(self, name=plans.name)
+        self._recorder.close()
+        self._finished = plans
 
     def __copy__(self) -> Self:
-        return self._of(self._graph, self.name)
+        return definition_of(PlanCache(self._graph, self.name), type(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.__copy__()  # a graph is immutable
@@ -231,4 +222,19 @@ class FusionDefinition:
         return repro_script(self._graph, inputs)
 
     def __str__(self) -> str:
-        return str(self._finished.graph if self._finished else self.ops._builder.finish())
+        return str(self._finished.graph if self._finished else self._recorder.finish())
+
+
+Definition = TypeVar("Definition", bound=FusionDefinition)
+
+
+def definition_of(plans: PlanCache, kind: type[Definition]) -> Definition:
+    """A finished definition that runs through `plans`, and so shares them with their owner."""
+    definition = kind.__new__(kind)
+    definition._adopt(plans)
+    return definition
+
+
+def plans_of(definition: FusionDefinition, device: torch.device | None = None) -> PlanCache:
+    """Those that `execute` runs through, with this `device=`."""
+    return definition._plans if device is None else definition._plans_on(device)

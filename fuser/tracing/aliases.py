@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from concretize.graph.ir import Node
-from fuser.definition.ops import Ops
-from fuser.definition.values import Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Tensor
 from fuser.tracing.private import OpOverload
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ REPEATING = (aten.expand.default, aten.unfold.default)
 
 def in_place_of(ops: Ops, values: Tensor, x: Tensor) -> Tensor:
     """`values`, lying where `x` does."""
-    return ops._tensor("aliased", [values, x], tuple(range(x.ndim)), None)
+    return ops.recorder.tensor("aliased", [values, x], tuple(range(x.ndim)), None)
 
 
 def viewed_by(node: Node) -> int:
@@ -30,19 +30,21 @@ def viewed_by(node: Node) -> int:
 def _diagonal(
     ops: Ops, copy: Tensor, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Tensor:
-    rows, columns = ops._axis(dim1, x.ndim), ops._axis(dim2, x.ndim)
+    rows, columns = ops.recorder.axis(dim1, x.ndim), ops.recorder.axis(dim2, x.ndim)
     axes = (*(axis for axis in range(x.ndim) if axis not in (rows, columns)), rows)
     first = {rows: max(-offset, 0), columns: max(offset, 0)}
     starts = [first.get(axis, 0) for axis in range(x.ndim)]
-    return ops._tensor("aliased", [copy, x, *[1] * len(axes), *starts], axes, columns)
+    return ops.recorder.tensor("aliased", [copy, x, *[1] * len(axes), *starts], axes, columns)
 
 
 def _unfold(ops: Ops, copy: Tensor, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     if not x.ndim:
         return ops.slice(ops.unsqueeze(x, 0), [None], [size])
-    along = ops._axis(dim, x.ndim)
+    along = ops.recorder.axis(dim, x.ndim)
     steps = [step if axis == along else 1 for axis in range(x.ndim + 1)]
-    return ops._tensor("aliased", [copy, x, *steps, *[0] * x.ndim], (*range(x.ndim), along), None)
+    return ops.recorder.tensor(
+        "aliased", [copy, x, *steps, *[0] * x.ndim], (*range(x.ndim), along), None
+    )
 
 
 _RULES: dict[OpOverload, Any] = {

@@ -15,8 +15,8 @@ from concretize.graph.ops import OPS
 from fuser.aten.corrections import SHAPE_RULES
 from fuser.aten.devices import Devices, opaque_results
 from fuser.aten.matrices import is_library_call
-from fuser.definition.ops import Ops
-from fuser.definition.values import Tensor, Value
+from fuser.builder.ops import Ops
+from fuser.builder.values import GraphValue, Tensor
 from fuser.service.service import SERVICE
 from fuser.tracing import private
 from fuser.tracing.layouts import (
@@ -55,8 +55,8 @@ class _Invocation:
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         leaves, self._structure = pytree.tree_flatten((tuple(args), kwargs))
         self._op, self._schema = op, private.schema_of(op)
-        self._slots = [slot for slot, leaf in enumerate(leaves) if isinstance(leaf, Value)]
-        self._leaves = [None if isinstance(leaf, Value) else leaf for leaf in leaves]
+        self._slots = [slot for slot, leaf in enumerate(leaves) if isinstance(leaf, GraphValue)]
+        self._leaves = [None if isinstance(leaf, GraphValue) else leaf for leaf in leaves]
         self.first_format = torch.contiguous_format
         """How the first operand is laid out for the op."""
         self._takes_strides = is_library_call(op) or is_random(op)
@@ -144,7 +144,7 @@ def _is_channels_last(x: Any) -> bool:
 
 def _guessed_order(query: Tensor) -> Sequence[int]:
     """Attention lays its result out as its query. A wrong guess costs a copy."""
-    nodes, node = query._ops._builder.nodes, query._node
+    nodes, node = query.owner.nodes, query.node
     while OPS[node.op].family in ("pointwise", "cast", "slice"):
         operands = [nodes[arg] for arg in node.args if nodes[arg].rank == node.rank]
         if not operands:
@@ -165,21 +165,21 @@ class Calls(Devices):
     def constant(self, tensor: torch.Tensor) -> Tensor:
         """A tensor that the function makes from Python data."""
         if not tensor.ndim and not tensor.is_complex():
-            with self._ops._on(self.in_graph(tensor.device)):
+            with self._ops.recorder.on(self.in_graph(tensor.device)):
                 return self._ops.full([], tensor.item(), tensor.dtype)
         return self._kept(tensor.clone(), tensor.device)
 
     def _kept(self, tensor: torch.Tensor, device: torch.device) -> Tensor:
         placed = cache(lambda: tensor.to(device))
-        call = self._ops._add("call", [], Call("constant", lambda: [placed().clone()]))
+        call = self._ops.recorder.scalar("call", [], Call("constant", lambda: [placed().clone()]))
         with private.untraced():
             value = self._result(call, 0, tensor, tensor.shape, self.in_graph(device))
-        self._constants[value._position] = tensor
+        self._constants[value.position] = tensor
         return value
 
     def moved(self, x: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
         """A constant is sent once, since each copy would wait for the GPU."""
-        nodes, position = self._ops._builder.nodes, x._position
+        nodes, position = self._ops.recorder.nodes, x.position
         while nodes[position].op == "slice" and len(nodes[position].args) == 1:  # an alias
             (position,) = nodes[position].args
         if position in self._constants and self.of(x) != device:
@@ -187,26 +187,31 @@ class Calls(Devices):
         return super().moved(x, device, non_blocking)
 
     def _result(
-        self, call: Value, position: int, like: torch.Tensor, sizes: Sequence[Any], device: Device
+        self,
+        call: GraphValue,
+        position: int,
+        like: torch.Tensor,
+        sizes: Sequence[Any],
+        device: Device,
     ) -> Tensor:
         order = tuple(range(like.ndim))
         if all(size > 1 for size in like.shape):  # otherwise the strides do not tell
             order = tuple(sorted(order, key=like.stride().__getitem__, reverse=True))
         elif _is_channels_last(like):
             order = channels_last(like.ndim)
-        with self._ops._on(device):
-            return self._ops._tensor("result", [call, *sizes], position, like.dtype, order)
+        with self._ops.recorder.on(device):
+            return self._ops.recorder.tensor("result", [call, *sizes], position, like.dtype, order)
 
     def add(
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device
     ) -> Results:
         ops, name = self._ops, private.name_of(op)
         if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags):
-            raise ops._refuse(
+            raise ops.recorder.refuse(
                 f"jit cannot trace {op}: what it gives to Python, or the shape of its result, "
                 "depends on a tensor's data. Use `torch.where`, or compute it outside the function"
             )
-        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
+        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, GraphValue)]
         named = {"device": device} if kwargs.get("device") else {}  # "cuda" may mean another later
         invocation = _Invocation(op, args, kwargs | named)
         shape = self._by_rule(op, args, kwargs)
@@ -223,7 +228,7 @@ class Calls(Devices):
         if is_random(op):
             self.seeds.add(torch.initial_seed())
         pure = not is_random(op) and any(leaf is not None for leaf in leaves)
-        call = ops._add("call", operands, Call(str(op), invocation, pure))
+        call = ops.recorder.scalar("call", operands, Call(str(op), invocation, pure))
         for position, (leaf, shape) in enumerate(zip(leaves, shapes)):
             if isinstance(leaf, torch.Tensor):
                 sizes = [self._sizes.operand(size) for size in shape]
@@ -236,7 +241,11 @@ class Calls(Devices):
         return Results(*pytree.tree_unflatten(leaves, structure))
 
     def _from_meta(
-        self, op: OpOverload, invocation: _Invocation, operands: list[Value], rule: Shape | None
+        self,
+        op: OpOverload,
+        invocation: _Invocation,
+        operands: list[GraphValue],
+        rule: Shape | None,
     ) -> tuple[Any, list[Any]]:
         """An example of the results, and the shape of each."""
         terms = self._terms
@@ -248,7 +257,7 @@ class Calls(Devices):
         except (RuntimeError, NotImplementedError) as error:
             cause = str(error).partition("\n")[0].rstrip(".")
             message = f"jit cannot find the sizes of the results of {op}: {cause}"
-            raise self._ops._refuse(message) from error
+            raise self._ops.recorder.refuse(message) from error
         leaves = pytree.tree_leaves(example)
         if not any(map(_is_channels_last, leaves)):  # then the op may not know the format
             invocation.first_format = torch.contiguous_format
@@ -289,7 +298,11 @@ class Calls(Devices):
         return range(rank)
 
     def _term(self, number: Any) -> Any:
-        return self._sizes.of(number) if isinstance(number, Value) else self._terms.constant(number)
+        return (
+            self._sizes.of(number)
+            if isinstance(number, GraphValue)
+            else self._terms.constant(number)
+        )
 
     def _convolved(self, x: Shape, weight: Shape, *options: Any) -> Shape:
         strides, paddings, dilations, transposed, extras, groups = options

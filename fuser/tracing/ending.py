@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from fuser.aten.overlap import any_overlap
-from fuser.definition.values import Value
+from fuser.builder.values import GraphValue
+from fuser.service.plans import PlanCache
 from fuser.service.service import SERVICE
 from fuser.tracing import private
 from fuser.tracing.entry import Entry
-from fuser.tracing.gradients import Program, differentiate
+from fuser.tracing.gradients import Differentiated, differentiate
 from fuser.tracing.numbers import SYMBOLIC, number, numpy_type
 from fuser.tracing.state import Link, State
 from fuser.tracing.structure import result_code
@@ -29,7 +30,7 @@ class Outline:
     origins: tuple[str | Term, ...]
     """For each input of the fusion, the variable of its link, or the term that computes it."""
     device: torch.device
-    gradients: Program | None
+    gradients: Differentiated | None
 
 
 class Ending:
@@ -40,7 +41,7 @@ class Ending:
         self._constant, self._has_hooks = state.constant, "register_hook" in state.names
         self._orders_work = state.orders_work
         self._returned: dict[int, tuple[int, Any]] = {}
-        ops._source = subject.source
+        ops.recorder.source = subject.source
         self._result = result_code(result, self._leaf, state, subject.source)
         items = [item for _, item in self._returned.values()]
         for item in items:  # so that every doubt that matters is settled first
@@ -67,30 +68,28 @@ class Ending:
         outputs = [self._output(item) for item in items]
         for link, position in self._copies.items():
             outputs[position] = ops.set(tracer.value(tracer.inputs[link]))
-        self.definition, self._run = tracer.definition, None
-        self._gradients: Program | None = None
+        self._run = None
+        self._gradients: Differentiated | None = None
         if tracer.leaves:
             program = self._gradients = differentiate(tracer, state, items, outputs, writes)
-            self.definition, self._run = program.forward, program.run
+            self.plans, self._run = program.forward, program.run
             # The backward pass may read any input, and does so after every write.
             nodes = [traced.place.family.input for traced in tracer.inputs.values()]
             self._hazards |= {
-                (x._position, n)
-                for x in writes
-                for n in nodes
-                if n is not None and n != x._position
+                (x.position, n) for x in writes for n in nodes if n is not None and n != x.position
             }
         else:
             tracer.generators.finish(state)
             for output in outputs:
-                tracer.definition.add_output(output)
+                tracer.recorder.output(output)
             for before, after in writes.items():
-                tracer.definition.add_output(after, alias_input=before)
+                tracer.recorder.write(before, after)
+            self.plans = PlanCache(tracer.recorder.finish(), tracer.name)
 
     def _refuse_views(self, link: Link, items: list[Any]) -> None:
         origin = self._tracer.inputs[link].place
         if any(isinstance(x, Traced) and x.place.lineage()[-1] is origin for x in items):
-            raise self._tracer.ops._refuse(
+            raise self._tracer.recorder.refuse(
                 f"jit cannot return this view of `{link.name}` after a write to it that has a "
                 "gradient. Return a `clone`, or the whole tensor"
             )
@@ -132,13 +131,15 @@ class Ending:
     def _operand(self, operand: Any) -> str:
         if isinstance(operand, list | tuple):
             return f"[{', '.join(map(self._operand, operand))}]"
-        given = number(self._tracer.sizes.of(operand)) if isinstance(operand, Value) else operand
+        given = (
+            number(self._tracer.sizes.of(operand)) if isinstance(operand, GraphValue) else operand
+        )
         return self._leaf(given) or self._constant(given)
 
-    def _output(self, item: Any) -> Value:
+    def _output(self, item: Any) -> GraphValue:
         if isinstance(item, Traced):
             return self._tracer.memory.as_output(item.place)
-        scalar: Value = self._tracer.ops._wrap(self._tracer.ops._position(self._tracer.value(item)))
+        scalar: GraphValue = self._tracer.recorder.value(self._tracer.value(item))
         return scalar
 
     def _input_code(self, entry: Entry, links: dict[Any, Link], node: int) -> str:
@@ -149,7 +150,7 @@ class Ending:
 
     def _check_current_gpu(self, entry: Entry) -> None:
         """What "cuda" means. Torch resolves it before a trace can see that it was used."""
-        devices = {self._tracer.device, *(node.device for node in self._tracer.ops._builder.nodes)}
+        devices = {self._tracer.device, *(node.device for node in self._tracer.recorder.nodes)}
         if (
             any(getattr(d, "type", None) == "cuda" for d in devices)
             and torch.cuda.device_count() > 1
@@ -170,13 +171,13 @@ class Ending:
     def statements(self, entry: Entry) -> list[str]:
         tracer, subject = self._tracer, self._subject
         links = {traced.place.family.input: link for link, traced in tracer.inputs.items()}
-        nodes = [spec.node for spec in tracer.ops._builder.inputs]
+        nodes = [spec.node for spec in tracer.recorder.graph.inputs]
         passed = [node for node in nodes if node in links or node in tracer.sizes.computed]
         inputs = "(" + "".join(f"{self._input_code(entry, links, n)}, " for n in passed) + ")"
         computed = tracer.sizes.computed
         origins = tuple(links[n].variable if n in links else computed[n] for n in passed)
         self.outline = Outline(tuple(tracer.terms.guards), origins, tracer.device, self._gradients)
-        self.definition._plans.default_device = tracer.device
+        self.plans.default_device = tracer.device
         self._check_current_gpu(entry)
         if tracer.enables_grad:
             self._check_grad_mode(entry)
@@ -185,7 +186,7 @@ class Ending:
         if self._run:
             run = [f"outputs = {entry.constant(self._run)}({inputs})"]
         else:
-            run = entry.run_plans(self.definition._plans, inputs)
+            run = entry.run_plans(self.plans, inputs)
         if private.autocast_active():  # its casts are in the graph already
             run = ["with without_autocast():", *(f"    {line}" for line in run)]
         first = []

@@ -34,8 +34,8 @@ class Generators:
         """Whether each state that the function sets is one that it saved."""
 
     def _call(self, name: str, function: Callable[..., Any], *operands: Any) -> Any:
-        call = self._tracer.ops._add("call", operands, Call(name, function, pure=False))
-        self._calls.append(call._position)
+        call = self._tracer.recorder.scalar("call", operands, Call(name, function, pure=False))
+        self._calls.append(call.position)
         return call
 
     def get_state(self, generator: torch.Generator) -> Traced:
@@ -43,15 +43,15 @@ class Generators:
         with private.untraced():
             length = len(generator.get_state())
         call = self._call("get_rng_state", lambda: [generator.get_state()])
-        with tracer.ops._on(tracer.calls.in_graph(CPU)):
-            value = tracer.ops._tensor("result", [call, length], 0, torch.uint8, (0,))
-        self._saved.add(value._position)
+        with tracer.recorder.on(tracer.calls.in_graph(CPU)):
+            value = tracer.recorder.tensor("result", [call, length], 0, torch.uint8, (0,))
+        self._saved.add(value.position)
         return tracer.wrap(Place(value, Family()), CPU)
 
     def set_state(self, generator: torch.Generator, state: torch.Tensor) -> None:
         value = self._tracer.value(self._tracer.lifted(state))
         self._call("set_rng_state", generator.set_state, value)
-        self._only_restores &= value._position in self._saved
+        self._only_restores &= value.position in self._saved
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -69,12 +69,12 @@ class Generators:
             at_hand = not state.names.isdisjoint(("default_generator", "default_generators"))
             at_hand |= any(type(link.value) is torch.Generator for link in state.links)
             if at_hand and "set_state" in state.names:
-                raise tracer.ops._refuse(
+                raise tracer.recorder.refuse(
                     "jit cannot trace a generator's `set_state`. Use `torch.set_rng_state`, or "
                     "call it outside the function"
                 )
         elif self._only_restores:  # nothing moves the state, so these calls can be dropped
-            nodes = tracer.ops._builder.nodes
+            nodes = tracer.recorder.nodes
             for position in self._calls:
                 call = replace(nodes[position].attrs[0], pure=True)
                 nodes[position] = nodes[position]._replace(attrs=(call,))

@@ -10,10 +10,11 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from concretize.errors import TraceError
+from concretize.graph.builder import GraphBuilder
 from concretize.graph.ir import CPU, Node
 from concretize.graph.ops import OPS
-from fuser.definition.fusion import FusionDefinition
-from fuser.definition.values import Tensor, Value
+from fuser.builder.values import GraphValue, Tensor
+from fuser.service.plans import PlanCache
 from fuser.tracing import private
 from fuser.tracing.aliases import viewed_by
 from fuser.tracing.places import VIEW_OPS, Family, Place
@@ -34,8 +35,10 @@ _COSTLY = ("matmul", "result", "reduction", "index_put", "scatter")
 
 
 @dataclass(frozen=True)
-class Program:
-    forward: FusionDefinition
+class Differentiated:
+    """A trace's forward and backward fusions, and what passes between them."""
+
+    forward: PlanCache
     backward: Backward
     """Takes what is saved, then the gradients of the `differentiable` outputs."""
     visible: int
@@ -69,10 +72,15 @@ class Program:
         return _apply(self, *inputs)
 
 
+def _execute(plans: PlanCache, inputs: Sequence[Any]) -> list[Any]:
+    outputs = plans.recent(inputs)
+    return outputs if type(outputs) is list else plans.run(inputs)
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, *inputs: Any) -> tuple[Any, ...]:
-        outputs = program.forward.execute(inputs)
+    def forward(ctx: Any, program: Differentiated, *inputs: Any) -> tuple[Any, ...]:
+        outputs = _execute(program.forward, inputs)
         for position in program.differentiable:
             # Autograd forbids writing to a view that a Function returns.
             if private.is_view(outputs[position]) and position not in program.views_inputs:
@@ -122,8 +130,8 @@ class _Fused(torch.autograd.Function):
             inputs.append(grad)
         if not present:
             return tuple(results)
-        definition, receivers = program.backward_given(present)
-        for receiver, grad in zip(receivers, definition.execute(inputs)):
+        plans, receivers = program.backward_given(present)
+        for receiver, grad in zip(receivers, _execute(plans, inputs)):
             results[receiver + 1] = grad
         return tuple(results)
 
@@ -137,7 +145,7 @@ def _grad(tracer: Tracer, results: list[Traced], edges: list[Any], tangents: lis
     except RuntimeError as error:
         if "use_reentrant" not in str(error):
             raise
-        raise tracer.ops._refuse("jit needs `checkpoint(..., use_reentrant=False)`") from error
+        raise tracer.recorder.refuse("jit needs `checkpoint(..., use_reentrant=False)`") from error
 
 
 def _trace_backward(
@@ -175,16 +183,15 @@ def _trace_backward(
             totals[node] = totals[node] + value if node in totals else value
             bits = by_leaf.get(id(leaf), -1) if edge is leaf else through[edge.node]
             reached[node] = reached.get(node, 0) | bits
-    incoming = [tangent.place.value._position for tangent in tangents]
-    return incoming, {node: value._position for node, value in totals.items()}, ties, reached
+    incoming = [tangent.place.value.position for tangent in tangents]
+    return incoming, {node: value.position for node, value in totals.items()}, ties, reached
 
 
 class _Copier:
-    """Copies nodes of the joint graph into a definition of their own."""
+    """Copies nodes of the joint graph into a graph of their own."""
 
-    def __init__(self, name: str, nodes: Sequence[Node]) -> None:
-        self.definition, self._nodes = FusionDefinition(name=name), nodes
-        self.builder = self.definition.ops._builder
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.builder, self._nodes = GraphBuilder(), nodes
         self.new: dict[int, int] = {}
 
     def take_as_input(self, position: int, name: str) -> None:
@@ -245,62 +252,61 @@ def differentiate(
     tracer: Tracer,
     state: State,
     results: list[Any],
-    outputs: list[Value],
+    outputs: list[GraphValue],
     writes: dict[Tensor, Tensor],
-) -> Program:
+) -> Differentiated:
     """`outputs` are the values of `results`, and `writes` the new values of inputs."""
-    joint, name = tracer.ops._builder, tracer.definition.name
+    joint, name = tracer.recorder.graph, tracer.name
     nodes, boundary = joint.nodes, len(joint.nodes)
     tensors = {i: result for i, result in enumerate(results) if isinstance(result, Traced)}
     differentiable = [i for i, result in tensors.items() if result.requires_grad]
     tangents, grads, ties, reached = _trace_backward(tracer, [results[i] for i in differentiable])
     tracer.generators.finish(state)
-    returned = [output._position for output in outputs]
+    returned = [output.position for output in outputs]
     given, computed = _cut(nodes, boundary, tangents, grads.values(), set(returned))
     names = {spec.node: spec.name for spec in joint.inputs}
     inputs = [node for node in names if node not in tangents]
     families = [traced.place.family for traced in tracer.inputs.values()]
     overwritten = {family.input for family in families if family.clock}
 
-    forward = _Copier(name, nodes)
-    with forward.definition:
-        for position in sorted({*range(boundary), *inputs, *_reached(nodes, given, set())}):
-            if position in names:
-                forward.take_as_input(position, names[position])
-            else:
-                forward.copy(position, keeps_aliases=position < boundary)
-        pool = [forward.new[position] for position in (*inputs, *returned)]
-        saved = []
-        for position in given:
-            kept = forward.new[position]
-            if _viewed_by(nodes, position) in overwritten:
-                kept = forward.builder.add("set", [kept], (None, True), nodes[position].source)
-            if kept not in pool:
-                pool.append(kept)
-            saved.append(pool.index(kept))
-        for output in pool[len(inputs) :]:
-            forward.builder.output(output)
-        for before, after in writes.items():
-            target, value = forward.new[before._position], forward.new[after._position]
-            forward.builder.write(target, value, after._node.source)
+    forward = _Copier(nodes)
+    for position in sorted({*range(boundary), *inputs, *_reached(nodes, given, set())}):
+        if position in names:
+            forward.take_as_input(position, names[position])
+        else:
+            forward.copy(position, keeps_aliases=position < boundary)
+    pool = [forward.new[position] for position in (*inputs, *returned)]
+    saved = []
+    for position in given:
+        kept = forward.new[position]
+        if _viewed_by(nodes, position) in overwritten:
+            kept = forward.builder.add("set", [kept], (None, True), nodes[position].source)
+        if kept not in pool:
+            pool.append(kept)
+        saved.append(pool.index(kept))
+    for output in pool[len(inputs) :]:
+        forward.builder.output(output)
+    for before, after in writes.items():
+        target, value = forward.new[before.position], forward.new[after.position]
+        forward.builder.write(target, value, after.node.source)
 
-    backward = _Copier(f"{name} (backward)", nodes)
-    with backward.definition:
-        for position in (*given, *tangents):
-            backward.take_as_input(position, names.get(position, f"saved{position}"))
-        for position in computed:
-            backward.copy(position)
-        for position in grads.values():
-            backward.builder.output(backward.new[position])
+    backward = _Copier(nodes)
+    for position in (*given, *tangents):
+        backward.take_as_input(position, names.get(position, f"saved{position}"))
+    for position in computed:
+        backward.copy(position)
+    for position in grads.values():
+        backward.builder.output(backward.new[position])
 
-    backward.definition._plans.default_device = tracer.device
+    backward_plans = PlanCache(backward.builder.finish(), f"{name} (backward)")
+    backward_plans.default_device = tracer.device
     views = frozenset(i for i, x in tensors.items() if x.place.family.input is not None)
     masks, joint_masks = [0] * len(backward.builder.nodes), dependence(nodes, tangents, ties)
     for old, new in backward.new.items():
         masks[new] = masks[new] if nodes[old].op == "aliased" else joint_masks[old]
-    whole = Backward(backward.definition, tuple(map(inputs.index, grads)))
-    return Program(
-        forward.definition,
+    whole = Backward(backward_plans, tuple(map(inputs.index, grads)))
+    return Differentiated(
+        PlanCache(forward.builder.finish(), name),
         whole,
         len(outputs),
         tuple(differentiable),

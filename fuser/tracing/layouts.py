@@ -9,8 +9,8 @@ import torch
 from concretize.concrete.ir import ConcreteGraph
 from concretize.graph.ir import Graph
 from concretize.walk.walk import concretize
-from fuser.definition.ops import Ops
-from fuser.definition.values import Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Tensor
 from fuser.tracing.numbers import number
 from fuser.tracing.sizes import Sizes
 from fuser.tracing.terms import Term
@@ -64,7 +64,7 @@ class Layouts:
         """Guards run before the forward pass, when no gradient's layout is known."""
 
     def _as_before_writes(self, position: int) -> int:
-        nodes = self._ops._builder.nodes
+        nodes = self._ops.recorder.nodes
         op, args, _, dtype, *_ = nodes[position]
         is_written = op == "aliased" and len(args) == 2 and nodes[args[1]].dtype is dtype
         return args[1] if is_written else position
@@ -73,7 +73,7 @@ class Layouts:
         """A cheap term that, if true, says that `tensor` is contiguous."""
         if self.in_backward:
             return self._terms.constant(True)
-        nodes, position = self._ops._builder.nodes, tensor._position
+        nodes, position = self._ops.recorder.nodes, tensor.position
         position = self._as_before_writes(position)
         while nodes[position].op in ("reshape", "squeeze", "unsqueeze", "slice_scatter"):
             position = self._as_before_writes(nodes[position].args[0])
@@ -87,7 +87,7 @@ class Layouts:
     def is_view(self, base: Tensor, result: Tensor) -> bool:
         """Whether `result`, a reshape of `base` or `base` in some format, shares its memory."""
         known = self._known_contiguous(base)
-        node = result._node
+        node = result.node
         row_major = node.op != "set" or node.attrs[0] == tuple(range(result.ndim))
         if row_major and known and self._terms.decide(known):
             return True
@@ -98,9 +98,9 @@ class Layouts:
     def strides(self, tensor: Tensor) -> Term:
         if self.in_backward:
             return self._terms.packed(self._terms.dense_strides(self._sizes.of(tensor)))
-        if (position := self._as_before_writes(tensor._position)) in self.inputs:
+        if (position := self._as_before_writes(tensor.position)) in self.inputs:
             return self.inputs[position][1]
-        return self._ask(_strides, [self._ops._tensor("slice", [tensor], ())], "strides")
+        return self._ask(_strides, [self._ops.recorder.tensor("slice", [tensor], ())], "strides")
 
     def may_overlap(self, tensor: Tensor) -> bool:
         """Whether two of its elements may be one in memory."""
@@ -121,7 +121,7 @@ class Layouts:
             return False
         inputs = [s for _, s, _ in self.inputs.values() if len(s.value) in CHANNELS_LAST]
         given = [has_channels_inside(self._as_numbers(strides)) for strides in inputs]
-        nodes = self._ops._builder.nodes
+        nodes = self._ops.recorder.nodes
         made = any(node.op in ("permute", "set") and node.rank in CHANNELS_LAST for node in nodes)
         return (any(given) or made) and has_channels_inside(self.strides(tensor).value)
 
@@ -130,8 +130,8 @@ class Layouts:
         return [number(self._terms.item(strides, axis)) for axis in range(len(strides.value))]
 
     def _ask(self, read: Callable[[ConcreteGraph], Any], tensors: list[Tensor], text: str) -> Term:
-        builder = self._ops._builder
-        outputs = tuple(tensor._position for tensor in tensors)
+        builder = self._ops.recorder.graph
+        outputs = tuple(tensor.position for tensor in tensors)
         graph = Graph(tuple(builder.nodes), tuple(builder.inputs), outputs, ())
         operands: list[Term] = []
         for spec in graph.inputs:

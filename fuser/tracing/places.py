@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from concretize.graph.ir import Node
 from fuser.aten.creation import assigned
-from fuser.definition.ops import Ops
-from fuser.definition.values import Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Tensor
 from fuser.tracing.aliases import in_place_of, viewed_by
 
 View = Callable[[Tensor], Tensor]
@@ -142,12 +142,12 @@ class Memory:
         if place.under_repeats or family.last_written not in (None, place.lineage()[-1]):
             self.settle(family)
             old = self.read(place)
-        node = values._node
-        if not (node.op in _SCATTERS and node.args[0] == old._position):
+        node = values.node
+        if not (node.op in _SCATTERS and node.args[0] == old.position):
             values = assigned(self._ops, old, values)
         if any(step.repeats for step in place.lineage()):
             if not fills and self._may_overlap(old):
-                raise self._ops._refuse(
+                raise self._ops.recorder.refuse(
                     "a tensor whose elements share memory, as after `expand` or `unfold`, cannot "
                     "be written in place. Write to a `clone`, or to a part that repeats nothing"
                 )
@@ -162,7 +162,7 @@ class Memory:
         lineage = place.lineage()
         count = 1 + max(number for number, step in enumerate(lineage) if step.repeats)
         if any(step.retype_back for step in lineage[:count]):
-            raise self._ops._refuse(
+            raise self._ops.recorder.refuse(
                 "jit cannot write through `view(dtype)` of `expand` or `unfold`"
             )
 
@@ -209,34 +209,34 @@ class Memory:
         steps = view_steps(base, view(base) if view_steps(base, viewed) is None else viewed)
         if steps is not None:
             for node in steps:
-                operands = [ops._wrap(arg) for arg in node.args]
+                operands = [ops.recorder.wrap(arg) for arg in node.args]
                 values = _INVERSES[node.op](ops, values, operands, *node.attrs)
             return values
         if values.dtype is not base.dtype:
-            raise ops._refuse("jit cannot write through a view that has another dtype")
+            raise ops.recorder.refuse("jit cannot write through a view that has another dtype")
         return self._put(base, view, values)
 
     def _put(self, base: Tensor, view: View, values: Tensor) -> Tensor:
         ops = self._ops
         flat = ops.reshape(base, [-1])
-        with ops._on(base._node.device):
+        with ops.recorder.on(base.node.device):
             positions = view(ops.reshape(ops.iota(flat.size(0)), base.shape))
         updated = ops.index_put(flat, [positions], values)
         return assigned(ops, base, ops.reshape(updated, base.shape))
 
 
 def _is_view_of(base: Tensor, viewed: Tensor) -> bool:
-    nodes, position = base._ops._builder.nodes, viewed._position
-    while position != base._position and nodes[position].op in VIEW_OPS:
+    nodes, position = base.owner.nodes, viewed.position
+    while position != base.position and nodes[position].op in VIEW_OPS:
         position = viewed_by(nodes[position])
-    return position == base._position
+    return position == base.position
 
 
 def view_steps(base: Tensor, viewed: Tensor) -> list[Node] | None:
     """The ops that lead back from `viewed` to `base`, if each can be undone."""
-    nodes, position = base._ops._builder.nodes, viewed._position
+    nodes, position = base.owner.nodes, viewed.position
     steps: list[Node] = []
-    while position != base._position:
+    while position != base.position:
         if nodes[position].op not in _INVERSES:
             return None
         steps.append(nodes[position])
@@ -247,13 +247,13 @@ def view_steps(base: Tensor, viewed: Tensor) -> list[Node] | None:
 def _undo_slice(ops: Ops, values: Tensor, operands: list[Any], axes: tuple[int, ...]) -> Tensor:
     if not axes:
         return values
-    return ops._tensor("slice_scatter", [operands[0], values, *operands[1:]], axes)
+    return ops.recorder.tensor("slice_scatter", [operands[0], values, *operands[1:]], axes)
 
 
 def _undo_select(ops: Ops, values: Tensor, operands: list[Any], axis: int) -> Tensor:
     x, position = operands
-    fixed = position._node.op == "constant"
-    return ops.select_scatter(x, values, axis, position._node.attrs[0] if fixed else position)
+    fixed = position.node.op == "constant"
+    return ops.select_scatter(x, values, axis, position.node.attrs[0] if fixed else position)
 
 
 _INVERSES: dict[str, Callable[..., Tensor]] = {
@@ -263,10 +263,10 @@ _INVERSES: dict[str, Callable[..., Tensor]] = {
     "permute": lambda ops, values, operands, order: ops.permute(
         values, [order.index(axis) for axis in range(len(order))]
     ),
-    "squeeze": lambda ops, values, operands, axes: ops._tensor("unsqueeze", [values], axes),
-    "unsqueeze": lambda ops, values, operands, axes: ops._tensor("squeeze", [values], axes),
+    "squeeze": lambda ops, values, operands, axes: ops.recorder.tensor("unsqueeze", [values], axes),
+    "unsqueeze": lambda ops, values, operands, axes: ops.recorder.tensor("squeeze", [values], axes),
     "set": lambda ops, values, operands, order, always: values,
-    "index": lambda ops, values, operands, axes, wraps: ops._tensor(
+    "index": lambda ops, values, operands, axes, wraps: ops.recorder.tensor(
         "index_put", [operands[0], values, *operands[1:]], axes, wraps, False
     ),
 }

@@ -12,8 +12,8 @@ import torch
 from concretize.graph.ir import Node
 from concretize.graph.ops import OPS
 from concretize.graph.scalars import SCALAR_OPS
-from fuser.definition.fusion import FusionDefinition
-from fuser.definition.values import Scalar, Tensor, Value
+from fuser.builder.ops import Ops
+from fuser.builder.values import GraphValue, Scalar, Tensor
 from fuser.tracing.terms import Term, Terms, needed_for
 
 Shape = tuple[Term, ...]
@@ -25,9 +25,9 @@ _AS_FIRST_OPERAND = (
 
 
 class Sizes:
-    def __init__(self, definition: FusionDefinition, terms: Terms) -> None:
-        self._definition, self._ops, self.terms = definition, definition.ops, terms
-        self._nodes = definition.ops._builder.nodes
+    def __init__(self, ops: Ops, terms: Terms) -> None:
+        self._ops, self.terms = ops, terms
+        self._nodes = ops.recorder.nodes
         self._found: list[Any] = []
         self._given: dict[int, Term | Shape] = {}
         self._scalars: dict[Term, Scalar] = {}
@@ -37,23 +37,23 @@ class Sizes:
         """The graph's scalar inputs, by node, each with the term that a call passes for it."""
 
     def declare(self, tensor: Tensor, shape: Shape) -> None:
-        self._given[tensor._position] = shape
+        self._given[tensor.position] = shape
 
     def define_scalar(self, term: Term) -> Scalar:
-        scalar = self._definition.define_scalar(_NUMBER_TYPES[type(term.value)], name=term.text)
-        self._given[scalar._position] = self.computed[scalar._position] = term
+        scalar = self._ops.recorder.scalar_input(term.text, _NUMBER_TYPES[type(term.value)])
+        self._given[scalar.position] = self.computed[scalar.position] = term
         self._scalars[term] = scalar
         return scalar
 
-    def of(self, value: Value) -> Any:
+    def of(self, value: GraphValue) -> Any:
         """A tensor's shape, or a scalar's term."""
-        for position in range(len(self._found), value._position + 1):
+        for position in range(len(self._found), value.position + 1):
             node = self._nodes[position]
             found: Any = self._given[position] if node.op == "input" else self._infer(node)
             self._found.append(found)
             for axis, size in enumerate(found if node.rank else ()):
                 self._origins.setdefault(size, (position, axis))
-        return self._found[value._position]
+        return self._found[value.position]
 
     def operand(self, term: Term) -> Any:
         """The term in the graph. A size is read from its tensor, which keeps extents simple."""
@@ -63,7 +63,7 @@ class Sizes:
 
         for step in needed_for(term, is_direct):
             operands = [self._direct(operand) for operand in step.operands]
-            self._scalars[step] = self._ops._pointwise(step.op, *operands)
+            self._scalars[step] = self._ops.recorder.pointwise(step.op, *operands)
         return self._direct(term)
 
     def _direct(self, term: Term) -> Any:
@@ -71,7 +71,7 @@ class Sizes:
             return term.value
         if term not in self._scalars and term in self._origins:
             position, axis = self._origins[term]
-            self._scalars[term] = self._ops.size(self._ops._wrap(position), axis)
+            self._scalars[term] = self._ops.size(self._ops.recorder.wrap(position), axis)
         return self._scalars[term] if term in self._scalars else self.define_scalar(term)
 
     def _infer(self, node: Node) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from concretize.errors import ArgumentError, IndexTypeError, OutOfRangeError, TraceError, located
-from fuser.definition.source import users_line
+from fuser.builder.source import users_line
 
 aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)

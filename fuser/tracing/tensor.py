@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from concretize.errors import OutOfRangeError, TraceError, located
 from concretize.graph.ir import dtype_name
-from fuser.definition.source import users_line
+from fuser.builder.source import users_line
 from fuser.tracing import powers, private, subscripts
 from fuser.tracing.numbers import SYMBOLIC, decided, number, numpy_type
 from fuser.tracing.places import Place

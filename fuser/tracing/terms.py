@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from concretize.errors import Source
 from concretize.graph.scalars import SCALAR_OPS
-from fuser.definition.source import users_line
+from fuser.builder.source import users_line
 from fuser.tracing.private import SymbolicNode, untraced
 
 _LONGEST_TEXT = 160

@@ -3,13 +3,14 @@
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from concretize.errors import TraceError, located
-from fuser.definition.fusion import FusionDefinition
+from fuser.definition.fusion import FusionDefinition, definition_of
+from fuser.service.plans import PlanCache
 from fuser.tracing import effects, private
 from fuser.tracing.ambient import Setting, settings
 from fuser.tracing.ending import Ending, Outline
@@ -24,7 +25,7 @@ from fuser.tracing.tracer import Tracer
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    definition: FusionDefinition
+    plans: PlanCache
     signature: Signature
     enter: Callable[..., Any]
     """Takes what `Subject.call` takes. Gives the function's result, or `MISS`."""
@@ -34,6 +35,10 @@ class Trace:
     single_use: str | None
     """What the function does that keeps this trace from serving another call."""
     outline: Outline
+
+    @cached_property
+    def definition(self) -> FusionDefinition:
+        return definition_of(self.plans, FusionDefinition)
 
     @property
     def reusable(self) -> bool:
@@ -117,7 +122,7 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
     state.on_use = partial(_test_premises, premises, torch.is_grad_enabled(), bool(_given(state)))
     try:
         try:
-            with tracer.definition:
+            with tracer.recorder.recording():
                 ending, counters = _run(subject, tracer, observer, premises)
         finally:
             effects.take_back(observer)
@@ -137,7 +142,7 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
         _add_checks(entry, state, tracer, ambient)
         enter = entry.finish(ending.statements(entry))
         signature = signature_of(state)
-        return Trace(ending.definition, signature, enter, entry, state, reason, ending.outline)
+        return Trace(ending.plans, signature, enter, entry, state, reason, ending.outline)
     finally:
         tracer.close()
         state.release()
@@ -153,9 +158,9 @@ def _run(
     for depth in range(private.function_modes()):
         code = f"{state.constant(private.function_mode_at)}({depth})"
         state.add(None, code, f"<torch function mode {depth}>", private.function_mode_at(depth))
-    tracer.ops._source = source
+    tracer.recorder.source = source
     traced = Arguments(state, tracer.add_input, premises.joins_twins)
-    tracer.ops._source = None
+    tracer.recorder.source = None
     try:
         with tracer.active():
             result = observer.run(subject.call, *traced.values)

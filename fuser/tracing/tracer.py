@@ -1,4 +1,4 @@
-"""Records each ATen op that a function runs into a `FusionDefinition`."""
+"""Records each ATen op that a function runs into a graph."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +14,8 @@ from fuser.aten import LOWERINGS, Unsupported
 from fuser.aten.creation import copied
 from fuser.aten.devices import follows_first
 from fuser.aten.matrices import is_library_call
-from fuser.definition.fusion import FusionDefinition
-from fuser.definition.values import Scalar, Tensor
+from fuser.builder.ops import Ops
+from fuser.builder.values import Scalar, Tensor
 from fuser.service.plans import resolved
 from fuser.tracing import private
 from fuser.tracing.aliases import REPEATING, as_view
@@ -41,10 +41,10 @@ _BY_STRIDES = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatt
 
 class Tracer:
     def __init__(self, name: str, state: State, device: torch.device, autograd: bool) -> None:
-        self.definition = FusionDefinition(name=name)
-        self.ops = self.definition.ops
+        self.name, self.ops = name, Ops()
+        self.recorder = self.ops.recorder
         self.terms = Terms()
-        self.sizes = Sizes(self.definition, self.terms)
+        self.sizes = Sizes(self.ops, self.terms)
         self.layouts = Layouts(self.ops, self.sizes)
         self.memory = Memory(self.ops, self.layouts.may_overlap)
         self.device, self.autograd = resolved(device), autograd
@@ -111,9 +111,9 @@ class Tracer:
                 terms.leaf(f"{link.variable}.{code}", fact, f"{link.name}.{code}")
                 for code, fact in facts.items()
             )
-            self.layouts.inputs[value._position] = (shape, strides, contiguous)
+            self.layouts.inputs[value.position] = (shape, strides, contiguous)
             self.sizes.declare(value, tuple(terms.item(shape, axis) for axis in range(real.ndim)))
-            place = Place(value, Family(value._position))
+            place = Place(value, Family(value.position))
             place.family.origin, place.family.given = place, value
             traced = self.wrap(place, device)
             traced.requires_grad_(real.requires_grad)
@@ -128,8 +128,8 @@ class Tracer:
     def define_tensor(
         self, name: str, rank: int, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        with self.ops._on(self.calls.in_graph(device)):
-            return self.definition.define_tensor([-1] * rank, dtype=dtype, name=name)
+        with self.recorder.on(self.calls.in_graph(device)):
+            return self.recorder.tensor_input(name, dtype, [-1] * rank)
 
     def lifted(self, items: Any) -> Any:
         """`items`, with an input of the trace for each real tensor."""
@@ -163,10 +163,10 @@ class Tracer:
         return self.sizes.operand(item.node) if isinstance(item, SYMBOLIC) else item
 
     def contiguous(self, x: Traced, form: torch.memory_format) -> Traced:
-        (order, _) = copied(self.ops, self.value(x), form)._node.attrs
+        (order, _) = copied(self.ops, self.value(x), form).node.attrs
 
         def view(value: Tensor) -> Tensor:
-            return self.ops._tensor("set", [value], order, False)
+            return self.recorder.tensor("set", [value], order, False)
 
         return self._viewed(x, view, view(self.value(x)), seems_view=False)
 

@@ -12,7 +12,7 @@ import torch
 
 from concretize.graph.builder import GraphBuilder
 from concretize.graph.ir import DTYPES, Node
-from fuser.definition.fusion import FusionDefinition
+from fuser.service.plans import PlanCache
 from fuser.tracing.places import Family, Place
 from fuser.tracing.tensor import Traced
 from fuser.tracing.tracer import Tracer
@@ -41,13 +41,13 @@ def tying_custom_functions(
     ties: Ties = {}
 
     def tied(grads: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
-        sources = [tracer.value(x)._position for x in given if isinstance(x, Traced)]
+        sources = [tracer.value(x).position for x in given if isinstance(x, Traced)]
 
         def marked(x: Any) -> Any:
             if not isinstance(x, Traced) or x.dtype not in DTYPES:
                 return x
-            value = tracer.ops._tensor("slice", [tracer.value(x)], ())
-            ties[value._position] = sources
+            value = tracer.recorder.tensor("slice", [tracer.value(x)], ())
+            ties[value.position] = sources
             return tracer.wrap(Place(value, Family()), x.device)
 
         return tuple(map(marked, grads))
@@ -84,7 +84,7 @@ def reaching(results: Sequence[Traced], ends: Collection[Any]) -> dict[Any, int]
 
 
 class Backward(NamedTuple):
-    definition: FusionDefinition
+    plans: PlanCache
     receivers: tuple[int, ...]
     """The input that each of its outputs is the gradient of."""
 
@@ -100,28 +100,28 @@ def restricted(
 ) -> Backward:
     """It takes the same inputs, but reads only the sizes of the tangents that are not `present`.
     `masks` has the `dependence` of each node, and `reached` the `reaching` of each receiver."""
-    graph, definition = whole.definition._graph, FusionDefinition(name=whole.definition.name)
-    builder, specs = definition.ops._builder, {spec.node: spec for spec in graph.inputs}
+    graph = whole.plans.graph
+    builder, specs = GraphBuilder(), {spec.node: spec for spec in graph.inputs}
     skipped = [bool(mask) and not mask & present for mask in masks]
     new: list[int] = []
-    with definition:
-        for position, (op, args, attrs, dtype, _, source, device) in enumerate(graph.nodes):
-            if op == "input":
-                _, name, shape = specs[position]
-                new.append(builder.input(name, dtype, shape, source, device))
-                continue
-            runs = masks[position] & present
-            operands = [
-                _zeros_like(builder, new[arg])
-                if runs and skipped[arg] and graph.nodes[arg].dtype in DTYPES
-                else new[arg]
-                for arg in args
-            ]
-            new.append(builder.add(op, operands, attrs, source, device))
-        # A gradient may depend on no tangent, as the zeros of what `copy_` overwrote do.
-        outputs = zip(whole.receivers, graph.outputs)
-        kept = {r: p for r, p in outputs if (masks[p] or reached[r]) & present}
-        for position in kept.values():
-            builder.output(new[position])
-    definition._plans.default_device = whole.definition._plans.default_device
-    return Backward(definition, tuple(kept))
+    for position, (op, args, attrs, dtype, _, source, device) in enumerate(graph.nodes):
+        if op == "input":
+            _, name, shape = specs[position]
+            new.append(builder.input(name, dtype, shape, source, device))
+            continue
+        runs = masks[position] & present
+        operands = [
+            _zeros_like(builder, new[arg])
+            if runs and skipped[arg] and graph.nodes[arg].dtype in DTYPES
+            else new[arg]
+            for arg in args
+        ]
+        new.append(builder.add(op, operands, attrs, source, device))
+    # A gradient may depend on no tangent, as the zeros of what `copy_` overwrote do.
+    outputs = zip(whole.receivers, graph.outputs)
+    kept = {r: p for r, p in outputs if (masks[p] or reached[r]) & present}
+    for position in kept.values():
+        builder.output(new[position])
+    plans = PlanCache(builder.finish(), whole.plans.name)
+    plans.default_device = whole.plans.default_device
+    return Backward(plans, tuple(kept))

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from concretize.errors import ArgumentError, InputError
 from concretize.walk.inputs import plain_inputs
-from fuser.definition.fusion import FusionDefinition
+from fuser.definition.fusion import FusionDefinition, plans_of
 from fuser.tracing.function import Traces
 from fuser.warmup import traced
 from fuser.warmup.arguments import noting_hidden_ranges, possible, space_of
@@ -36,7 +36,7 @@ def _definition(
 ) -> Explorer:
     if others:
         raise ArgumentError(f"a definition takes its inputs in order, not by name: {[*others]}.")
-    graph = fd._graph
+    graph = plans_of(fd).graph
     leaves = plain_inputs(graph, args[0] if len(args) == 1 and type(args[0]) is list else args)
     devices = {device_of(x) for x in leaves if isinstance(x, TensorSpec | torch.Tensor)}
     if len({place.type for place in devices}) > 1:
@@ -49,7 +49,7 @@ def _definition(
 
     def explore(survey: Survey) -> None:
         space = survey.space
-        plans = fd._plans if device is None else fd._plans_on(torch.device(device))
+        plans = plans_of(fd, None if device is None else torch.device(device))
         place = torch.device(device or next(iter(devices), "cpu"))
         survey.explore(
             plans, place, survey.possible, lambda p: [input_at(x, space, p) for x in leaves]

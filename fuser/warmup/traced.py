@@ -10,7 +10,7 @@ import z3
 
 from concretize.errors import TraceError, located
 from fuser.tracing.function import Traces
-from fuser.tracing.gradients import Program
+from fuser.tracing.gradients import Differentiated
 from fuser.tracing.signature import fetch_again
 from fuser.tracing.state import Link, State
 from fuser.tracing.terms import Term, needed_for
@@ -154,7 +154,7 @@ def _likely_gradients(count: int) -> list[int]:
 
 
 def _backward_inputs(
-    program: Program, reach: Reach, spread: bool, present: int, point: Point
+    program: Differentiated, reach: Reach, spread: bool, present: int, point: Point
 ) -> list[Input]:
     """A gradient is contiguous, or else `spread` from one number, as that of a sum is."""
     inputs, graph = reach.inputs_at(point), reach.call.graph
@@ -197,8 +197,7 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
             raise TraceError(located(message, function.source))
         traces.pinned.add(trace)
         call = _Call(fetch_again(trace.state, arguments), names, leaves, named_leaves(real), space)
-        outline, fd = trace.outline, trace.definition
-        plans = fd._plans
+        outline, plans = trace.outline, trace.plans
         terms = _Terms(call.at(point))
         serves = all_of([*map(terms.unchanged, outline.guards), Quantity(True, held=call.held)])
         region = survey.region(serves, point, function.name)
@@ -211,5 +210,5 @@ def explore(subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any], survey
                 reaches, (False, True), _likely_gradients(len(program.differentiable))
             ):
                 inputs = partial(_backward_inputs, program, reach, spread, present)
-                backward = program.backward_given(present).definition
-                survey.explore(backward._plans, outline.device, reach.region, inputs)
+                backward = program.backward_given(present).plans
+                survey.explore(backward, outline.device, reach.region, inputs)

@@ -19,9 +19,9 @@ def scaled(formula):
     """`x` on the fusion's own device, times a formula of a scalar on the CPU."""
     with fuser.FusionDefinition() as fd:
         x = fd.define_tensor([-1, -1])
-        with fd.ops._on(CPU):
+        with fd.ops.recorder.on(CPU):
             factor = formula(fd.ops, fd.define_tensor([]))
-        fd.add_output(x * fd.ops._tensor("transfer", [factor], False))
+        fd.add_output(x * fd.ops.recorder.tensor("transfer", [factor], False))
     return fd
 
 
@@ -29,7 +29,7 @@ def scaled(formula):
 def test_an_op_refuses_operands_on_different_devices(device, message):
     with pytest.raises(DefinitionError, match=message), fuser.FusionDefinition() as fd:
         x = fd.define_tensor([-1])
-        with fd.ops._on(device):
+        with fd.ops.recorder.on(device):
             y = fd.define_tensor([-1])
         fd.add_output(x + y)
 

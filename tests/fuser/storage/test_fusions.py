@@ -90,6 +90,16 @@ def test_the_sample_of_version_1_loads_however_an_editor_saved_it(encoding, tmp_
     assert_close(out, (x[:, 2:-1] * 0.125).softmax(-1))
 
 
+def test_a_definition_that_release_0_1_pickled_still_runs():
+    fd = pickle.loads(SAMPLE.with_suffix(".pickle").read_bytes())
+    x, cache = torch.randn(3, 8), torch.zeros(3, 6)
+    (out,) = fd.execute([x, cache, 2, 6])
+    y = (x[:, 2:6] * 0.5).softmax(-1)
+    assert fd.name == "window"
+    assert_close(out, y.t().sum(1, keepdim=True).double())
+    assert_close(cache, torch.nn.functional.pad(y, [0, 2]))
+
+
 def test_every_op_has_attributes_that_can_be_stored():
     for op in OPS.keys() - {"call", "result"}:
         attribute_types(op)

@@ -1,23 +1,33 @@
-"""The symbolic tensors and scalars that a definition computes with."""
+"""The symbolic tensors and scalars that stand for the nodes of a graph while it is built."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 
+from concretize.errors import DefinitionError
 from concretize.graph.ir import Node, dtype_name
 
-if TYPE_CHECKING:
-    from fuser.definition.recorder import Recorder
+
+class Owner(Protocol):
+    """What a value needs of the `Recorder` that made it."""
+
+    nodes: list[Node]
+
+    def node(self, operand: "Operand") -> Node: ...
+
+    def refuse(self, message: str) -> DefinitionError: ...
+
+    def apply(self, name: str, *operands: object) -> Any: ...
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Value", *others: Any) -> Any:
+    def method(self: "GraphValue", *others: Any) -> Any:
         operands = (*others, self) if reflected else (self, *others)
         name = op
-        if op in _LOGICAL and all(self._ops._node(x).dtype is torch.bool for x in operands):
+        if op in _LOGICAL and all(self.owner.node(x).dtype is torch.bool for x in operands):
             name = _LOGICAL[op]
-        return getattr(self._ops, name)(*operands)
+        return self.owner.apply(name, *operands)
 
     return method
 
@@ -25,27 +35,26 @@ def _operator(op: str, reflected: bool = False) -> Callable[..., Any]:
 _LOGICAL = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "bitwise_not": "logical_not"}
 
 
-class Value:
-    """A node of a definition, with Python's operators."""
+class GraphValue:
+    """A node of a graph, with Python's operators."""
 
-    __slots__ = ("_ops", "_position")
+    __slots__ = ("owner", "position")
     __array_ufunc__ = None  # so that a NumPy number on the left defers to the reflected operator
 
-    def __init__(self, ops: "Recorder", position: int) -> None:
-        self._ops: Any = ops
-        self._position = position
+    def __init__(self, owner: Owner, position: int) -> None:
+        self.owner = owner
+        self.position = position
 
     @property
-    def _node(self) -> Node:
-        node: Node = self._ops._builder.nodes[self._position]
-        return node
+    def node(self) -> Node:
+        return self.owner.nodes[self.position]
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._node.dtype
+        return self.node.dtype
 
     def __bool__(self) -> NoReturn:
-        raise self._ops._refuse("this value is not known until the call, so Python cannot test it")
+        raise self.owner.refuse("this value is not known until the call, so Python cannot test it")
 
     def __hash__(self) -> int:
         return id(self)
@@ -69,17 +78,17 @@ class Value:
     __gt__, __ge__ = _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")
 
-    def __pos__(self) -> "Value":
+    def __pos__(self) -> "GraphValue":
         return self
 
 
-class Scalar(Value):
+class Scalar(GraphValue):
     """A Python bool, int or float that arrives with the call, or arithmetic on such."""
 
     __slots__ = ()
 
     def __index__(self) -> NoReturn:
-        raise self._ops._refuse("this scalar is not known until the call, so it is no Python int")
+        raise self.owner.refuse("this scalar is not known until the call, so it is no Python int")
 
     def __repr__(self) -> str:
         return f"Scalar({dtype_name(self.dtype)})"
@@ -94,30 +103,30 @@ class Sizes(tuple[Scalar, ...]):
         return self
 
 
-class Tensor(Value):
+class Tensor(GraphValue):
     """A tensor whose rank and type are known, and whose sizes arrive with the call."""
 
     __slots__ = ()
 
     @property
     def ndim(self) -> int:
-        return self._node.rank or 0
+        return self.node.rank or 0
 
     @property
     def shape(self) -> Sizes:
         return Sizes(self.size(axis) for axis in range(self.ndim))
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self._ops.size(self, dim)
+        return self.shape if dim is None else self.owner.apply("size", self, dim)
 
     def __matmul__(self, other: "Tensor") -> Any:
-        return self._ops.matmul(self, other)
+        return self.owner.apply("matmul", self, other)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._ops._subscript(self, index)
+        return self.owner.apply("_subscript", self, index)
 
     def __iter__(self) -> NoReturn:
-        raise self._ops._refuse("a tensor's length is not known until the call")
+        raise self.owner.refuse("a tensor's length is not known until the call")
 
     def __repr__(self) -> str:
         return f"Tensor({dtype_name(self.dtype)}, rank {self.ndim})"
@@ -125,4 +134,4 @@ class Tensor(Value):
 
 Integer = Scalar | int
 Number = Scalar | bool | int | float
-Operand = Value | bool | int | float
+Operand = GraphValue | bool | int | float

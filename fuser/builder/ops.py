@@ -12,9 +12,9 @@ from concretize.graph.leniency import CLAMP_IGNORES_FAR_BOUNDS
 from concretize.graph.ops import REDUCTIONS
 from concretize.graph.pointwise import POINTWISE
 from concretize.graph.promotion import result_type
-from fuser.definition.indexing import IndexingOps
-from fuser.definition.recorder import Dims
-from fuser.definition.values import Number, Operand, Tensor, Value
+from fuser.builder.indexing import IndexingOps
+from fuser.builder.recorder import Dims
+from fuser.builder.values import GraphValue, Number, Operand, Tensor
 
 _ALIASES = {"true_divide": "div", "truediv": "div", "mod": "remainder", "negative": "neg"}
 _DIVISIONS = {None: "div", "trunc": "trunc_div", "floor": "floor_divide"}
@@ -31,16 +31,21 @@ class Ops(IndexingOps):
     def _with_alpha(self, op: str, a: Operand, b: Operand, alpha: Number) -> Any:
         """`alpha` scales in the result's type, and takes no part in choosing it."""
         if type(alpha) is int and alpha == 1:
-            return self._pointwise(op, a, b)
+            return self.recorder.pointwise(op, a, b)
         if not isinstance(a, Tensor) and not isinstance(b, Tensor):
-            return self._pointwise(op, a, self._pointwise("mul", b, alpha))
-        dtype = result_type([self._node(a), self._node(b)])
-        if self._node(alpha).dtype.is_floating_point and not dtype.is_floating_point:
-            raise self._refuse(f"{op}: `alpha` cannot be a float where the operands are not")
+            return self.recorder.pointwise(op, a, self.recorder.pointwise("mul", b, alpha))
+        dtype = result_type([self.recorder.node(a), self.recorder.node(b)])
+        if self.recorder.node(alpha).dtype.is_floating_point and not dtype.is_floating_point:
+            raise self.recorder.refuse(
+                f"{op}: `alpha` cannot be a float where the operands are not"
+            )
         if dtype is torch.bool:
-            return self._pointwise(op, a, self.logical_and(b, alpha))
-        a, b = (self._widened(self.cast(x, dtype)) if isinstance(x, Tensor) else x for x in (a, b))
-        return self.cast(self._pointwise(op, a, self.mul(b, alpha)), dtype)
+            return self.recorder.pointwise(op, a, self.logical_and(b, alpha))
+        a, b = (
+            self.recorder.widened(self.cast(x, dtype)) if isinstance(x, Tensor) else x
+            for x in (a, b)
+        )
+        return self.cast(self.recorder.pointwise(op, a, self.mul(b, alpha)), dtype)
 
     def add(self, a: Operand, b: Operand, *, alpha: Number = 1) -> Any:
         return self._with_alpha("add", a, b, alpha)
@@ -50,20 +55,22 @@ class Ops(IndexingOps):
 
     def div(self, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Any:
         if rounding_mode not in _DIVISIONS:
-            raise self._refuse(f"`rounding_mode` is {rounding_mode!r}, not 'trunc' or 'floor'")
-        return self._pointwise(_DIVISIONS[rounding_mode], a, b)
+            raise self.recorder.refuse(
+                f"`rounding_mode` is {rounding_mode!r}, not 'trunc' or 'floor'"
+            )
+        return self.recorder.pointwise(_DIVISIONS[rounding_mode], a, b)
 
     def pow(self, base: Operand, exponent: Operand) -> Any:
-        node = self._node(base)
+        node = self.recorder.node(base)
         is_integer = node.rank is None and node.dtype is torch.int64
         if is_integer and type(exponent) is int and 0 <= exponent <= 8:  # so that it can be a size
-            return math.prod([base] * exponent, start=self._wrap(self._position(1)))
-        result = self._pointwise("pow", base, exponent)
+            return math.prod([base] * exponent, start=self.recorder.value(1))
+        result = self.recorder.pointwise("pow", base, exponent)
         fresh_layout = node.rank is None and isinstance(result, Tensor)
         return self.contiguous(result) if fresh_layout else result
 
     def where(self, condition: Operand, a: Operand, b: Operand) -> Any:
-        return self._pointwise("where", condition, a, b)
+        return self.recorder.pointwise("where", condition, a, b)
 
     def masked_fill(self, x: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:
         if isinstance(value, Tensor):
@@ -73,47 +80,58 @@ class Ops(IndexingOps):
         return self.contiguous(self.where(mask, fill, x))
 
     def _limited(self, op: str, bound: Operand | None, limit: int) -> Any:
-        if bound is None or isinstance(bound, Tensor) or self._node(bound).dtype is not torch.int64:
+        if (
+            bound is None
+            or isinstance(bound, Tensor)
+            or self.recorder.node(bound).dtype is not torch.int64
+        ):
             return bound
-        return self._pointwise(op, bound, limit)
+        return self.recorder.pointwise(op, bound, limit)
 
     def clamp(self, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Any:
         if min is None and max is None:
-            raise self._refuse("clamp: `min` and `max` cannot both be None")
+            raise self.recorder.refuse("clamp: `min` and `max` cannot both be None")
         if isinstance(x, Tensor) and min is not None and max is not None:
-            x = self.cast(x, result_type([self._node(operand) for operand in (x, min, max)]))
-        if CLAMP_IGNORES_FAR_BOUNDS and self._node(x).dtype in INTEGERS:
-            limits = torch.iinfo(self._node(x).dtype)
+            x = self.cast(
+                x, result_type([self.recorder.node(operand) for operand in (x, min, max)])
+            )
+        if CLAMP_IGNORES_FAR_BOUNDS and self.recorder.node(x).dtype in INTEGERS:
+            limits = torch.iinfo(self.recorder.node(x).dtype)
             min = self._limited("maximum", min, limits.min)
             max = self._limited("minimum", max, limits.max)
-        raised = x if min is None else self._pointwise("maximum", x, min)
-        return raised if max is None else self._pointwise("minimum", raised, max)
+        raised = x if min is None else self.recorder.pointwise("maximum", x, min)
+        return raised if max is None else self.recorder.pointwise("minimum", raised, max)
 
     def gelu(self, x: Tensor, approximate: str = "none") -> Any:
         if approximate not in _GELUS:
-            raise self._refuse(f"`approximate` is {approximate!r}, not 'none' or 'tanh'")
-        return self._pointwise(_GELUS[approximate], x)
+            raise self.recorder.refuse(f"`approximate` is {approximate!r}, not 'none' or 'tanh'")
+        return self.recorder.pointwise(_GELUS[approximate], x)
 
     def leaky_relu(self, x: Tensor, negative_slope: Number = 0.01) -> Any:
         return self.where(x > 0, x, x * negative_slope)
 
     def softplus(self, x: Tensor, beta: Number = 1, threshold: Number = 20) -> Any:
-        wide = self._widened(x)
+        wide = self.recorder.widened(x)
         scaled = wide * beta
         soft = self.log1p(self.exp(scaled)) / beta
         return self.cast(self.where(scaled > threshold, wide, soft), x.dtype)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._tensor("matmul", [a, b])
+        return self.recorder.tensor("matmul", [a, b])
 
     def addmm(self, bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return self._tensor("matmul", [a, b, bias])
+        return self.recorder.tensor("matmul", [a, b, bias])
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         columns = self.transpose(weight, 0, -1)
         if bias is None:
             return self.matmul(x, columns)
-        if self._node(x).dtype in HALVES and x.ndim and columns.ndim == 2 and self._rank(bias) < 2:
+        if (
+            self.recorder.node(x).dtype in HALVES
+            and x.ndim
+            and columns.ndim == 2
+            and self.recorder.rank(bias) < 2
+        ):
             # The product must not be rounded before the bias is added.
             *leading, inner = x.shape
             rows = self.addmm(bias, self.reshape(x, [math.prod(leading), inner]), columns)
@@ -125,7 +143,7 @@ class Ops(IndexingOps):
         self, op: str, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype | None = None
     ) -> Tensor:
         operand = self.cast(x, dtype) if dtype else x
-        result = self._tensor(op, [operand], self._axes(x, dims), bool(keepdim))
+        result = self.recorder.tensor(op, [operand], self.recorder.axes(x, dims), bool(keepdim))
         converted: Tensor = self.cast(result, dtype or result.dtype)
         return converted
 
@@ -177,12 +195,16 @@ class Ops(IndexingOps):
     def var(
         self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False
     ) -> Tensor:
-        return self._tensor("var", [x, correction], self._axes(x, dims), bool(keepdim))
+        return self.recorder.tensor(
+            "var", [x, correction], self.recorder.axes(x, dims), bool(keepdim)
+        )
 
     def std(
         self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False
     ) -> Any:
-        return self._tensor("std", [x, correction], self._axes(x, dims), bool(keepdim))
+        return self.recorder.tensor(
+            "std", [x, correction], self.recorder.axes(x, dims), bool(keepdim)
+        )
 
     def var_mean(
         self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False
@@ -190,14 +212,18 @@ class Ops(IndexingOps):
         return self.var(x, dims, correction, keepdim), self.mean(x, dims, keepdim)
 
     def softmax(self, x: Tensor, dim: Dims, dtype: torch.dtype | None = None) -> Tensor:
-        return self._tensor("softmax", [self.cast(x, dtype) if dtype else x], self._axes(x, dim))
+        return self.recorder.tensor(
+            "softmax", [self.cast(x, dtype) if dtype else x], self.recorder.axes(x, dim)
+        )
 
     def log_softmax(self, x: Tensor, dim: Dims, dtype: torch.dtype | None = None) -> Tensor:
         operand = self.cast(x, dtype) if dtype else x
-        return self._tensor("log_softmax", [operand], self._axes(x, dim))
+        return self.recorder.tensor("log_softmax", [operand], self.recorder.axes(x, dim))
 
     def cumsum(self, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
-        result = self._tensor("cumsum", [self.cast(x, dtype) if dtype else x], self._axes(x, dim))
+        result = self.recorder.tensor(
+            "cumsum", [self.cast(x, dtype) if dtype else x], self.recorder.axes(x, dim)
+        )
         return self.cast(result, dtype or result.dtype)
 
 
@@ -218,11 +244,13 @@ for _name in (*REDUCTIONS, "max", "min", "var_mean"):
     setattr(Ops, _name, _with_other_names(getattr(Ops, _name)))
 
 
-def _pointwise_method(op: str) -> Callable[..., Value]:
-    def method(self: Ops, *operands: Operand) -> Value:
+def _pointwise_method(op: str) -> Callable[..., GraphValue]:
+    def method(self: Ops, *operands: Operand) -> GraphValue:
         if len(operands) != POINTWISE[op].arity:
-            raise self._refuse(f"{op} takes {POINTWISE[op].arity} operands, not {len(operands)}")
-        result: Value = self._pointwise(op, *operands)
+            raise self.recorder.refuse(
+                f"{op} takes {POINTWISE[op].arity} operands, not {len(operands)}"
+            )
+        result: GraphValue = self.recorder.pointwise(op, *operands)
         return result
 
     method.__name__ = op

@@ -6,8 +6,8 @@ from functools import wraps
 from typing import Any
 
 from concretize.errors import OutOfRangeError, located
-from fuser.definition.movement import Bound, MovementOps
-from fuser.definition.values import Integer, Number, Tensor
+from fuser.builder.movement import Bound, MovementOps
+from fuser.builder.values import Integer, Number, Tensor
 
 
 def _also_index_first(
@@ -25,39 +25,35 @@ def _also_index_first(
 
 
 class IndexingOps(MovementOps):
-    def _as_values(self, values: Tensor | Number, like: Tensor) -> Tensor:
-        if isinstance(values, Tensor):
-            return values
-        with self._on(self._node(like).device):
-            return self.full([], values, self._node(like).dtype)
-
     def _along(self, op: str, dim: int, operands: Sequence[Tensor], *attrs: Any) -> Tensor:
         """Eager lets a tensor of rank 0 stand for a vector in the ops that index along an axis."""
-        ranked = [x if self._rank(x) else self.unsqueeze(x, 0) for x in operands]
-        axis = self._axis(dim, ranked[0].ndim)
-        result = self._tensor(op, ranked, (axis,) if op == "index" else axis, *attrs)
+        ranked = [x if self.recorder.rank(x) else self.unsqueeze(x, 0) for x in operands]
+        axis = self.recorder.axis(dim, ranked[0].ndim)
+        result = self.recorder.tensor(op, ranked, (axis,) if op == "index" else axis, *attrs)
         model = operands[-1 if op == "gather" else 0]
         return result if model.ndim else self.set(self.squeeze(result, 0))
 
     def _indices(self, indices: Sequence[Tensor | None]) -> tuple[list[Tensor], tuple[int, ...]]:
-        present = {a: i for a, i in enumerate(self._list(indices, "indices")) if i is not None}
+        present = {
+            a: i for a, i in enumerate(self.recorder.listed(indices, "indices")) if i is not None
+        }
         return list(present.values()), tuple(present)
 
     def index(self, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
         """`x[indices]`, with None for an axis that is kept. Negative indices wrap."""
         tensors, axes = self._indices(indices)
-        return self._tensor("index", [x, *tensors], axes, True)
+        return self.recorder.tensor("index", [x, *tensors], axes, True)
 
     @_also_index_first
     def index_select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
-        if self._rank(index) > 1:
-            raise self._refuse("index_select: the index must be a vector")
+        if self.recorder.rank(index) > 1:
+            raise self.recorder.refuse("index_select: the index must be a vector")
         return self._along("index", dim, [x, index], False)
 
     def embedding(self, input: Tensor, weight: Tensor) -> Tensor:
-        if self._rank(weight) != 2:
-            raise self._refuse("embedding: the weight must be a matrix")
-        return self._tensor("index", [weight, input], (0,), False)
+        if self.recorder.rank(weight) != 2:
+            raise self.recorder.refuse("embedding: the weight must be a matrix")
+        return self.recorder.tensor("index", [weight, input], (0,), False)
 
     @_also_index_first
     def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -71,19 +67,19 @@ class IndexingOps(MovementOps):
         accumulate: bool = False,
     ) -> Tensor:
         tensors, axes = self._indices(indices)
-        operands = [x, self._as_values(values, x), *tensors]
-        return self._tensor("index_put", operands, axes, True, bool(accumulate))
+        operands = [x, self.recorder.as_tensor(values, x), *tensors]
+        return self.recorder.tensor("index_put", operands, axes, True, bool(accumulate))
 
     def scatter(self, x: Tensor, dim: int, index: Tensor, src: Tensor | Number) -> Tensor:
         if not isinstance(src, Tensor):
-            src = self.full(self.shape(index), src, self._node(x).dtype)
+            src = self.full(self.shape(index), src, self.recorder.node(x).dtype)
         return self._along("scatter", dim, [x, src, index], False)
 
     def scatter_add(self, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
         """Half types are summed in float32, as in eager."""
-        dtype = self._node(x).dtype
-        if self._node(src).dtype is dtype:
-            x, src = self._widened(x), self._widened(src)
+        dtype = self.recorder.node(x).dtype
+        if self.recorder.node(src).dtype is dtype:
+            x, src = self.recorder.widened(x), self.recorder.widened(src)
         result: Tensor = self.cast(self._along("scatter", dim, [x, src, index], True), dtype)
         return result
 
@@ -97,14 +93,14 @@ class IndexingOps(MovementOps):
         step: Bound = 1,
     ) -> Tensor:
         """`x` with `src` assigned to a slice. As in an assignment, `src` broadcasts."""
-        values = self.cast(self._as_values(src, x), self._node(x).dtype)
-        axes = (self._axis(dim, self._rank(x)),)
-        return self._tensor("slice_scatter", [x, values, start, end, step], axes)
+        values = self.cast(self.recorder.as_tensor(src, x), self.recorder.node(x).dtype)
+        axes = (self.recorder.axis(dim, self.recorder.rank(x)),)
+        return self.recorder.tensor("slice_scatter", [x, values, start, end, step], axes)
 
     def select_scatter(self, x: Tensor, src: Tensor | Number, dim: int, index: Integer) -> Tensor:
-        axis = self._axis(dim, self._rank(x))
+        axis = self.recorder.axis(dim, self.recorder.rank(x))
         row = self.select(x, axis, index)  # checks the index
-        values = self.unsqueeze(self.expand(self._as_values(src, x), self.shape(row)), axis)
+        values = self.unsqueeze(self.expand(self.recorder.as_tensor(src, x), self.shape(row)), axis)
         start = index % self.size(x, axis) if not isinstance(index, int) or index < 0 else index
         return self.slice_scatter(x, values, axis, start, start + 1)
 
@@ -114,7 +110,7 @@ class IndexingOps(MovementOps):
         consumed = sum(item is not None and item is not Ellipsis for item in items)
         if consumed > x.ndim or sum(item is Ellipsis for item in items) > 1:
             message = f"too many indices for a tensor of rank {x.ndim}."
-            raise OutOfRangeError(located(message, self._line()))
+            raise OutOfRangeError(located(message, self.recorder.line()))
         original, spare = x, x.ndim - consumed
         slices: dict[int, slice] = {}
         tensors: dict[int, Tensor] = {}
@@ -129,14 +125,18 @@ class IndexingOps(MovementOps):
                     slices[axis] = item
                 axis += 1
             elif isinstance(item, Tensor) and not item.ndim:  # as an int, it goes first
-                x = self._tensor("index", [x, item], (axis,), True)
+                x = self.recorder.tensor("index", [x, item], (axis,), True)
             elif isinstance(item, Tensor):
                 tensors[axis], axis = item, axis + 1
             elif isinstance(item, bool):
-                raise self._refuse("a bool cannot be an index")
+                raise self.recorder.refuse("a bool cannot be an index")
             else:
                 x = self.select(x, axis, item)
         if slices or (x is original and not tensors):
             bounds = [bound for s in slices.values() for bound in (s.start, s.stop, s.step)]
-            x = self._tensor("slice", [x, *bounds], tuple(slices))
-        return self._tensor("index", [x, *tensors.values()], tuple(tensors), True) if tensors else x
+            x = self.recorder.tensor("slice", [x, *bounds], tuple(slices))
+        return (
+            self.recorder.tensor("index", [x, *tensors.values()], tuple(tensors), True)
+            if tensors
+            else x
+        )
