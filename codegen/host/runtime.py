@@ -14,8 +14,8 @@ from codegen.fuse.draft import Failure
 from concretize.errors import FuserError, InputError, ShapeError, Source, located
 from concretize.graph.ir import dtype_name
 from concretize.graph.scalars import NAMESPACE
+from concretize.symbolic.overlap import overlapping
 from concretize.walk.inputs import PLAIN_TENSORS
-from concretize.walk.overlap import overlapping
 
 HUGE_PAGE = 2 << 20
 HUGE_BUFFER = 4 * HUGE_PAGE

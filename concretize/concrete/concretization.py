@@ -27,7 +27,7 @@ class Concretization:
     @property
     def shapes(self) -> list[tuple[Any, ...]]:
         """For each output, its extents as SymPy expressions. A number has none."""
-        from concretize.symbolic.expressions import as_expressions
+        from concretize.symbolic.as_sympy import as_expressions
 
         graph = self.graph
         shapes = [graph.nodes[output.node].shape for output in graph.outputs]

@@ -12,7 +12,7 @@ import torch
 from concretize.errors import DefinitionError, IndexTypeError
 from concretize.graph.ir import DTYPES, OPAQUE, Call, Device, Node, device_name, dtype_name, kind_of
 from concretize.graph.pointwise import POINTWISE, Promotion
-from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic.operations import SCALAR_OPS
 
 Typed = tuple[torch.dtype, int | None]
 Rule = Callable[..., Typed]

@@ -3,7 +3,11 @@
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
+from concretize.symbolic.operations import COMPARISONS
 from concretize.symbolic.poly import Poly
+
+_OPS = {">=": "ge", "==": "eq", "!=": "ne"}
+_MIRRORED = {"ge": "le", "gt": "lt"}
 
 
 class Test(NamedTuple):
@@ -15,22 +19,24 @@ class Test(NamedTuple):
     def holds(self, value: int) -> bool:
         return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
-    def format(self, text: Callable[[Poly], str], flags: Container[int] = ()) -> str:
-        """Python, with each term on its positive side: `a < n`, not `n - a - 1 >= 0`.
-
-        `flags` are the symbols that are bools.
-        """
-        if self.poly.as_symbol in flags and self.relation != ">=":
-            return "not " * (self.relation == "==") + text(self.poly)
+    def sides(self) -> tuple[Poly, str, Poly]:
+        """As a comparison with each term on its positive side: `a < n`, not `n - a - 1 >= 0`."""
         variable, constant = self.poly.split_constant()
         left = Poly(tuple([term for term in variable.terms if term[1] > 0]))
         right = Poly(tuple([(monomial, -k) for monomial, k in variable.terms if k < 0]))
-        relation = self.relation
-        if relation == ">=" and constant == -1:
-            relation, constant = ">", 0
+        op = _OPS[self.relation]
+        if op == "ge" and constant == -1:
+            op, constant = "gt", 0
         if left.terms:
-            return f"{text(left)} {relation} {text(right - constant)}"
-        return f"{text(right)} {relation.replace('>', '<')} {constant}"
+            return left, op, right - constant
+        return right, _MIRRORED.get(op, op), Poly.of(constant)
+
+    def format(self, text: Callable[[Poly], str], flags: Container[int] = ()) -> str:
+        """Python. `flags` are the symbols that are bools."""
+        if self.poly.as_symbol in flags and self.relation != ">=":
+            return "not " * (self.relation == "==") + text(self.poly)
+        left, op, right = self.sides()
+        return f"{text(left)} {COMPARISONS[op]} {text(right)}"
 
 
 Clause = tuple[Test, ...]

@@ -146,10 +146,13 @@ class Poly:
                 terms[part] = terms.get(part, 0) + factor * k
         return Poly.collect(terms)
 
+    def in_reading_order(self) -> list[tuple[Monomial, int]]:
+        """The added terms first, and the constant last."""
+        return sorted(self.terms, key=_place_in_text)
+
     def format(self, name: Callable[[int], str]) -> str:
-        """Python text, with the added terms first and the constant last."""
         text = ""
-        for monomial, factor in sorted(self.terms, key=_place_in_text):
+        for monomial, factor in self.in_reading_order():
             parts = list(map(name, monomial))
             if abs(factor) != 1 or not parts:
                 parts.insert(0, str(abs(factor)))

@@ -3,10 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic import expr
 from concretize.symbolic.algebra import exact_quotient, factored
+from concretize.symbolic.conditions import Clause, Condition, Test
+from concretize.symbolic.expr import Expr
 from concretize.symbolic.facts import Facts
+from concretize.symbolic.operations import SCALAR_OPS, Binding
 from concretize.symbolic.poly import ONE, ZERO, Poly
+from concretize.symbolic.printing import Text, written
 
 MAX_TERMS = 8
 FLAGS = ("contiguous", "deterministic")
@@ -22,7 +26,7 @@ class Definition(NamedTuple):
     item           the one element of input `attr`. Nothing may depend on its value here
     contiguous     whether input `attr` is
     deterministic  whether torch's deterministic algorithms are on
-    overlap        `concretize.walk.overlap.overlapping`; `args` are spans in bytes
+    overlap        `overlapping`, of inputs `attr[0]` with `attr[1]` written; `args` are their spans
     literal        the float whose hex form is `attr`
     alias          `args[0]`, under a name that keeps expressions small
     """
@@ -30,6 +34,25 @@ class Definition(NamedTuple):
     op: str
     args: tuple[Poly, ...] = ()
     attr: Any = None
+
+
+def _defined(definition: Definition, args: tuple[Expr, ...]) -> Expr:
+    op, _, attr = definition
+    match op:
+        case "size" | "stride":
+            return expr.read(op, *attr)
+        case "contiguous" | "item":
+            return expr.read(op, attr)
+        case "scalar":
+            return expr.given(attr)
+        case "literal":
+            return expr.constant(float.fromhex(attr))
+        case "alias":
+            return args[0]
+        case "overlap":
+            starts = Expr("tuple", tuple(expr.read("address", number) for number in attr[0]))
+            return Expr(op, (starts, Expr("tuple", args), expr.constant(attr[1])))
+    return Expr(op, args, attr)
 
 
 class Symbols:
@@ -45,6 +68,8 @@ class Symbols:
         self.names: list[str] = []
         self.facts = Facts()
         self._numbers: dict[Definition, int] = {}
+        self._symbol_exprs: dict[int, Expr] = {}
+        self._exprs: dict[Poly, Expr] = {}
 
     def define(self, definition: Definition, value: Any, name: str) -> Poly:
         number = self._numbers.setdefault(definition, len(self.definitions))
@@ -73,6 +98,47 @@ class Symbols:
                 if definition.op != "overlap":  # which is about addresses, whatever the sizes
                     pending += [s for arg in definition.args for s in arg.symbols()]
         return sorted(found)
+
+    def expr(self, poly: Poly) -> Expr:
+        """How to compute it from the inputs of any call."""
+        if poly not in self._exprs:
+            missing, pending = set(), list(poly.symbols())
+            while pending:
+                symbol = pending.pop()
+                if symbol not in self._symbol_exprs and symbol not in missing:
+                    missing.add(symbol)
+                    pending += [s for arg in self.definitions[symbol].args for s in arg.symbols()]
+            for symbol in sorted(missing):  # a definition uses only older symbols
+                definition = self.definitions[symbol]
+                args = tuple(map(self._sum, definition.args))
+                self._symbol_exprs[symbol] = _defined(definition, args)
+        return self._sum(poly)
+
+    def _sum(self, poly: Poly) -> Expr:
+        if poly not in self._exprs:
+            total = expr.constant(0)
+            for number, (monomial, factor) in enumerate(poly.in_reading_order()):
+                term = expr.product(map(self._symbol_exprs.__getitem__, monomial))
+                if number:
+                    total = total + factor * term if factor > 0 else total - -factor * term
+                else:
+                    total = -term if factor == -1 else factor * term
+            self._exprs[poly] = total
+        return self._exprs[poly]
+
+    def test(self, test: Test) -> Expr:
+        if test.relation != ">=" and test.poly.as_symbol is not None:
+            flag = self.expr(test.poly)
+            if flag.is_test:
+                return flag if test.relation == "!=" else ~flag
+        left, op, right = test.sides()
+        return expr.apply(op, self.expr(left), self.expr(right))
+
+    def clause(self, clause: Clause) -> Expr:
+        return expr.any_of(map(self.test, clause))
+
+    def condition(self, condition: Condition) -> Expr:
+        return expr.all_of(map(self.clause, condition))
 
     def text(self, poly: Poly) -> str:
         """In the user's names."""
@@ -110,17 +176,12 @@ class Symbols:
         value = row.evaluate(*map(self.value, args))
         if all(self.literal(arg) is not None for arg in args):
             return self.number(value)
-        texts = [arg.format(self.names.__getitem__) for arg in args]
-        operands = [
-            f"({text})" if len(arg.terms) > 1 or "*" in text else text
-            for arg, text in zip(args, texts)
-        ]
-        name = row.template.format(*operands)
-        return self.define(
-            Definition(op, args),
-            value,
-            f"({name})" if " {" in row.template and "(" not in row.template else name,
-        )
+        name = written(row, [self._operand(arg) for arg in args]).within(Binding.ATOM)
+        return self.define(Definition(op, args), value, name)
+
+    def _operand(self, poly: Poly) -> Text:
+        is_atom = poly.as_symbol is not None or poly.constant is not None
+        return Text(poly.format(self.names.__getitem__), Binding.ATOM if is_atom else Binding.SUM)
 
     def floor_divide(self, dividend: Poly, divisor: Poly) -> Poly:
         """Integer division by something that is known not to be zero."""

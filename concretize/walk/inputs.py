@@ -11,9 +11,9 @@ from concretize.concrete.layout import Layout, Order, complete_order, dense, row
 from concretize.errors import InputError, located
 from concretize.graph.ir import OPAQUE, Graph, dtype_name
 from concretize.symbolic.conditions import Clause, eq, ge, gt, ne
+from concretize.symbolic.overlap import overlapping
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.symbolic.symbols import Definition
-from concretize.walk.overlap import overlapping
 from concretize.walk.state import Number, Tensor, Walk
 
 PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
