@@ -32,7 +32,7 @@ class Host:
     def link(
         self, variants: Mapping[tuple[Target, Kernel], Mapping[Variant, Any]], name: str
     ) -> HostFunction:
-        """`variants` gives each kernel's loaded code by its facts, compiling on a miss."""
+        """`variants` gives each kernel's loaded code by its facts, and has `load` for a miss."""
         scope = dict(self.constants)
         scope |= {f"variants{number}": variants[k] for number, k in enumerate(self.kernels)}
         exec(compile(self.source, f"<fuser plan of {name!r}>", "exec"), scope)
@@ -57,10 +57,12 @@ def write_host(
     errors = "ValueError, RuntimeError, ArithmeticError"
     body = ["try:", *_indented(integers.lines), f"except ({errors}): return {WRONG_INPUTS}"]
     scope = namespace() | steps.constants | named
-    body += [
-        f"{name} = variants{kernels[kernel]}[{facts}]"
-        for (kernel, facts), name in steps.variants.items()
-    ]
+    for (kernel, facts), name in steps.variants.items():
+        table = f"variants{kernels[kernel]}"
+        body += [
+            f"try: {name} = {table}[{facts}]",
+            f"except KeyError as absent: {name} = {table}.load(absent.args[0], inputs)",
+        ]
     if kernels:
         titled = [f"{name} = Profiled({name}, {title!r})" for name, title in steps.titles.items()]
         body += ["if profiler._is_profiler_enabled:", *_indented(titled), *steps.prologue]

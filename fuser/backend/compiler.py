@@ -16,7 +16,7 @@ from fuser.backend.options import Options
 from fuser.backend.program import Program
 from fuser.backend.splitter import build_program
 from fuser.backend.watching import watchable
-from fuser.diagnostics.misses import stage
+from fuser.events.misses import stage
 from fuser.storage.version import code_version
 
 _CODE = ("fuser/backend", "fuser/aten", "fuser/builder", "concretize/graph")

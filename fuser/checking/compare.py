@@ -12,7 +12,7 @@ from concretize.errors import MismatchError, Source, located
 from concretize.graph.ir import dtype_name
 from fuser.checking.copies import Copies, default_generators, is_ordinary, memory_of, restoring
 from fuser.checking.modes import Lines, Rounding
-from fuser.diagnostics.misses import call_site
+from fuser.events.callers import call_site
 from fuser.tracing import private
 
 _ROUNDINGS = 16

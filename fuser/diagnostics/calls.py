@@ -1,34 +1,16 @@
-"""What is remembered of a call: its numbers, and its tensors' geometry, but never their data."""
+"""The values in a remembered call that a condition depends on."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
-
-import torch
 
 from concretize.graph.ir import Graph
 from concretize.graph.scalars import SCALAR_OPS
 from concretize.symbolic.poly import Poly
 from concretize.symbolic.symbols import Symbols
 from fuser.diagnostics.events import Value
+from fuser.events.records import Call
 
 _MAX_VALUES = 6
-
-
-class Geometry(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    misalignment: int
-
-
-Call = tuple[Any, ...]
-"""A `Geometry` or a number for each input."""
-
-
-def remember(inputs: Sequence[Any]) -> Call:
-    return tuple(
-        Geometry(x.shape, x.stride(), x.data_ptr() % 16) if isinstance(x, torch.Tensor) else x
-        for x in inputs
-    )
 
 
 class Measure(NamedTuple):
@@ -49,7 +31,7 @@ class Measure(NamedTuple):
         return graph.inputs[self.number].name + suffixes[self.what]
 
     def read(self, call: Call) -> Any:
-        given = call[self.number]
+        given: Any = call[self.number]
         if self.what == "scalar":
             return given
         if self.what == "size":
@@ -88,7 +70,7 @@ def evaluate(symbols: Symbols, polys: Sequence[Poly], call: Call) -> list[Any]:
         if op == "scalar":
             then.values[symbol] = call[attr]
         elif op in ("size", "stride"):
-            geometry = call[attr[0]]
+            geometry: Any = call[attr[0]]
             then.values[symbol] = (geometry.shape if op == "size" else geometry.strides)[attr[1]]
         elif op == "alias":
             then.values[symbol] = then.value(args[0])

@@ -13,6 +13,7 @@ FORMAT: Final = 1
 """The version of a saved event. Adding a field that has a default does not change it."""
 
 _LONGEST_CONDITION = 240
+_LONGEST_VALUE = 80
 _MAX_DECORATOR_LINES = 12
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -23,6 +24,10 @@ Count = Annotated[int, Field(ge=0)]
 def printable(text: str) -> str:
     """Spells out the characters that a terminal would obey."""
     return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
 
 
 def duration(seconds: float) -> str:

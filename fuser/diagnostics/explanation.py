@@ -15,6 +15,7 @@ from concretize.walk.inputs import plain_inputs
 from concretize.walk.walk import concretize
 from fuser.diagnostics.conditions import Writer
 from fuser.diagnostics.events import Cause, Graphs, Model, Place, counted, printable
+from fuser.diagnostics.keys import explain_plan
 from fuser.diagnostics.pictures import picture, step_name
 from fuser.diagnostics.variants import LaunchFacts, explain_variant
 from fuser.service.plans import PlanCache
@@ -142,7 +143,7 @@ def explain(plans: PlanCache, inputs: Sequence[Any]) -> Explanation:
     with SERVICE.lock:
         plan, kernels = plans.find(record), SERVICE.kernels
         needed = {request[:3] for request in requests if not kernels.holds(request)}
-        cause = plans.why_missing(record)
+        cause = explain_plan(plans.need_of(record))
         lacking = [
             launch
             for launch, request in zip(program.launches, requests)

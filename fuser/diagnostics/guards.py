@@ -5,15 +5,12 @@ Dynamo gives them as text. What is not recognized here is shown as it came.
 
 import ast
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import torch
 
 from concretize.errors import Source
 from fuser.diagnostics import advice
-from fuser.diagnostics.events import Change, Place, Value
-from fuser.diagnostics.traces import mentions, shortened
+from fuser.diagnostics.events import Cause, Change, Place, Value, shortened
+from fuser.diagnostics.traces import mentions
+from fuser.events.needs import Arguments, NewFrame
 
 _SCOPES = re.compile(r"\b[LG]\['(\w+)'\]|(\.)_(?:modules|parameters|buffers)\['(\w+)'\]")
 _TENSOR = re.compile(
@@ -24,35 +21,8 @@ _EQUALITY = re.compile(r"(?P<name>\w+(?:\.\w+|\[(?:\d+|'\w+')\])*) == (?P<old>.+
 _STACK_LINE = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+)')
 _COMMENT = re.compile(r"# (?P<text>.+?)  # (?P<file>\S+):(?P<line>\d+) in ")
 
-Locals = dict[str, str]
-"""What can be said of a frame's arguments without their data, by name."""
 
-
-def describe(arguments: Mapping[str, Any]) -> Locals:
-    found = {}
-    for name, value in arguments.items():
-        if isinstance(value, bool | int | float | str | None):
-            found[name] = shortened(repr(value))
-        elif type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
-            found |= {f"{name}.size({axis})": str(n) for axis, n in enumerate(value.shape)}
-            found |= {f"{name}.stride()": str(value.stride()), f"{name}.dtype": str(value.dtype)}
-    return found
-
-
-def distance(old: Locals, new: Locals) -> int:
-    """Sizes and strides count for little, since Dynamo soon stops fixing them."""
-    names = {name for name, _ in old.items() ^ new.items()}
-    return sum(1 if name.endswith(")") else 8 for name in names)
-
-
-class Frame(NamedTuple):
-    source: Source
-    locals: dict[str, Any]
-    globals: dict[str, Any]
-    described: Locals
-
-
-def _place(reason: str, frame: Frame) -> Place:
+def _place(reason: str, frame: NewFrame) -> Place:
     if stack := _STACK_LINE.findall(reason):
         return Place.of(Source(stack[-1][0], int(stack[-1][1])))
     comment = _COMMENT.search(reason)
@@ -92,7 +62,7 @@ def _tensor_change(found: re.Match[str], place: Place) -> Change:
     return _single(name, old, new, place, template, tensor)
 
 
-def _value_change(found: re.Match[str], frame: Frame, place: Place) -> Change | None:
+def _value_change(found: re.Match[str], frame: NewFrame, place: Place) -> Change | None:
     try:
         old = ast.literal_eval(found["old"])
         # Only names, attributes and items, which Dynamo has itself just read to test the guard.
@@ -108,7 +78,7 @@ def _value_change(found: re.Match[str], frame: Frame, place: Place) -> Change | 
     return _single(name, shortened(repr(old)), after, place, templates.get(type(new), ""), name)
 
 
-def explain_guard(reason: str, old: Locals, frame: Frame) -> Change:
+def _guard_change(reason: str, old: Arguments, frame: NewFrame) -> Change:
     """`reason` is the first guard that failed, of the trace whose arguments were `old`."""
     guard = re.sub(r"^\S+/\S+: ", "", reason).partition("\n")[0].partition("  # ")[0].strip()
     place = _place(reason, frame)
@@ -118,8 +88,8 @@ def explain_guard(reason: str, old: Locals, frame: Frame) -> Change:
         return change
     guard = _users_names(guard)
     values = [
-        Value(name=name, old=old[name], new=new)
-        for name, new in frame.described.items()
+        Value(name=name, old=shortened(old[name]), new=shortened(new))
+        for name, new in frame.arguments.items()
         if mentions(guard, name.replace(".stride()", ".stride")) and old.get(name, new) != new
     ]
     template = ""
@@ -138,3 +108,8 @@ def explain_guard(reason: str, old: Locals, frame: Frame) -> Change:
         values=values,
         advice=template and template.format(about),
     )
+
+
+def explain_frame(frame: NewFrame) -> Cause:
+    failed = frame.closest()
+    return Cause(changes=[_guard_change(*failed, frame)]) if failed else Cause(note="first call")

@@ -2,18 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from weakref import WeakKeyDictionary
 
-import torch
-
-from concretize.concrete.key import Field, Key, Kind
+from concretize.concrete.key import Field, Kind
 from concretize.errors import UNKNOWN_SOURCE, Source
 from concretize.graph.ir import Graph
 from fuser.diagnostics import advice
-from fuser.diagnostics.calls import Call, Measure, compare, measures
+from fuser.diagnostics.calls import Measure, compare, measures
 from fuser.diagnostics.conditions import Writer
 from fuser.diagnostics.events import Cause, Change, Place, Value
+from fuser.events.needs import NewPlan
+from fuser.events.records import PlanRecord
 
 _MAX_CHANGES = 8
 
@@ -21,47 +20,39 @@ Slot = tuple[int, Kind, int | None, int]
 """What a field decides. The last number counts an op's repeats of the same question."""
 
 
-@dataclass(eq=False)
-class Record:
-    """What is kept with a plan in order to explain later misses."""
+_slots = WeakKeyDictionary[PlanRecord, dict[Slot, Field]]()
 
-    function: str
-    graph: Graph
-    device: torch.device
-    key: Key
-    calls: list[Call]
-    """The call that built it, then some that needed new variants."""
 
-    @cached_property
-    def fields(self) -> dict[Slot, Field]:
+def _fields(record: PlanRecord) -> dict[Slot, Field]:
+    if record not in _slots:
         repeats: Counter[tuple[int, Kind, int | None]] = Counter()
         fields = {}
-        for field in self.key.fields:
+        for field in record.key.fields:
             question = field.node, field.kind, field.axis
             fields[*question, repeats[question]] = field
             repeats[question] += 1
-        return fields
-
-    @cached_property
-    def outcomes(self) -> frozenset[tuple[Slot, str]]:
-        return frozenset((slot, field.outcome) for slot, field in self.fields.items())
+        _slots[record] = fields
+    return _slots[record]
 
 
 def source_of(graph: Graph) -> Source:
     return graph.nodes[0].source if graph.nodes else UNKNOWN_SOURCE
 
 
-def _distance(old: Record, new: Record) -> int:
-    return len({slot for slot, _ in old.outcomes ^ new.outcomes}) + (old.device != new.device)
+def _distance(old: PlanRecord, new: PlanRecord) -> int:
+    before, after = _fields(old), _fields(new)
+    agreed = sum(slot in after and after[slot].outcome == x.outcome for slot, x in before.items())
+    return len(before.keys() | after.keys()) - agreed + (old.device != new.device)
 
 
-def _differing(old: Record, new: Record) -> list[tuple[Field | None, Field | None]]:
+def _differing(old: PlanRecord, new: PlanRecord) -> list[tuple[Field | None, Field | None]]:
     """A field that only one key has is mostly a consequence of an earlier difference, so it counts
     only where the keys first part."""
+    decided = _fields(old)
     pairs: list[tuple[Field | None, Field | None]] = [
-        (old.fields[slot], field)
-        for slot, field in new.fields.items()
-        if slot in old.fields and old.fields[slot].outcome != field.outcome
+        (decided[slot], field)
+        for slot, field in _fields(new).items()
+        if slot in decided and decided[slot].outcome != field.outcome
     ]
     parting = next(((a, b) for a, b in zip(old.key.fields, new.key.fields) if a != b), None)
     if parting and not any(field and field.node == parting[1].node for _, field in pairs):
@@ -72,7 +63,9 @@ def _differing(old: Record, new: Record) -> list[tuple[Field | None, Field | Non
     return pairs
 
 
-def _values(old: Record, new: Record, before: Field | None, after: Field | None) -> list[Value]:
+def _values(
+    old: PlanRecord, new: PlanRecord, before: Field | None, after: Field | None
+) -> list[Value]:
     if before and after and after.kind is Kind.OVERLAP:
         inputs = new.graph.inputs
         shared = [_overlapping(record, field) for record, field in ((old, before), (new, after))]
@@ -85,7 +78,7 @@ def _values(old: Record, new: Record, before: Field | None, after: Field | None)
     return compare(new.graph, wanted, old.calls[0], new.calls[0])
 
 
-def _overlapping(record: Record, field: Field) -> list[int]:
+def _overlapping(record: PlanRecord, field: Field) -> list[int]:
     symbols, (symbol,) = record.key.symbols, field.condition[0][0].poly.symbols()
     numbers, _ = symbols.definitions[symbol].attr
     return [n for bit, n in enumerate(numbers) if symbols.values[symbol] >> bit & 1]
@@ -103,7 +96,7 @@ def _advice(graph: Graph, field: Field, outcomes: Iterable[str], values: Sequenc
 
 
 def _change(
-    old: Record, new: Record, before: Field | None, after: Field | None, writer: Writer
+    old: PlanRecord, new: PlanRecord, before: Field | None, after: Field | None, writer: Writer
 ) -> Change:
     field = after or before
     assert field is not None
@@ -120,11 +113,12 @@ def _change(
     )
 
 
-def explain_plan(new: Record, earlier: Sequence[Record], was_evicted: bool) -> Cause:
-    """Of equally close keys in `earlier`, the first is taken."""
+def explain_plan(need: NewPlan) -> Cause:
+    """Of equally close keys, the most recently used is taken."""
+    new, earlier = need.record, need.earlier()
     writer = Writer(new.graph, new.key.symbols)
     cause = Cause(reuse=writer.reuse(new.key.guard))
-    if was_evicted:
+    if need.was_evicted:
         cause.note, cause.advice = "this plan was built before, and evicted", advice.EVICTED
         return cause
     if not earlier:

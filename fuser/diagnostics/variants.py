@@ -5,14 +5,16 @@ import re
 from collections.abc import Callable, Iterator
 
 from codegen.fuse.lower import Launch
-from codegen.program import Program
+from codegen.program import Program, build_program
 from codegen.target import Arguments, Fact, Target, Variant
 from concretize.symbolic.poly import ZERO, Poly
+from concretize.walk.walk import concretize
 from fuser.diagnostics import advice
-from fuser.diagnostics.calls import Call, Measure, compare, evaluate, measures
+from fuser.diagnostics.calls import Measure, compare, evaluate, measures
 from fuser.diagnostics.conditions import Writer
 from fuser.diagnostics.events import Cause, Change, Place, Reuse
-from fuser.diagnostics.keys import Record
+from fuser.events.needs import NewVariant
+from fuser.events.records import Call, PlanRecord, remember
 
 _ARGUMENT = re.compile(r"\ba\d+\b")
 
@@ -58,7 +60,9 @@ FACTS: dict[str, tuple[Callable[[int], str], str]] = {
 class LaunchFacts:
     """One launch's facts, over placeholders that stand for its arguments in any call."""
 
-    def __init__(self, record: Record, program: Program, launch: Launch, target: Target) -> None:
+    def __init__(
+        self, record: PlanRecord, program: Program, launch: Launch, target: Target
+    ) -> None:
         self.launch, self._record, self._symbols = launch, record, program.graph.symbols
         self._arguments: dict[str, tuple[Poly, int | None]] = {}
         """A number, and the input whose address is added to it, if any."""
@@ -151,7 +155,7 @@ def when(fact: Fact, value: int) -> list[str]:
     return ways[0] if len(ways) == 1 else [f"({fact.expression}) == {value}"]
 
 
-def explain_variant(record: Record, facts: LaunchFacts, call: Call) -> Cause:
+def explain_variant(record: PlanRecord, facts: LaunchFacts, call: Call) -> Cause:
     new = facts.variant(call)
     earlier = [(facts.variant(old_call), old_call) for old_call in reversed(record.calls)]
     old, old_call = min(earlier, key=lambda pair: sum(a != b for a, b in zip(pair[0], new)))
@@ -176,3 +180,13 @@ def explain_variant(record: Record, facts: LaunchFacts, call: Call) -> Cause:
     note = "" if changes else f"the general {facts.launch.about.name} has stood in for this variant"
     reuse = Reuse(clauses=list(dict.fromkeys(clauses)), where=writer.where)
     return Cause(changes=changes, note=note, reuse=reuse)
+
+
+def explain_missing_variant(need: NewVariant) -> Cause:
+    # Lowering again, when someone asks, is better than keeping every plan's program.
+    record, call = need.record, remember(need.inputs)
+    program = build_program(concretize(record.graph, need.inputs).graph)
+    launches = (launch for launch in program.launches if launch.bound.kernel == need.kernel)
+    candidates = [LaunchFacts(record, program, launch, need.target) for launch in launches]
+    facts = min(candidates, key=lambda facts: facts.variant(call) != need.variant)
+    return explain_variant(record, facts, call)

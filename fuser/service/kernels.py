@@ -2,11 +2,15 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from codegen.target import Variant
-from fuser.diagnostics import kernel_hooks
+from fuser.events.bus import emit
+from fuser.events.misses import Miss, count_kernels, stage
+from fuser.events.needs import NewVariant, WarmKernels
+from fuser.events.notices import DiskHit, KernelBuilt, KernelEvicted
+from fuser.events.records import PlanRecord
 from fuser.service.background import Background
 from fuser.service.building import Built, Request, build, build_all, is_stored
 from fuser.service.turns import LOCK, turn
@@ -50,7 +54,7 @@ class KernelCache:
             self._finished.pop(request[:3], None)
             self.disk_hits += built.from_disk
             self.compiled += not built.from_disk
-        kernel_hooks.built(built.compiled)
+        emit(KernelBuilt(built.compiled))
 
     def get(self, requests: Iterable[Request], advance: Callable[[], object] = int) -> list[Built]:
         """Each distinct kernel once, in order. Nothing is cached unless all of them compile."""
@@ -59,12 +63,14 @@ class KernelCache:
             wanted.setdefault(request[:3], request)
         found = {i: built for i, request in wanted.items() if (built := self._find(request))}
         missing = [request for identity, request in wanted.items() if identity not in found]
-        with kernel_hooks.building(missing, len(wanted)) as from_disk:
+        with stage("compile"):
             for request, built in zip(missing, build_all(missing, self._build_once, advance)):
                 found[request[:3]] = built
                 self._add(request, built)
-                if built.from_disk:
-                    from_disk.append(request)
+        from_disk = [request for request in missing if found[request[:3]].from_disk]
+        count_kernels(len(missing) - len(from_disk), len(from_disk), len(wanted) - len(missing))
+        for request in from_disk:
+            emit(DiskHit(request.about.name))
         with LOCK:
             for identity in wanted:
                 if identity in self._built:
@@ -72,12 +78,14 @@ class KernelCache:
             excess = range(len(self._built) - MAX_KERNELS)
             evicted = [self._built.popitem(last=False)[1] for _ in excess]
         for built in evicted:
-            kernel_hooks.evicted(built.compiled.name)
+            emit(KernelEvicted(built.compiled.name))
         return [found[identity] for identity in wanted]
 
     def pin(self, wanted: Mapping[Identity, Request], advance: Callable[[], object]) -> None:
         """Builds and loads these kernels, and keeps them until `clear`."""
-        with kernel_hooks.warming(not all(map(self.holds, wanted.values()))):
+        with Miss("warm_up") as miss:
+            if not all(map(self.holds, wanted.values())):
+                miss.confirm(WarmKernels())
             for identity, built in zip(wanted, self.get(wanted.values(), advance)):
                 _ = built.loaded
                 with LOCK:
@@ -113,19 +121,22 @@ class KernelCache:
 class Variants(dict[Variant, Any]):
     """One kernel's loaded variants, as a host function looks them up."""
 
-    def __init__(self, cache: KernelCache, request: Request) -> None:
-        self._cache, self._request = cache, request
+    def __init__(self, cache: KernelCache, request: Request, record: PlanRecord) -> None:
+        self._cache, self._request, self._record = cache, request, record
 
-    def __missing__(self, variant: Variant) -> Any:
+    def load(self, variant: Variant, inputs: Sequence[object]) -> Any:
+        """Adds a variant that a call with these inputs did not find here."""
+        cache, record = self._cache, self._record
         request = self._request._replace(variant=tuple(map(int, variant)))
-        if warmed := self._cache.pinned(request):
+        if warmed := cache.pinned(request):
             return self.setdefault(variant, warmed.loaded)
-        with kernel_hooks.new_variant(request):
-            serving = self._cache.serving(request)
-            (built,) = self._cache.get([serving])
-            if serving.variant == request.variant:
-                return self.setdefault(variant, built.loaded)
-            with kernel_hooks.building([request], 1):
-                general = self.setdefault(variant, built.loaded)
-                self._cache.get_later(request, lambda loaded: self.update({variant: loaded}))
-            return general
+        with Miss(record.function) as miss:
+            miss.confirm(NewVariant(record, inputs, *request[:3], cache.holds(request)))
+            serving = cache.serving(request)
+            (built,) = cache.get([serving])
+            loaded = self.setdefault(variant, built.loaded)
+            if serving.variant != request.variant:
+                cache.get_later(request, lambda better: self.update({variant: better}))
+                count_kernels(compiled=1)
+            record.add_call(inputs)
+            return loaded

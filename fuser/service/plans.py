@@ -23,12 +23,11 @@ from concretize.errors import CompileError, InputError
 from concretize.graph.ir import Graph
 from concretize.walk.inputs import plain_inputs
 from concretize.walk.walk import concretize
-from fuser.diagnostics import audience, kernel_hooks
-from fuser.diagnostics.calls import remember
-from fuser.diagnostics.events import Cause, Level
-from fuser.diagnostics.keys import Record, explain_plan, source_of
-from fuser.diagnostics.misses import Miss, Tally, aside, stage
-from fuser.diagnostics.pictures import picture
+from fuser.events.bus import emit
+from fuser.events.misses import Miss, stage
+from fuser.events.needs import NewPlan, PlanBuilt
+from fuser.events.notices import PlanEvicted
+from fuser.events.records import PlanRecord, remember
 from fuser.service.kernels import Variants
 from fuser.service.service import SERVICE
 from fuser.service.turns import turn
@@ -43,7 +42,7 @@ class Plan:
     key: Key
     run: HostFunction
     variants: dict[tuple[Target, Kernel], Variants]
-    record: Record
+    record: PlanRecord
     alternatives: dict[int, "Plan"] = field(default_factory=dict)
     """The plan that last served a call which failed each clause of this one's guard."""
     last_used: int = 0
@@ -80,7 +79,8 @@ class PlanCache:
         """Runs the most recently used plan, or gives an int if that does not serve the call."""
         self._latest: Plan | None = None
         self._plans: dict[tuple[torch.device, Key], Plan] = {}
-        self._tally = Tally(source_of(graph))
+        self._missed = 0
+        """How many plans calls have built, which leaves out those of warm-up."""
         self._evicted: deque[int] = deque(maxlen=4 * MAX_PLANS)
         """The hashes of the latest keys to go."""
         with SERVICE.lock:
@@ -90,7 +90,7 @@ class PlanCache:
         for plan in self._plans.values():
             plan.alternatives.clear()
         self.recent, self._latest, self._plans = _no_plan, None, {}
-        self._tally.count = 0
+        self._missed = 0
         self._evicted.clear()
 
     def _use(self, plan: Plan) -> None:
@@ -144,22 +144,25 @@ class PlanCache:
 
     def record_of(
         self, call: Concretization, inputs: Sequence[Any], device: torch.device | None = None
-    ) -> Record:
+    ) -> PlanRecord:
         device = resolved(device or call.device or self.default_device)
         if self.device is not None and resolved(self.device) != device:
             raise InputError(f"`device` is {self.device}, but the inputs are on {device}.")
-        return Record(self.name, self.graph, device, call.key, [remember(inputs)])
+        return PlanRecord(self.name, self.graph, device, call.key, [remember(inputs)])
 
-    def find(self, record: Record) -> Plan | None:
+    def find(self, record: PlanRecord) -> Plan | None:
         return self._plans.get((record.device, record.key))
 
-    def why_missing(self, record: Record) -> Cause:
+    def _recent_records(self) -> list[PlanRecord]:
         recent = sorted(self._plans.values(), key=lambda plan: -plan.last_used)[:MAX_PLANS]
+        return [plan.record for plan in recent]
+
+    def need_of(self, record: PlanRecord, number: int = 0) -> NewPlan:
         was_evicted = hash((record.device, record.key)) in self._evicted
-        return explain_plan(record, [plan.record for plan in recent], was_evicted)
+        return NewPlan(record, number, self._recent_records, was_evicted)
 
     def _plan_for(self, inputs: Sequence[Any], warming: torch.device | None = None) -> Plan:
-        with Miss(Level.PLAN, self.name) as miss:
+        with Miss(self.name) as miss:
             with (
                 stage("concretize"),
                 turn(miss),
@@ -169,18 +172,16 @@ class PlanCache:
             with turn((self, record.device, call.key)):
                 if plan := self.find(record):
                     return plan
-                miss.confirm(lambda: self.why_missing(record), None if warming else self._tally)
+                miss.confirm(self.need_of(record, 0 if warming else self._missed + 1))
                 run, variants, program = SERVICE.build_plan(
-                    call, inputs, record.device, self.name, self.owns_inputs, self.autotune
+                    call, inputs, record, self.owns_inputs, self.autotune
                 )
-                kernel_hooks.attach(run, record)
                 plan = Plan(call.key, run, variants, record)
                 with SERVICE.lock:
                     self._make_room()
                     self._plans[record.device, call.key] = plan
-            if miss.cause and audience.wants_graphs():
-                with miss.explaining():
-                    miss.graphs = picture(self.graph, program)
+                    self._missed += not warming
+            miss.outcome = PlanBuilt(program)
         return plan
 
     def _make_room(self) -> None:
@@ -190,7 +191,7 @@ class PlanCache:
         oldest_key = min(evictable, key=lambda key: self._plans[key].last_used)
         oldest = self._plans.pop(oldest_key)
         self._evicted.append(hash(oldest_key))
-        aside(Level.EVICTION, f"its oldest plan was dropped, since {MAX_PLANS} are kept")
+        emit(PlanEvicted(MAX_PLANS))
         for plan in self._plans.values():
             plan.alternatives = {
                 c: p for c, p in list(plan.alternatives.items()) if p is not oldest

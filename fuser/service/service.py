@@ -15,7 +15,10 @@ from codegen.program import Program, build_program
 from codegen.target import CompiledKernel, Target
 from concretize.concrete.concretization import Concretization
 from concretize.walk.inputs import plain_inputs
-from fuser.diagnostics.misses import forget_warnings, stage
+from fuser.events.bus import emit
+from fuser.events.misses import stage
+from fuser.events.notices import Reset
+from fuser.events.records import PlanRecord
 from fuser.service.building import Request
 from fuser.service.kernels import KernelCache, Variants
 from fuser.service.targets import placement_named, placement_on
@@ -71,20 +74,19 @@ class Service:
         self,
         call: Concretization,
         inputs: Sequence[Any],
-        device: torch.device,
-        name: str,
+        record: PlanRecord,
         owns_inputs: bool,
         autotune: bool,
     ) -> Linked:
         with stage("back end"):
-            placement = placement_on(device, autotune)
+            placement = placement_on(record.device, autotune)
         with stage("segment"):
             program = build_program(call.graph)
         with stage("host code"):
             host = write_host(call, program, placement, owns_inputs)
         requests = list(map(self.kernels.serving, self.requests(program, inputs, placement)))
         variants = {
-            (request.target, request.kernel): Variants(self.kernels, request)
+            (request.target, request.kernel): Variants(self.kernels, request, record)
             for request in reversed(requests)
         }
         distinct = dict.fromkeys(request[:3] for request in requests)
@@ -92,7 +94,7 @@ class Service:
         with stage("link"):
             for (target, kernel, variant), built in zip(distinct, kernels):
                 variants[target, kernel][variant] = built.loaded
-            function = host.link(variants, name)
+            function = host.link(variants, record.function)
         with self.lock:
             self.concretizations += 1
         return Linked(function, variants, program)
@@ -122,5 +124,5 @@ def reset() -> None:
         for cache in list(SERVICE.caches):
             cache.clear()
         SERVICE.kernels.clear()
-        forget_warnings()
+        emit(Reset())
         SERVICE.concretizations = SERVICE.fallback_ops = 0

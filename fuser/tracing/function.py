@@ -12,11 +12,11 @@ import torch
 from concretize.errors import UNKNOWN_SOURCE, DefinitionError, Source, TraceError, located
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.definition.fusion import FusionDefinition
-from fuser.diagnostics.traces import TraceHistory
 from fuser.service.service import SERVICE
 from fuser.settings import settings
 from fuser.tracing import private
 from fuser.tracing.entry import MISS, define
+from fuser.tracing.history import TraceHistory
 from fuser.tracing.module import JitCallable, JitModule, jit_module
 from fuser.tracing.state import State
 from fuser.tracing.subject import Subject

@@ -31,10 +31,10 @@ def plans(monkeypatch):
     """For each plan built so far, the types of the devices that its kernels run on."""
     found, build = [], SERVICE.build_plan
 
-    def noting(call, inputs, device, *rest):
-        linked = build(call, inputs, device, *rest)
+    def noting(call, inputs, record, *rest):
+        linked = build(call, inputs, record, *rest)
         program = linked.program
-        found.append([(program.device_of(x) or device).type for x in program.launches])
+        found.append([(program.device_of(x) or record.device).type for x in program.launches])
         return linked
 
     monkeypatch.setattr(SERVICE, "build_plan", noting)

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from concretize.errors import Source
+from concretize.errors import FuserError, Source
 from fuser.backend.private.dynamo import function_name, guarding_hooks, wraps_backend
 from fuser.backend.private.optional import find
-from fuser.diagnostics import advice, misses
-from fuser.diagnostics.events import Cause, Level
-from fuser.diagnostics.guards import Frame, Locals, describe, distance, explain_guard
+from fuser.events.misses import Miss, stage
+from fuser.events.needs import Arguments, FailedGuard, LimitReached, NewFrame
 
 log = logging.getLogger("fuser.backend")
 
@@ -35,55 +34,62 @@ _traced = WeakIdKeyDictionary()
 """For each code object, the arguments of each of its traces, by Dynamo's name for that."""
 
 
-def _failed_guard(entry: Any, frame: Frame, compiler: Any) -> str:
+def _describe(arguments: Mapping[str, object]) -> Arguments:
+    found = {}
+    for name, value in arguments.items():
+        if isinstance(value, bool | int | float | str | None):
+            found[name] = repr(value)
+        elif type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+            found |= {f"{name}.size({axis})": str(n) for axis, n in enumerate(value.shape)}
+            found |= {f"{name}.stride()": str(value.stride()), f"{name}.dtype": str(value.dtype)}
+    return found
+
+
+def _distance(old: Arguments, new: Arguments) -> int:
+    """Sizes and strides count for little, since Dynamo soon stops fixing them."""
+    names = {name for name, _ in old.items() ^ new.items()}
+    return sum(1 if name.endswith(")") else 8 for name in names)
+
+
+def _failed_guard(entry: Any, scope: dict[str, object], compiler: Any) -> str:
     eval_frame = torch._dynamo.eval_frame
     explain = torch._dynamo.guards.get_guard_fail_reason_helper
     takes_backend = "backend" in inspect.signature(explain).parameters
     backend = [getattr(eval_frame, "innermost_backend", eval_frame.innermost_fn)(compiler)]
     if dropped := getattr(entry.guard_manager, "invalidation_reason", None):
         return str(dropped)
-    return explain(entry.guard_manager, frame.locals, entry.compile_id, *backend * takes_backend)
+    return explain(entry.guard_manager, scope, entry.compile_id, *backend * takes_backend)
 
 
-def _explain(given: Mapping[str, Any], frame: Frame) -> Cause:
-    known: dict[str, Locals] = _traced.get(given["code"], {})
+def _closest(given: Mapping[str, Any], arguments: Arguments) -> FailedGuard | None:
+    known: dict[str, Arguments] = _traced.get(given["code"], {})
     entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(given["code"])
     ours = [(known[str(e.compile_id)], e) for e in entries if str(e.compile_id) in known]
     if not ours:
-        return Cause(note="first call")
-    old, entry = min(ours, key=lambda pair: distance(pair[0], frame.described))
-    reason = _failed_guard(entry, frame, given["compiler_fn"])
-    return Cause(changes=[explain_guard(reason, old, frame)])
-
-
-def _report_limit(miss: misses.Miss, limit: str) -> None:
-    miss.level = Level.RECOMPILE_LIMIT
-    if miss.cause:
-        count = getattr(torch._dynamo.config, limit)
-        miss.cause.note = f"Dynamo stops at {count} traces: calls that match none now run in eager"
-        miss.cause.advice = advice.LIMIT.format(limit)
-    miss.finish()
+        return None
+    old, entry = min(ours, key=lambda pair: _distance(pair[0], arguments))
+    return FailedGuard(_failed_guard(entry, given["locals"], given["compiler_fn"]), old)
 
 
 def _trace(given: Mapping[str, Any], run: Callable[[], Any]) -> Any:
     code, compile_id = given["code"], given["compile_id"]
-    source = Source(code.co_filename, code.co_firstlineno)
-    frame = Frame(source, given["locals"], given["globals"], describe(given["locals"]))
-    with misses.Miss(Level.DYNAMO_TRACE, function_name(code)) as miss:
+    source, arguments = Source(code.co_filename, code.co_firstlineno), _describe(given["locals"])
+    closest = functools.partial(_closest, given, arguments)
+    with Miss(function_name(code)) as miss:
         try:
-            miss.confirm(lambda: _explain(given, frame))
-        except misses.RecompileError:
+            miss.confirm(NewFrame(source, given["locals"], given["globals"], arguments, closest))
+        except FuserError:
             # A refused call must not count towards Dynamo's limit.
             torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER[compile_id.frame_id] -= 1
             raise
         exceeds = torch._dynamo.cache_size.exceeds_recompile_limit
-        exceeded, limit = exceeds(given["cache_size"], compile_id)
+        exceeded, setting = exceeds(given["cache_size"], compile_id)
         if not exceeded:
-            _traced[code] = {**_traced.get(code, {}), str(compile_id): frame.described}
-            with misses.stage("Dynamo"):
+            _traced[code] = {**_traced.get(code, {}), str(compile_id): arguments}
+            with stage("Dynamo"):
                 return run()
-        _report_limit(miss, limit)
-        return run()  # which raises
+        miss.outcome = LimitReached(setting, getattr(torch._dynamo.config, setting))
+    return run()  # which raises
 
 
 def report_frames(backend: Callable[..., Any]) -> None:

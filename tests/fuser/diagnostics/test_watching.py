@@ -32,9 +32,8 @@ def test_a_hit_records_nothing_and_runs_no_diagnostics():
             fd.execute([r(5, 21), *bounds])
         sys.setprofile(None)
     assert report.events == []
-    assert called and not [
-        file for file in called if "fuser/diagnostics/" in file.replace(__file__, "")
-    ]
+    files = "\n".join(called).replace(__file__, "")
+    assert called and "fuser/diagnostics/" not in files and "fuser/events/" not in files
 
 
 def test_a_miss_that_nobody_watches_builds_no_event_and_imports_nothing_heavy():

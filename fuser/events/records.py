@@ -1,0 +1,44 @@
+"""What is remembered of a call: its numbers, and its tensors' geometry, but never their data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from concretize.concrete.key import Key
+from concretize.graph.ir import Graph
+
+_MAX_CALLS = 32
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int
+    """Its address, modulo 16."""
+
+
+Call = tuple[Any, ...]
+"""A `Geometry` or a number for each input."""
+
+
+def remember(inputs: Sequence[object]) -> Call:
+    return tuple(
+        Geometry(x.shape, x.stride(), x.data_ptr() % 16) if isinstance(x, torch.Tensor) else x
+        for x in inputs
+    )
+
+
+@dataclass(eq=False)
+class PlanRecord:
+    function: str
+    graph: Graph
+    device: torch.device
+    key: Key
+    calls: list[Call]
+    """The call that built the plan, then the latest of those that needed new variants."""
+
+    def add_call(self, inputs: Sequence[object]) -> None:
+        self.calls.append(remember(inputs))
+        del self.calls[1:-_MAX_CALLS]
