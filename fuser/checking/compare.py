@@ -1,6 +1,7 @@
 """Tries a call both ways, on copies, and says how they differ."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from concretize.errors import MismatchError, Source, located
+from concretize.errors import FuserError, MismatchError, Source, located
 from concretize.graph.ir import dtype_name
 from fuser.checking.copies import Copies, default_generators, is_ordinary, memory_of, restoring
 from fuser.checking.modes import Lines, Rounding
 from fuser.events.callers import call_site
+from fuser.reference.numerics import same
 from fuser.tracing import private
 
 _ROUNDINGS = 16
@@ -21,6 +23,7 @@ _SAMPLES, _SPREAD = 4, 8
 """How many times eager is run with rounding errors, and how far past their effect is allowed."""
 _LONGEST_CALL = 8
 _GENERATORS = "the state of the random generator"
+_WARNED: dict[str | tuple[str, type[Warning], int], int] = {}
 
 
 class Ran(NamedTuple):
@@ -98,9 +101,16 @@ class _Trials:
     def eager(self) -> _Outcome:
         try:
             return self.run(Lines())
-        except RuntimeError:  # perhaps from gradients that the caller will never ask for
+        except RuntimeError as error:  # perhaps from gradients that the caller will never ask for
             self.with_gradients = False
-            return self.run(Lines())
+            outcome, call = self.run(Lines()), self._call
+            cause = str(error).partition("\n")[0]
+            message = (
+                f"FUSER_CHECK: the gradients of `{call.name}` are not checked, since eager's "
+                f"backward pass raises: {cause}"
+            )
+            warnings.warn_explicit(message, UserWarning, *call.source, registry=_WARNED)
+            return outcome
 
     def run(self, watcher: Lines | Rounding | None) -> _Outcome:
         """It runs eagerly if there is a watcher. Under that, a jit function is inlined."""
@@ -151,8 +161,7 @@ def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     wide = torch.complex128 if a.is_complex() else torch.float64
     x, y = a.cpu().to(wide), b.cpu().to(wide)
     if a.is_floating_point() or a.is_complex():
-        same = (x == y) | (x.isnan() & y.isnan())
-        return (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+        return (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill(same(x, y), 0)
     return (a != b).cpu().to(wide)
 
 
@@ -198,11 +207,28 @@ def _shown(item: Any) -> str:
     return repr(item) if isinstance(item, int | float | str | None) else type(item).__name__
 
 
-def _mismatch(call: Checked, message: str, line: Source | None) -> MismatchError:
+def _mismatch(call: Checked, message: str, line: Source | None = None) -> MismatchError:
     shown = [f"{name}={_shown(item)}" for name, item in call.arguments.items()]
     passed = ", ".join(shown[:_LONGEST_CALL]) + ", ..." * (len(shown) > _LONGEST_CALL)
     details = f"In the call {call.name}({passed}), from", str(call_site())
     return MismatchError(located(f"FUSER_CHECK: {message}.", line or call.source, *details))
+
+
+def _unless_both_raise(call: Checked, trials: _Trials, eagers: Exception) -> MismatchError:
+    """Raises fuser's own error if a handler of eager's would catch it, or if it explains itself."""
+    trials.with_gradients = False
+    try:
+        trials.run(None)
+    except Exception as ours:
+        if isinstance(ours, type(eagers)):
+            raise
+        if isinstance(ours, FuserError):
+            ours.add_note(f"FUSER_CHECK: eager raises {eagers!r}.")
+            raise
+        raise _mismatch(
+            call, f"`{call.name}` raises {ours!r} where eager raises {eagers!r}"
+        ) from ours
+    return _mismatch(call, f"`{call.name}` gives a result where eager raises {eagers!r}")
 
 
 def check(call: Checked) -> None:
@@ -211,10 +237,7 @@ def check(call: Checked) -> None:
     try:
         want = trials.eager()
     except Exception as error:
-        trials.with_gradients = False
-        trials.run(None)  # which should raise too
-        message = f"`{call.name}` gives a result where eager raises {error!r}"
-        raise _mismatch(call, message, None) from error
+        raise _unless_both_raise(call, trials, error) from error
     got = trials.run(None)
     samples: list[_Outcome] = []
     for name in want.values | got.values:

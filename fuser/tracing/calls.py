@@ -5,7 +5,7 @@ each call finds them on meta tensors, and passes them to the fusion as extra inp
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -71,14 +71,16 @@ class _Invocation:
         as_given = self._takes_strides and not (gapped or x.is_meta)
         return x if as_given else x.contiguous(memory_format=form)
 
-    def _cloned(self, x: torch.Tensor) -> torch.Tensor:
+    def _cloned(self, strides: Sequence[int], x: torch.Tensor) -> torch.Tensor:
         """A random kernel draws in another way for a tensor with gaps."""
-        if not is_random(self._op) or may_overlap(x.shape, x.stride()):
+        strides = strides or x.stride()
+        if not is_random(self._op) or may_overlap(x.shape, strides):
             return x.clone()
-        return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+        return x.new_empty_strided(x.shape, strides).copy_(x)
 
     def run(self, operands: Sequence[Any], meta: bool = False) -> tuple[Any, list[torch.Tensor]]:
-        """What the op returns, and what it writes. It is given copies to write to."""
+        """What the op returns, and what it writes. It is given copies to write to. Any operands
+        past the op's own are the strides of that copy."""
         leaves = list(self._leaves)
         for slot, operand in zip(self._slots, operands):
             form = torch.contiguous_format if slot else self.first_format
@@ -91,9 +93,9 @@ class _Invocation:
             named["generator"] = None
         if self._is_attention and not meta and named.get("attn_bias") is not None:
             named["attn_bias"] = _aligned(named["attn_bias"], self._op)
-        written = []
+        written, cloned = [], partial(self._cloned, operands[len(self._slots) :])
         for name in self._schema.written:
-            named[name] = pytree.tree_map_only(torch.Tensor, self._cloned, named.get(name))
+            named[name] = pytree.tree_map_only(torch.Tensor, cloned, named.get(name))
             written += [x for x in pytree.tree_leaves(named[name]) if x is not None]
         arguments = [named.pop(name) for name in self._schema.names[: len(positional)]]
         op = SHAPE_RULES.get(self._op, self._op) if meta else self._op
@@ -203,8 +205,14 @@ class Calls(Devices):
             return self._ops.recorder.tensor("result", [call, *sizes], position, like.dtype, order)
 
     def add(
-        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device
+        self,
+        op: OpOverload,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        device: torch.device,
+        strides: Sequence[Any] = (),
     ) -> Results:
+        """`strides`, if given, are those that the tensor which the op writes has in eager."""
         ops, name = self._ops, private.name_of(op)
         if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags):
             raise ops.recorder.refuse(
@@ -228,7 +236,7 @@ class Calls(Devices):
         if is_random(op):
             self.seeds.add(torch.initial_seed())
         pure = not is_random(op) and any(leaf is not None for leaf in leaves)
-        call = ops.recorder.scalar("call", operands, Call(str(op), invocation, pure))
+        call = ops.recorder.scalar("call", [*operands, *strides], Call(str(op), invocation, pure))
         for position, (leaf, shape) in enumerate(zip(leaves, shapes)):
             if isinstance(leaf, torch.Tensor):
                 sizes = [self._sizes.operand(size) for size in shape]

@@ -23,6 +23,11 @@ def warn(message: str, where: Source) -> None:
     warnings.warn_explicit(message, UserWarning, where.file, where.line, registry=_WARNED)
 
 
+def unmade(name: str) -> str:
+    """A note for an error, after which eager would have left some writes behind."""
+    return f"jit made none of this call's assignments, such as that to `{name}`."
+
+
 def find_effects(observer: Observer) -> list[Effect]:
     return [effect for store in observer.accesses.stores.values() for effect in store.effects()]
 

@@ -1,19 +1,22 @@
 """The end of a trace: its outputs and writes, and the statements that run its fusion."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fuser.aten.overlap import any_overlap
-from fuser.builder.values import GraphValue
+from fuser.builder.values import GraphValue, Tensor
 from fuser.service.plans import PlanCache
-from fuser.service.service import SERVICE
 from fuser.tracing import private
+from fuser.tracing.effects import unmade
 from fuser.tracing.entry import Entry
 from fuser.tracing.gradients import Differentiated, differentiate
+from fuser.tracing.layouts import may_overlap
 from fuser.tracing.numbers import SYMBOLIC, number, numpy_type
+from fuser.tracing.places import Family, Place
 from fuser.tracing.state import Link, State
 from fuser.tracing.structure import result_code
 from fuser.tracing.subject import Subject
@@ -39,7 +42,11 @@ class Ending:
     def __init__(self, subject: Subject, state: State, tracer: Tracer, result: Any) -> None:
         self._subject, self._tracer, ops = subject, tracer, tracer.ops
         self._constant, self._has_hooks = state.constant, "register_hook" in state.names
-        self._orders_work = state.orders_work
+        self._is_eager = state.orders_work
+        """Whether no fusion can do what the function does, so that every call runs eagerly."""
+        self._effects = state.effects
+        self._links = {traced.place: link for link, traced in tracer.inputs.items()}
+        self._written: list[Link] = []
         self._returned: dict[int, tuple[int, Any]] = {}
         ops.recorder.source = subject.source
         self._result = result_code(result, self._leaf, state, subject.source)
@@ -50,7 +57,9 @@ class Ending:
                 tracer.memory.settle(item.place.family)
         self._hazards = set(tracer.memory.hazards)
         self._copies: dict[Link, int] = {}
-        writes = {}
+        places = [item.place for item in items if isinstance(item, Traced)]
+        self._is_eager |= self._shares_a_pick(places)
+        writes, viewed = {}, {place.lineage()[-1] for place in places}
         for link, traced in tracer.inputs.items():
             family = traced.place.family
             before = family.given
@@ -59,15 +68,17 @@ class Ending:
                 and family.clock
                 and (after := tracer.value(traced)) is not before
             ):
+                self._written.append(link)
                 if traced.grad_fn is tracer.histories[link]:
                     writes[before] = after
                 else:  # autograd must see this write
                     self._copies[link] = len(items)
-                    self._refuse_views(link, items)
+                    self._is_eager |= traced.place in viewed
                     items.append(traced)
         outputs = [self._output(item) for item in items]
         for link, position in self._copies.items():
             outputs[position] = ops.set(tracer.value(tracer.inputs[link]))
+        self._is_eager |= tracer.autograd and tracer.memory.writes_across_picks
         self._run = None
         self._gradients: Differentiated | None = None
         if tracer.leaves:
@@ -86,21 +97,31 @@ class Ending:
                 tracer.recorder.write(before, after)
             self.plans = PlanCache(tracer.recorder.finish(), tracer.name)
 
-    def _refuse_views(self, link: Link, items: list[Any]) -> None:
-        origin = self._tracer.inputs[link].place
-        if any(isinstance(x, Traced) and x.place.lineage()[-1] is origin for x in items):
-            raise self._tracer.recorder.refuse(
-                f"jit cannot return this view of `{link.name}` after a write to it that has a "
-                "gradient. Return a `clone`, or the whole tensor"
-            )
+    def _shares_a_pick(self, places: list[Place]) -> bool:
+        """Whether the caller could tell that a fusion gives `x[t]` as a copy."""
+        for place in places:
+            if _may_be_picked(place):
+                self._tracer.memory.settle(place.family)
+        lineages = [place.lineage() for place in places]
+        sharers = Counter(lineage[-1] for lineage in lineages)
+        return any(
+            (sharers[root] > 1 or root is root.family.origin) and any(x.picked for x in views)
+            for *views, root in lineages
+        )
+
+    def _link_of(self, place: Place) -> Link | None:
+        if len(self._links) < len(self._tracer.inputs):  # a tensor that was only returned
+            link, traced = next(reversed(self._tracer.inputs.items()))
+            self._links[traced.place] = link
+        return self._links.get(place)
 
     def _leaf(self, item: Any) -> str | None:
         tracer = self._tracer
         if not isinstance(item, (torch.Tensor, *SYMBOLIC)):
             return None
         item = tracer.lifted(item)
-        link = next((link for link, traced in tracer.inputs.items() if traced is item), None)
-        if link is None and (view := self._view_of_written_input(item)):
+        link = self._link_of(item.place) if isinstance(item, Traced) else None
+        if link is None and (view := self._real_view(item)):
             return view
         if link is None or not tracer.autograd:  # `definition` should still give it
             position, _ = self._returned.setdefault(id(item), (len(self._returned), item))
@@ -109,31 +130,34 @@ class Ending:
         kind, code = numpy_type(item), f"outputs[{position}]"
         return f"{self._constant(kind)}({code})" if kind else code
 
-    def _view_of_written_input(self, item: Any) -> str | None:
-        """Code that takes it from the real input, so that autograd knows it for a view of that."""
+    def _real_view(self, item: Any) -> str | None:
+        """Code that takes it from the real input: where that is written, so that autograd knows
+        it for a view of that, and where a fusion would give a copy."""
         tracer = self._tracer
-        if not (tracer.leaves and isinstance(item, Traced)) or self._has_hooks:
+        if not isinstance(item, Traced) or self._has_hooks:
             return None
         family = item.place.family
-        if not (family.origin and family.clock):
+        if not (family.origin and ((tracer.leaves and family.clock) or _may_be_picked(item.place))):
             return None
         tracer.memory.settle(family)
         *views, root = item.place.lineage()
         calls = [view.call for view in reversed(views) if view.call]
         if root is not family.origin or len(calls) < len(views) or not views:
             return None
-        code = next(link.variable for link, x in tracer.inputs.items() if x.place is root)
+        code = self._links[root].variable
         for op, operands, options, part in calls:
             listed = [code, *map(self._operand, operands), f"**{self._constant(options)}"]
             code = f"{self._constant(op)}({', '.join(listed)}){'' if part is None else [part]}"
         return code
 
     def _operand(self, operand: Any) -> str:
+        tracer, given = self._tracer, operand
         if isinstance(operand, list | tuple):
             return f"[{', '.join(map(self._operand, operand))}]"
-        given = (
-            number(self._tracer.sizes.of(operand)) if isinstance(operand, GraphValue) else operand
-        )
+        if isinstance(operand, Tensor):  # a copy, since the index may be written later
+            given = tracer.wrap(Place(tracer.ops.set(operand), Family()), tracer.calls.of(operand))
+        elif isinstance(operand, GraphValue):
+            given = number(tracer.sizes.of(operand))
         return self._leaf(given) or self._constant(given)
 
     def _output(self, item: Any) -> GraphValue:
@@ -181,7 +205,7 @@ class Ending:
         self._check_current_gpu(entry)
         if tracer.enables_grad:
             self._check_grad_mode(entry)
-        if self._run or self._hazards or self._orders_work:
+        if self._run or self._hazards or self._is_eager:
             entry.check_tensors_now()
         if self._run:
             run = [f"outputs = {entry.constant(self._run)}({inputs})"]
@@ -189,39 +213,47 @@ class Ending:
             run = entry.run_plans(self.plans, inputs)
         if private.autocast_active():  # its casts are in the graph already
             run = ["with without_autocast():", *(f"    {line}" for line in run)]
-        first = []
-        if self._orders_work:
-            first.append(f"return {entry.constant(_eagerly(subject))}({entry.parameters})")
-        if self._hazards:
-            involved = sorted({node for pair in self._hazards for node in pair})
-            pairs = entry.constant({tuple(map(involved.index, pair)) for pair in self._hazards})
-            tensors = "".join(f"{links[node].variable}, " for node in involved)
-            eager = entry.constant(_eagerly(subject))
-            test = f"{entry.constant(any_overlap)}(({tensors}), {pairs})"
-            first.append(f"if {test}: return {eager}({entry.parameters})")
-        if self._copies and len(tracer.inputs) > 1:
-            written = "".join(f"{link.variable}, " for link in self._copies)
-            others = "".join(f"{x.variable}, " for x in tracer.inputs if x not in self._copies)
-            test = f"{entry.constant(_share_storage)}(({written}), ({others}))"
-            first.append(
-                f"if {test}: return {entry.constant(_eagerly(subject))}({entry.parameters})"
-            )
         run += [f"{link.variable}.copy_(outputs[{n}])" for link, n in self._copies.items()]
         if self._run and not torch.is_grad_enabled():
             enabled = entry.constant(torch.enable_grad)
             run = [f"with {enabled}():", *(f"    {line}" for line in run)]
-        return [*first, *run, f"return {self._result}"]
+        if self._effects:
+            note = entry.constant(unmade(self._effects[0].name))
+            handler = ["except Exception as error:", f"    error.add_note({note})", "    raise"]
+            run = ["try:", *(f"    {line}" for line in run), *handler]
+        if tests := self._eager_tests(entry, links):
+            eager = f"{entry.constant(subject.call_eagerly)}({entry.parameters})"
+            run.insert(0, f"if {' or '.join(tests)}: return {eager}")
+        return [*run, f"return {self._result}"]
+
+    def _eager_tests(self, entry: Entry, links: dict[Any, Link]) -> list[str]:
+        """Each holds for calls that the fusion cannot serve."""
+        if self._is_eager:
+            return ["True"]
+        repeats, inputs = entry.constant(may_overlap), self._tracer.inputs
+        tests = [
+            f"not {v}.is_contiguous() and {repeats}({v}.shape, {v}.stride())"
+            for v in (link.variable for link in self._written)
+        ]
+        if self._hazards:
+            involved = sorted({node for pair in self._hazards for node in pair})
+            pairs = entry.constant({tuple(map(involved.index, pair)) for pair in self._hazards})
+            tensors = "".join(f"{links[node].variable}, " for node in involved)
+            tests.append(f"{entry.constant(any_overlap)}(({tensors}), {pairs})")
+        if self._copies and len(inputs) > 1:
+            written = "".join(f"{link.variable}, " for link in self._copies)
+            others = "".join(f"{x.variable}, " for x in inputs if x not in self._copies)
+            tests.append(f"{entry.constant(_share_storage)}(({written}), ({others}))")
+        return tests
+
+
+def _may_be_picked(place: Place) -> bool:
+    while not place.picked and place.source:
+        place = place.source[0]
+    return place.picked
 
 
 def _share_storage(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """To autograd, a write changes every view of the same base, even one that it does not touch."""
     storages = {x.untyped_storage() for x in written}
     return len(storages) < len(written) or any(x.untyped_storage() in storages for x in others)
-
-
-def _eagerly(subject: Subject) -> Callable[..., Any]:
-    def run(*arguments: Any) -> Any:
-        SERVICE.count_fallbacks(1)
-        return subject.call(*arguments)
-
-    return run

@@ -1,11 +1,11 @@
-"""Reads the variables and operands of a running frame, for which CPython has no public way.
+"""Reads and replaces the operands of a running frame, for which CPython has no public way.
 
 A frame object points to a record whose last field is an array: locals, cells, then the stack.
 The offsets in that record differ between releases, so they are found from a frame that we know.
 """
 
 import sys
-from ctypes import c_size_t, py_object, sizeof
+from ctypes import c_size_t, py_object, pythonapi, sizeof
 from functools import cache
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -54,3 +54,11 @@ def slots_of(frame: FrameType, positions: range) -> list[Any]:
     """The frame must be stopped at an instruction at which these slots are in use."""
     start = _word_at(id(frame) + _RECORD).value + _offsets().slots
     return [_object_at(start + position * _WORD) for position in positions]
+
+
+def replace_class(frame: FrameType, position: int, kind: type) -> None:
+    """Puts `kind` in a slot that holds another class. Both must last as long as the process, since
+    the old one's reference is not given back: on some releases the slot does not own it."""
+    start = _word_at(id(frame) + _RECORD).value + _offsets().slots
+    pythonapi.Py_IncRef(py_object(kind))
+    _word_at(start + position * _WORD).value = id(kind)

@@ -15,6 +15,7 @@ from fuser.definition.fusion import FusionDefinition
 from fuser.service.service import SERVICE
 from fuser.settings import settings
 from fuser.tracing import private
+from fuser.tracing.effects import warn
 from fuser.tracing.entry import MISS, define
 from fuser.tracing.history import TraceHistory
 from fuser.tracing.module import JitCallable, JitModule, jit_module
@@ -113,8 +114,20 @@ class Traces:
                 if not link.value.is_meta:
                     SERVICE.count_fallbacks(1)
                 return subject.call(*arguments)
-        trace = self.find(arguments, state)
-        result = trace.enter(*arguments)
+        try:
+            trace = self.find(arguments, state)
+        except Exception as error:
+            if not state.owes_writes:
+                raise
+            failure = repr(error)
+        else:
+            return self._enter_new(trace, arguments)
+        result = subject.call_eagerly(*arguments)  # which should write, and then raise the same
+        warn(f"`{subject.name}` ran eagerly, since tracing it raised {failure}.", subject.source)
+        return result
+
+    def _enter_new(self, trace: Trace, arguments: Sequence[Any]) -> Any:
+        subject, result = self.subject, trace.enter(*arguments)
         if result is MISS:
             message = f"something changed `{subject.name}`'s inputs while it was being traced"
             demand = f"The trace needs that {trace.mismatch(arguments)}."

@@ -63,20 +63,13 @@ class Layouts:
         self.in_backward = False
         """Guards run before the forward pass, when no gradient's layout is known."""
 
-    def _as_before_writes(self, position: int) -> int:
-        nodes = self._ops.recorder.nodes
-        op, args, _, dtype, *_ = nodes[position]
-        is_written = op == "aliased" and len(args) == 2 and nodes[args[1]].dtype is dtype
-        return args[1] if is_written else position
-
     def _known_contiguous(self, tensor: Tensor) -> Term | None:
         """A cheap term that, if true, says that `tensor` is contiguous."""
         if self.in_backward:
             return self._terms.constant(True)
         nodes, position = self._ops.recorder.nodes, tensor.position
-        position = self._as_before_writes(position)
         while nodes[position].op in ("reshape", "squeeze", "unsqueeze", "slice_scatter"):
-            position = self._as_before_writes(nodes[position].args[0])
+            position = nodes[position].args[0]
         node = nodes[position]
         if node.op in _ROW_MAJOR or (
             node.op == "set" and node.attrs[0] == (*range(node.rank or 0),)
@@ -98,8 +91,8 @@ class Layouts:
     def strides(self, tensor: Tensor) -> Term:
         if self.in_backward:
             return self._terms.packed(self._terms.dense_strides(self._sizes.of(tensor)))
-        if (position := self._as_before_writes(tensor.position)) in self.inputs:
-            return self.inputs[position][1]
+        if tensor.position in self.inputs:
+            return self.inputs[tensor.position][1]
         return self._ask(_strides, [self._ops.recorder.tensor("slice", [tensor], ())], "strides")
 
     def may_overlap(self, tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from fuser.tracing.accesses import Accesses, Place
 from fuser.tracing.bytecode import Step
-from fuser.tracing.frames import EMPTY, function_of, slots_of
+from fuser.tracing.frames import EMPTY, function_of, replace_class, slots_of
 from fuser.tracing.natives import Call, Natives, Sequel
 from fuser.tracing.numbers import STANDS_FOR, SYMBOLIC
 from fuser.tracing.roles import Role
@@ -43,6 +43,8 @@ class Observer:
         self._entered: set[int] = set()
         self._sequels: dict[int, Sequel] = {}
         """By frame, while it is in a call to C."""
+        self._real_types: dict[int, type] = {}
+        """By frame, while it asks for the `type` of a stand-in."""
         self._updating: dict[int, Place] = {}
         """By frame, while it works out the right side of a `+=`."""
         self._frame: Any = None
@@ -95,6 +97,8 @@ class Observer:
         sequel = self._sequels.pop(id(frame), None)
         if sequel and step.result:
             sequel(*slots_of(frame, step.result))
+        if (real := self._real_types.pop(id(frame), None)) and step.result:
+            replace_class(frame, step.result.start, real)
         if step.action:
             self._frame, self._is_user = frame, role is Role.USER
             getattr(self, f"_{step.action}")(step, *slots_of(frame, step.operands))
@@ -192,7 +196,7 @@ class Observer:
         self.accesses.use(left, right)
 
     def _check_types(self, *items: Any) -> None:
-        """`type(n)` is the one question to which a stand-in cannot give eager's answer."""
+        """A stand-in's own class gets out where C asks for it, as in `map(type, items)`."""
         kinds = [item for item in items if type(item) in _METAS] if self._is_user else []
         for kind in kinds:
             if (real := _STANDS_FOR.get(kind)) and real in kinds and not self._in_torch():
@@ -259,4 +263,17 @@ class Observer:
     def _called(self, step: Step, callee: Any, given: list[Any], named: dict[str, Any]) -> None:
         if callee is globals and self._is_user:
             self.accesses.scope(self._frame.f_globals)
+        if callee is type and len(given) == 1 and type(given[0]) in _STANDS_FOR:
+            self._answer_type(given[0])
         self._then(self.natives.call(callee, Call(given, named, self._is_user, step.looped)))
+
+    def _answer_type(self, stand_in: Any) -> None:
+        if not self._is_user or self._in_torch():
+            return
+        state, real = self.state, _STANDS_FOR[type(stand_in)]
+        link = state.link_of(stand_in)
+        if link and link.kind == "tensor":  # which may be a parameter
+            real = type(link.value)
+            check = f"type({link.variable}) is {state.constant(real)}"
+            state.demand(link, check, f"type({link.name})", real.__name__)
+        self._real_types[id(self._frame)] = real

@@ -74,6 +74,16 @@ class Place:
     """The inverse of a `view` that changes the dtype."""
     call: "ViewCall | None" = None
     """How to take the same view of a real tensor, if that would give it the same gradient."""
+    source: "tuple[Place, View] | None" = None
+    """The place that it was taken from, even if as a copy, and a view that lays it out."""
+    unwritten: Tensor | None = None
+    """See `Memory.layout`."""
+    picked: bool = False
+    """Whether `view` indexes by a tensor of rank 0. That is a view in eager, but neither to a
+    fusion nor to the autograd of a trace."""
+
+    def __post_init__(self) -> None:
+        self.unwritten = self.value
 
     def lineage(self) -> "list[Place]":
         """From this place up to the one that owns the memory."""
@@ -89,18 +99,33 @@ class Memory:
         self._written: set[int] = set()
         self.hazards: set[tuple[int, int]] = set()
         """Pairs of inputs, of which the second is used after the first is written."""
+        self.writes_across_picks = False
+        """Whether a write has passed between a `picked` place and its parent."""
 
     def view(
         self, parent: Place, view: View, value: Tensor, is_view: Callable[[], bool] | None = None
     ) -> Place:
         """`value` is `view` of the parent's value. `is_view` is given if it may be a copy."""
         place = Place(value, parent.family, parent.family.clock, None, view, parent.value)
-        place.under_repeats = parent.under_repeats
+        place.under_repeats, place.source = parent.under_repeats, (parent, view)
+        if parent.value is not parent.unwritten:
+            place.unwritten = None
         if is_view is None:
             place.parent = parent
         else:
             parent.family.doubts.append((place, parent, is_view))
         return place
+
+    def layout(self, place: Place) -> Tensor:
+        """A value with the strides that `place` has in eager, which no write changes."""
+        waiting: list[tuple[Place, View]] = []
+        while (value := place.unwritten) is None:
+            assert place.source is not None
+            waiting.append((place, place.source[1]))
+            place = place.source[0]
+        for step, view in reversed(waiting):
+            value = step.unwritten = view(value)
+        return value
 
     def read(self, place: Place) -> Tensor:
         family = place.family
@@ -134,6 +159,7 @@ class Memory:
             if step.parent and step.view and step.seen is not step.parent.value:
                 step.seen = step.parent.value
                 step.value = step.view(step.seen)
+                self.writes_across_picks |= step.picked
             step.stamp = step.family.clock
 
     def write(self, place: Place, values: Tensor, fills: bool = False) -> None:
@@ -145,8 +171,9 @@ class Memory:
         node = values.node
         if not (node.op in _SCATTERS and node.args[0] == old.position):
             values = assigned(self._ops, old, values)
+        self.writes_across_picks |= any(step.picked for step in place.lineage())
         if any(step.repeats for step in place.lineage()):
-            if not fills and self._may_overlap(old):
+            if not fills and self._may_overlap(self.layout(place)):
                 raise self._ops.recorder.refuse(
                     "a tensor whose elements share memory, as after `expand` or `unfold`, cannot "
                     "be written in place. Write to a `clone`, or to a part that repeats nothing"

@@ -127,6 +127,8 @@ class State:
         """Whether the function uses streams, events or `synchronize`."""
         self.unrepeatable: str | None = None
         """Why a later call may differ from this one, though it passes every check."""
+        self.owes_writes = False
+        """Whether the function raised an error of its own after writes that were taken back."""
         self._constant_names: dict[int, str] = {}
         self._waiting: deque[Link] = deque()
         self.roots = [

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from concretize.errors import Source
+from fuser.service.service import SERVICE
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,7 @@ class Subject:
     parameters: tuple[str, ...]
     call: Callable[..., Any]
     """Calls it, given one argument for each parameter, in order."""
+
+    def call_eagerly(self, *arguments: Any) -> Any:
+        SERVICE.count_fallbacks(1)
+        return self.call(*arguments)

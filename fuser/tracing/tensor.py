@@ -82,13 +82,16 @@ class Traced(private.Wrapper):
 
     def stride(self, dim: Any = None) -> Any:
         tracer = self.tracer
-        strides = tracer.layouts.strides(tracer.value(self))
+        strides = tracer.layouts.strides(tracer.memory.layout(self.place))
         return self._pick([number(tracer.terms.item(strides, a)) for a in range(self.ndim)], dim)
 
     def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> bool:
-        return self.tracer.layouts.is_contiguous(self.tracer.value(self), memory_format)
+        tracer = self.tracer
+        return tracer.layouts.is_contiguous(tracer.memory.layout(self.place), memory_format)
 
     def contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
+        if self.tracer.decides_views and self.is_contiguous(memory_format):
+            return self
         if self.requires_grad and torch.is_grad_enabled():
             return with_gradient_of(self, lambda: self.tracer.contiguous(self, memory_format))
         return self.tracer.contiguous(self, memory_format)
@@ -180,7 +183,9 @@ class FunctionMode(TorchFunctionMode):
         if name in ("__get__", "__set__") and isinstance(first, Traced):
             attribute = getattr(func.__self__, "__name__", "")
             outside = first.place.family.input is not None
-            if outside and (attribute == "grad" or name == "__set__"):
+            # Autograd clears the hooks of a view whose base has been written.
+            sets = name == "__set__" and not (attribute == "_backward_hooks" and args[1] is None)
+            if outside and (attribute == "grad" or sets):
                 raise refusal(f"jit cannot trace this use of `.{attribute}` of an input")
             if name == "__get__" and attribute in vars(Traced):
                 return getattr(first, attribute)
@@ -204,5 +209,15 @@ class FunctionMode(TorchFunctionMode):
             if not private.wants_plain_numbers(error):
                 raise
             result = func(*mapped(decided, args), **mapped(decided, kwargs))
+        if self._tracer.false_views:
+            result = mapped(self._cut_loose, result)
+            self._tracer.false_views.clear()
         # So that `self.total += x` leaves the real tensor in `self`.
         return given[0] if args and result is first else result
+
+    def _cut_loose(self, item: Any) -> Any:
+        """Tells autograd that what it took for a view is a copy."""
+        tracer = self._tracer
+        if not (isinstance(item, Traced) and item.place.family in tracer.false_views):
+            return item
+        return with_gradient_of(item, lambda: tracer.wrap(item.place, item.device))

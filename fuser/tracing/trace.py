@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from concretize.errors import TraceError, located
+from concretize.errors import FuserError, TraceError, located
 from fuser.definition.fusion import FusionDefinition, definition_of
 from fuser.service.plans import PlanCache
 from fuser.tracing import effects, private
@@ -56,6 +56,7 @@ class Premises:
     autograd: bool
     device: torch.device
     joins_twins: bool = False
+    decides_views: bool = False
 
 
 class Restart(BaseException):
@@ -91,7 +92,7 @@ def make_trace(subject: Subject, arguments: Sequence[Any], state: State) -> Trac
     given = _given(state)
     likely = [*given, *_at_hand(subject.function, arguments)]
     autograd = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in likely)
-    premises = Premises(autograd, _device_of(given))
+    premises, first = Premises(autograd, _device_of(given)), state
     while True:
         try:
             return _attempt(subject, state, premises)
@@ -103,6 +104,9 @@ def make_trace(subject: Subject, arguments: Sequence[Any], state: State) -> Trac
                 )
                 raise TraceError(located(message, subject.source)) from None
             premises, state = restart.premises, State(subject.parameters, arguments)
+        except Exception:
+            first.owes_writes = state.owes_writes
+            raise
 
 
 def _test_premises(premises: Premises, wants_grad: bool, has_device: bool, link: Link) -> None:
@@ -117,6 +121,7 @@ def _test_premises(premises: Premises, wants_grad: bool, has_device: bool, link:
 
 def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
     tracer = Tracer(subject.name, state, premises.device, premises.autograd)
+    tracer.decides_views = premises.decides_views
     observer, ambient, source = Observer(state), settings(), subject.source
     grad_mode = torch.is_grad_enabled, torch.is_grad_enabled()
     state.on_use = partial(_test_premises, premises, torch.is_grad_enabled(), bool(_given(state)))
@@ -126,6 +131,8 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
                 ending, counters = _run(subject, tracer, observer, premises)
         finally:
             effects.take_back(observer)
+            if tracer.misjudged_view and not (premises.decides_views or state.unrepeatable):
+                raise Restart(replace(premises, decides_views=True))
         for name, (read, value) in (ambient | {"grad mode": grad_mode}).items():
             if read() != value:
                 message = f"jit cannot trace a function that leaves torch's {name} changed."
@@ -164,6 +171,9 @@ def _run(
     try:
         with tracer.active():
             result = observer.run(subject.call, *traced.values)
+    except Exception as error:
+        _account_for_writes(error, tracer, observer, traced)
+        raise
     finally:
         overrides = tracer.enables_grad and not (grad_enabled or torch.is_inference_mode_enabled())
         if ("requires_grad_" in state.names or overrides) and not tracer.autograd:
@@ -185,6 +195,20 @@ def _run(
         observer, [e.holder for e in inside if e.holder.kind == "container"], source
     )
     return ending, effects.counters(observer)
+
+
+def _account_for_writes(
+    error: Exception, tracer: Tracer, observer: Observer, arguments: Arguments
+) -> None:
+    """The function has raised. If the error is its own, eager can make the writes before it."""
+    state = observer.state
+    effects.note_unrepeatable(observer)
+    assigned = [*effects.find_effects(observer), *arguments.effects()]
+    if not (isinstance(error, FuserError) or state.unrepeatable):
+        wrote = any(traced.place.family.clock for traced in tracer.inputs.values())
+        state.owes_writes = bool(assigned or wrote or tracer.calls.seeds)
+    elif assigned:
+        error.add_note(effects.unmade(assigned[0].name))
 
 
 def _add_checks(entry: Entry, state: State, tracer: Tracer, ambient: dict[str, Setting]) -> None:

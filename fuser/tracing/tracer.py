@@ -52,6 +52,12 @@ class Tracer:
         self.generators, self.interrupts = Generators(self), Interrupts()
         self.enables_grad = False
         """Whether the function turns gradients on, whatever its caller's mode."""
+        self.decides_views = False
+        """Whether to ask at once if a `reshape` or `contiguous` copies, which costs a guard."""
+        self.misjudged_view = False
+        """Whether autograd took a copy for a view, or the reverse, and a write would show it."""
+        self.false_views: set[Family] = set()
+        """The copies that the running torch function has made, and autograd takes for views."""
         self.inputs: dict[Link, Traced] = {}
         self.leaves: dict[Link, Traced] = {}
         """For each input that requires grad, the leaf that its gradient is taken at."""
@@ -200,7 +206,9 @@ class Tracer:
         if schema.written:
             return self._mutate(op, args, kwargs)
         operands, options = mapped(self.value, args), mapped(self.value, kwargs)
-        if schema.views or _is_select(op, args):
+        if _is_pick(op, args):
+            return self._pick(args[0], operands[1])
+        if schema.views:
             return self._view(op, args[0], operands, options)
         device = self._device(op, args, kwargs)
         return self._fresh(self._compute(op, operands, options, device), device)
@@ -283,6 +291,24 @@ class Tracer:
 
         return mapped(wrapped, results)
 
+    def _views_have_gradients(self) -> bool:
+        """A custom Function makes its views with gradients off."""
+        return torch.is_grad_enabled() or not self.autograd
+
+    def _pick(self, x: Traced, indices: list[Tensor | None]) -> Traced:
+        axis, index = next((n, item) for n, item in enumerate(indices) if item is not None)
+        device = x.device
+
+        def view(value: Tensor) -> Any:
+            return self._compute(aten.index.Tensor, (value, indices), {}, device)
+
+        place = self.memory.view(x.place, view, view(self.value(x)))
+        place.picked, place.unwritten = True, None
+        place.source = x.place, lambda value: self.ops.select(value, axis, 0)
+        if self._views_have_gradients():
+            place.call = ViewCall(_select, (axis, index), {}, None)
+        return self.wrap(place, device)
+
     def _view(self, op: OpOverload, x: Traced, operands: Arguments, options: Keywords) -> Any:
         device = x.device
 
@@ -293,8 +319,7 @@ class Tracer:
             return lambda value: whole(value)[position]
 
         def noted(viewed: Traced, position: int | None = None) -> Traced:
-            # A custom Function makes its views with gradients off.
-            if op is aten.detach.default or (torch.is_grad_enabled() and op.is_view):
+            if op is aten.detach.default or (self._views_have_gradients() and op.is_view):
                 viewed.place.call = ViewCall(op, operands[1:], options, position)
             return viewed
 
@@ -316,18 +341,28 @@ class Tracer:
         self, x: Traced, view: View, result: Tensor, seems_view: bool | None = None
     ) -> Traced:
         """`seems_view` is given if it may be a copy, and is what autograd takes it for."""
-        base, tracked = x.place.value, self.autograd and x.requires_grad
+        parent, tracked = x.place, self.autograd and x.requires_grad
+
+        def shares_memory() -> bool:
+            base = self.memory.layout(parent)
+            return self.layouts.is_view(base, result if base is seen else view(base))
 
         def is_view() -> bool:
-            answer = self.layouts.is_view(base, result)
+            answer = shares_memory()
             if tracked and answer != seems_view:
+                self.misjudged_view = True
                 raise refusal(
                     "jit cannot take the gradient of a write next to a `reshape` that copies, or a "
                     "`contiguous` that does not. Write to a `clone`"
                 )
             return answer
 
-        place = self.memory.view(x.place, view, result, None if seems_view is None else is_view)
+        seen = parent.value
+        if self.decides_views and tracked and seems_view and not shares_memory():
+            place = Place(result, Family())
+            self.false_views.add(place.family)
+        else:
+            place = self.memory.view(parent, view, result, None if seems_view is None else is_view)
         return self.wrap(place, x.device)
 
     def _mutate(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
@@ -348,7 +383,8 @@ class Tracer:
             values, returned = [self.value(result) for result in results[count:]], results[:count]
         else:
             device = targets[0].device if targets else self._device(op, args, kwargs)
-            call = self.calls.add(op, mapped(self.value, args), mapped(self.value, kwargs), device)
+            operands, options = mapped(self.value, args), mapped(self.value, kwargs)
+            call = self.calls.add(op, operands, options, device, self._drawn_into(op, targets))
             fresh = self._fresh(call.returned, device)
             fresh = fresh if len(schema.returned) > 1 else [fresh]
             values = call.written
@@ -365,6 +401,17 @@ class Tracer:
                 )
             self.memory.write(target.place, value, fills=name in ("fill_", "zero_"))
         return tuple(returned) if len(returned) > 1 else (*returned, None)[0]
+
+    def _drawn_into(self, op: OpOverload, targets: list[Traced]) -> list[Any]:
+        """The strides of what a random op fills, on which its numbers depend. A fusion may hold a
+        view or a written input as a dense copy."""
+        if not is_random(op) or len(targets) != 1:
+            return []
+        (target,) = targets
+        if target.place.source is None and target.place.family.input is None:
+            return []
+        strides = self.layouts.strides(self.memory.layout(target.place))
+        return [self.sizes.operand(self.terms.item(strides, axis)) for axis in range(target.ndim)]
 
     def _relabel(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """An op such as `unsqueeze_`, which makes a tensor a view of what it was."""
@@ -388,9 +435,13 @@ def _formula(op: OpOverload) -> Callable[..., Any] | None:
     return decompositions().get(op)
 
 
-def _is_select(op: OpOverload, args: Arguments) -> bool:
+def _is_pick(op: OpOverload, args: Arguments) -> bool:
     """Eager takes one index tensor of rank 0 for an int, and so gives a view."""
     if op is not aten.index.Tensor:
         return False
     indices = [index for index in args[1] if index is not None]
     return len(indices) == 1 and not indices[0].ndim and indices[0].dtype is not torch.bool
+
+
+def _select(x: torch.Tensor, axis: int, index: torch.Tensor) -> torch.Tensor:
+    return x.select(axis, int(index))

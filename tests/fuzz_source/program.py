@@ -68,12 +68,15 @@ def arguments_of(program: Program, call: Call) -> tuple[tuple[Any, ...], list[An
 
 
 def _places(results: list[Any], owners: list[torch.Tensor]) -> list[Any]:
-    """For each result, the first tensor whose storage it shares, and where it lies in an input."""
+    """For each result, the first tensor whose storage it shares, and where it lies in an input.
+    An empty tensor shares no element with any other."""
     tensors = [*owners, *results]
-    storages = [x.untyped_storage()._cdata if torch.is_tensor(x) else None for x in tensors]
+    storages = [
+        x.untyped_storage()._cdata if torch.is_tensor(x) and x.numel() else None for x in tensors
+    ]
     places = []
     for x, storage in zip(results, storages[len(owners) :]):
-        if storage is None or not x.numel():
+        if storage is None:
             places.append(None)
             continue
         first = storages.index(storage)

@@ -84,6 +84,36 @@ def test_what_jit_cannot_see_is_found_on_a_hit(tmp_path):
             jitted(torch.ones(2))
 
 
+def test_another_error_than_eagers_is_found(tmp_path, monkeypatch):
+    def unlucky(*arguments):
+        raise KeyError("ours")
+
+    file = tmp_path / "scale"
+    jitted = fuser.jit(lambda x, index: x[index] * float(file.read_text()))
+    file.write_text("2")
+    jitted(torch.ones(2), torch.tensor([1]))
+    monkeypatch.setattr("fuser.service.plans.PlanCache.run", unlucky)
+    file.write_text("two")
+    with pytest.raises(MismatchError, match=r"raises KeyError.* where eager raises ValueError"):
+        jitted(torch.ones(0), torch.zeros(0, dtype=torch.int64))
+
+
+def test_a_fuser_error_of_another_type_names_eagers(tmp_path):
+    file = tmp_path / "scale"
+    jitted = fuser.jit(lambda x, n: float(file.read_text()) * x[n])
+    file.write_text("2")
+    jitted(torch.ones(2), 1)
+    file.unlink()
+    with pytest.raises(IndexError, match="eager raises FileNotFoundError"):
+        jitted(torch.ones(2), 5)
+
+
+def test_gradients_that_eager_cannot_take_are_said_to_be_unchecked():
+    jitted, x = fuser.jit(lambda x: x.exp().add_(1)), randn(3, requires_grad=True)
+    with pytest.warns(UserWarning, match=r"gradients of `<lambda>` are not checked.*in place"):
+        assert_close(jitted(x), x.exp() + 1)
+
+
 @both
 def test_an_error_of_both_is_raised_as_usual(fast):
     with pytest.raises(IndexError):

@@ -276,6 +276,41 @@ def test_tracing_alone_changes_nothing():
     assert repr(state) == before
 
 
+@like_eager(traces=2)
+def test_the_writes_before_the_functions_own_error_are_made(fast):
+    state, total = Namespace(calls=0, log=[]), torch.zeros(2)
+
+    def function(x, items, n):
+        state.calls += 1
+        state.log.append(x * 2)
+        items.append(n)
+        total.add_(x + torch.rand(2))
+        if n < 0:
+            raise KeyError(n)
+        return x * n
+
+    run, items = fast(function), []
+    torch.manual_seed(0)
+    yield run(X, items, 1)
+    with pytest.raises(KeyError, match="-1"):
+        run(X, items, -1)
+    yield run(X, items, 2)
+    yield from (state.calls, torch.stack(state.log), items, total, torch.rand(2))
+
+
+@pytest.mark.parametrize("fail", [lambda x: x[5], lambda x: x.item()], ids=["running", "tracing"])
+def test_an_error_of_fusers_says_that_nothing_was_assigned(fail):
+    state = Namespace(calls=0)
+
+    def function(x):
+        state.calls += 1
+        return fail(x)
+
+    with pytest.raises(fuser.FuserError, match=r"none of this call's assignments.*state\.calls"):
+        fuser.jit(function)(X)
+    assert state.calls == 0
+
+
 def test_leaving_a_setting_changed_is_refused():
     with torch.enable_grad(), pytest.raises(fuser.FuserError, match="grad mode changed"):
         fuser.jit(lambda x: torch.set_grad_enabled(False) and x + 1)(X)

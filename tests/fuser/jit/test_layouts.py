@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fuser
 from tests.fuser.backend.oracle import assert_matches
@@ -244,3 +245,108 @@ def test_a_write_to_elements_that_share_memory_is_refused(function):
 def test_a_view_in_another_size_needs_dense_rows():
     with pytest.raises(fuser.FuserError, match="last stride of 1"):
         fuser.jit(lambda x: x.view(torch.uint8))(torch.randn(4, 6).t())
+
+
+def asks_after_a_write_to_a_reshape(x):
+    column = x[:, 2].reshape(-1).add_(1)
+    column.contiguous().zero_()
+    return column + column.is_contiguous(), column.stride()
+
+
+def draws_after_a_write(x):
+    x[1:] += 1
+    x.normal_()
+    x[:, 1:].mul_(2).normal_()
+    return x + 0
+
+
+def draws_into_windows(x):
+    return (x + 1).unfold(1, 2, 3).normal_() + 0, x.repeat(5, 3).diagonal().normal_() + 0
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "function", [asks_after_a_write_to_a_reshape, draws_after_a_write, draws_into_windows]
+)
+def test_what_depends_on_strides_sees_eagers(function, layout):
+    assert_matches(fuser.jit(function), function, LAYOUTS[layout](torch.randn(8, 12)))
+
+
+def writes_a_row(x):
+    x[-1] = x[0] * 2
+    return x + 1
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("view", [lambda x: x[:3].expand(4, 3), lambda x: x.unfold(0, 3, 1)])
+def test_a_write_to_an_input_that_repeats_elements_shows_in_each_place(view, tracked):
+    jitted, leaf = fuser.jit(writes_a_row), torch.randn(6, requires_grad=tracked)
+    jitted(leaf.repeat(2, 1))
+    results = [function(view(leaf.clone())) for function in (jitted, writes_a_row)]
+    assert_close(*results)
+    if tracked:
+        assert_close(*(torch.autograd.grad(result.square().sum(), leaf) for result in results))
+
+
+def picks_from_an_input(x, t):
+    row, column = x[t], x[:, t][1:]
+    t.add_(1)
+    return row, column, x[:, t].contiguous()
+
+
+def picks_from_a_result(x, t):
+    y = x * 2
+    return y, y[t]
+
+
+def writes_around_a_pick(x, t):
+    y = x * 2
+    row = y[t]
+    y.mul_(3)
+    y[:, t].mul_(5)
+    y[:, t].contiguous().zero_()
+    return y + row
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize(
+    "function", [picks_from_an_input, picks_from_a_result, writes_around_a_pick]
+)
+def test_an_index_of_rank_0_gives_a_view(function, tracked):
+    jitted = fuser.jit(function)
+    for index in (1, -2):
+        x = torch.randn(4, 6, requires_grad=tracked)
+        assert_matches(jitted, function, x, torch.tensor(index))
+
+
+@pytest.mark.parametrize("function", [picks_from_an_input, lambda x, t: (x * 2)[t]])
+def test_a_returned_pick_is_fused(function):
+    fuser.jit(function)(torch.randn(4, 6), torch.tensor(1))
+    assert fuser.stats().fallback_ops == 0
+
+
+def writes_beside_a_copy_and_a_view(x):
+    y = x * 2
+    flat, same = y.t().flatten(), y.contiguous()
+    y.mul_(3)
+    flat.add_(1).mul_(5)
+    same[0] *= 7
+    return y, flat, same
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+def test_gradients_tell_a_reshape_that_copies_from_one_that_does_not(layout):
+    function, x = writes_beside_a_copy_and_a_view, LAYOUTS[layout](torch.randn(8, 12))
+    assert_matches(fuser.jit(function), function, x.requires_grad_())
+    assert fuser.stats().fallback_ops == 0
+
+
+def test_a_view_of_a_written_input_can_be_checkpointed():
+    def function(x, y):
+        flat = y.flatten()
+        y.copy_(x)
+        return checkpoint(torch.square, flat, use_reentrant=False)
+
+    x = torch.randn(2, 3, requires_grad=True)
+    grads = [torch.autograd.grad(f(x, x + 1).sum(), x) for f in (fuser.jit(function), function)]
+    assert_close(*grads)

@@ -467,9 +467,27 @@ def test_the_attributes_and_the_class_of_a_tensor_argument(fast):
     "test",
     [lambda n: type(n) is int, lambda n: type(n) in (int, float), lambda n: int == type(n)],  # noqa: E721
 )
-def test_a_test_of_the_exact_type_is_refused(test):
+def test_the_exact_type_of_a_number_is_eagers(test, traces):
+    def function(x, n):
+        return x * n + test(n) + 2 * test(n + 1) + 4 * test(n / 2) + 8 * test(x.shape[0])
+
+    jitted = fuser.jit(function)
+    for n in (2, 3, 2.0, numpy.int64(2)):
+        assert_close(jitted(X, n), function(X, n))
+    assert traces() == 3
+
+
+@like_eager(traces=2)
+def test_the_exact_type_of_a_tensor(fast):
+    factors = {torch.Tensor: 2, nn.Parameter: 3}
+    run = fast(lambda x: (x * factors[type(x)] * factors[type(x + 1)], type(x).__name__))
+    for x in (X, nn.Parameter(X, requires_grad=False), X):
+        yield from run(x)
+
+
+def test_an_exact_type_that_is_taken_out_of_sight_is_refused():
     with pytest.raises(fuser.FuserError, match=r"(?s)isinstance.*test_reads.py"):
-        fuser.jit(lambda x, n: x * test(n))(X, 2)
+        fuser.jit(lambda x, n: x * (next(map(type, [n])) is int))(X, 2)
 
 
 def test_a_schedulers_rate(traces):
