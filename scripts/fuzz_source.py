@@ -36,6 +36,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--without", nargs="*", choices=sorted(KINDS), default=[])
     parser.add_argument("--again", type=float, default=0.1, help="the share that is repeated")
     parser.add_argument("--keep-going", action="store_true", help="do not stop at a failure")
+    parser.add_argument("--show-refused", action="store_true", help="name each refused program")
     parser.add_argument("--warm", metavar="FOLDER", help="be the second process, on these caches")
     return parser.parse_args()
 
@@ -50,7 +51,10 @@ def _run(options: argparse.Namespace) -> collections.Counter[str]:
         if options.warm:
             program = replace(program, calls=program.calls[::-1])
         try:
-            counts += check(program, options.front_end)
+            found = check(program, options.front_end)
+            if options.show_refused and found["refused"]:
+                print(f"REFUSED --seed {seed}", *(w for w in found if ":" in w), flush=True)
+            counts += found
             streak += 1
         except Disagreement as failure:
             small, failure = shrink(program, options.front_end, failure)
@@ -61,7 +65,8 @@ def _run(options: argparse.Namespace) -> collections.Counter[str]:
         if now - start > options.seconds or not (streak or options.keep_going):
             break
         if now - shown > _PROGRESS_SECONDS:
-            print(f"{now - start:.0f} s: {streak} in a row, up to seed {seed}", flush=True)
+            so_far = f"{streak} in a row, up to seed {seed}, {counts['refused']} refused"
+            print(f"{now - start:.0f} s: {so_far}", flush=True)
             shown = now
     which = "second" if options.warm else "first"
     print(f"The {which} process ended after {time.monotonic() - start:.0f} s, {streak} in a row.")

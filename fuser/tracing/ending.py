@@ -144,6 +144,8 @@ class Ending:
         calls = [view.call for view in reversed(views) if view.call]
         if root is not family.origin or len(calls) < len(views) or not views:
             return None
+        if item.requires_grad and any(call.op is torch.ops.aten.detach.default for call in calls):
+            return None  # it has been given a gradient of its own
         code = self._links[root].variable
         for op, operands, options, part in calls:
             listed = [code, *map(self._operand, operands), f"**{self._constant(options)}"]

@@ -350,3 +350,13 @@ def test_a_view_of_a_written_input_can_be_checkpointed():
     x = torch.randn(2, 3, requires_grad=True)
     grads = [torch.autograd.grad(f(x, x + 1).sum(), x) for f in (fuser.jit(function), function)]
     assert_close(*grads)
+
+
+def test_a_detached_input_takes_the_gradient_of_what_is_written_to_it():
+    def function(x, y):
+        detached = x.detach()
+        detached[1] = y[0] * 2
+        return detached, detached[1:]
+
+    x, y = (torch.randn(3, 4, requires_grad=True) for _ in "xy")
+    assert_matches(fuser.jit(function), function, x, y)
