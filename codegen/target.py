@@ -1,10 +1,14 @@
 """What a back end provides."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from codegen.kernel.ir import Kernel
+from concretize.symbolic.expr import Expr, given
+from concretize.symbolic.printing import Printer
+
+T = TypeVar("T")
 
 Variant = tuple[int, ...]
 """The values of a kernel's tuning facts in one call."""
@@ -15,17 +19,32 @@ class Fact(NamedTuple):
 
     name: str
     """What it is, for diagnostics: "row length bucket"."""
+    expression: Expr
+    """Made of integer arithmetic, comparisons and `where` only, so that a solver can read it."""
+
+
+class Arguments(NamedTuple, Generic[T]):
+    """A launch's arguments: expressions, or their names in the host function."""
+
+    pointers: tuple[T, ...]
+    sizes: tuple[T, ...]
+    scalars: tuple[T, ...]
+
+
+class TextFact(NamedTuple):
+    name: str
     expression: str
-    """Python that computes it, with integer arithmetic, comparisons, `and`, `or`, `not` and
-    conditional expressions only, so that a solver can read it too."""
 
 
-class Arguments(NamedTuple):
-    """A launch's arguments, each a Python name or literal in the host function."""
-
-    pointers: tuple[str, ...]
-    sizes: tuple[str, ...]
-    scalars: tuple[str, ...]
+def text_facts(
+    facts: Callable[[Kernel, Arguments[Expr]], tuple[Fact, ...]],
+    kernel: Kernel,
+    arguments: Arguments[str],
+) -> tuple[TextFact, ...]:
+    """`tuning_facts` as Python, for the callers that do not yet have expressions to give."""
+    leaves = Arguments(*(tuple(map(given, part)) for part in arguments))
+    printer = Printer(lambda code: code if code.isidentifier() else f"({code})")
+    return tuple(TextFact(name, printer.text(e)) for name, e in facts(kernel, leaves))
 
 
 class Description(NamedTuple):
@@ -64,7 +83,9 @@ class Target(Protocol):
     def fingerprint(self) -> str:
         """Everything besides the kernel that shapes a binary: features and tool versions."""
 
-    def facts(self, kernel: Kernel, arguments: Arguments) -> tuple[Fact, ...]:
+    def facts(self, kernel: Kernel, arguments: Arguments[str]) -> tuple[TextFact, ...]: ...
+
+    def tuning_facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
         """The facts that choose a variant. They are computed before anything is allocated, so
         `arguments.pointers` only agree with the real addresses modulo 16."""
 
@@ -83,6 +104,6 @@ class Target(Protocol):
         """Lines to run once in each call before its launches, and the globals that these lines
         and the launches use. The tensors' device is current by then."""
 
-    def launch(self, kernel: Kernel, loaded: str, arguments: Arguments) -> str:
+    def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:
         """A Python expression that launches `loaded`. Pointers are integer addresses. Its value
         is the number of a `check` that failed, or false."""

@@ -7,7 +7,16 @@ from codegen.cpu import native
 from codegen.cpu.module import write_module
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Kernel
-from codegen.target import Arguments, CompiledKernel, Description, Fact, Variant
+from codegen.target import (
+    Arguments,
+    CompiledKernel,
+    Description,
+    Fact,
+    TextFact,
+    Variant,
+    text_facts,
+)
+from concretize.symbolic.expr import Expr, constant, product
 
 _SHORT_ROW, _MANY_ROWS, _VECTOR = 8, 256, 16
 
@@ -23,7 +32,10 @@ class CpuTarget:
     def fingerprint(self) -> str:
         return f"{self.processor.fingerprint} threads={'openmp' in self.features}"
 
-    def facts(self, kernel: Kernel, arguments: Arguments) -> tuple[Fact, ...]:
+    def facts(self, kernel: Kernel, arguments: Arguments[str]) -> tuple[TextFact, ...]:
+        return text_facts(self.tuning_facts, kernel, arguments)
+
+    def tuning_facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
         analysis, row_axes = Analysis(kernel), kernel.outer - (not kernel.inner)
         if not row_axes or analysis.scatters:
             return ()
@@ -31,13 +43,13 @@ class CpuTarget:
         row = arguments.sizes[row_axes : kernel.outer + kernel.inner]
         if analysis.reduces_columns:
             rows, row = row, rows[-1:]
-        length = " * ".join(row)
-        many = f"{rows[-1]} >= {_VECTOR} and {' * '.join(rows)} >= {_MANY_ROWS}"
-        return (Fact("many short rows", f"{length} < {_SHORT_ROW} and {many}"),)
+        short, many = product(row) < _SHORT_ROW, product(rows) >= _MANY_ROWS
+        return (Fact("many short rows", short & (rows[-1] >= _VECTOR) & many),)
 
     def general(self, kernel: Kernel) -> Variant:
-        arguments = Arguments(("0",) * len(kernel.pointers), ("1",) * kernel.sizes, ())
-        return (0,) * len(self.facts(kernel, arguments))
+        return (0,) * len(
+            self.tuning_facts(kernel, Arguments((), (constant(1),) * kernel.sizes, ()))
+        )
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
         source = write_module(kernel, any(variant), about, self.features)
@@ -52,7 +64,7 @@ class CpuTarget:
     def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
         return [], {}
 
-    def launch(self, kernel: Kernel, loaded: str, arguments: Arguments) -> str:
+    def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:
         return f"{loaded}({', '.join(name for part in arguments for name in part)})"
 
 

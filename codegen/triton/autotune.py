@@ -10,6 +10,7 @@ from codegen.kernel.ir import Kernel, Store, Type
 from codegen.triton.alignment import VECTOR_BYTES
 from codegen.triton.calls import Launch
 from codegen.triton.facts import magnitudes
+from concretize.symbolic.expr import constant
 
 _WINNER_FILE = "fuser_winner"
 
@@ -29,7 +30,7 @@ def tunable(kernel: Kernel) -> bool:
     if _repeatable(kernel):
         return True
     from_data = any(i.op == "check" or (i.op, i.type) == ("cast", Type.INDEX) for i in kernel.body)
-    return not from_data and magnitudes(kernel, ["1"] * kernel.sizes) is not None
+    return not from_data and magnitudes(kernel, [constant(1)] * kernel.sizes) is not None
 
 
 def trial_arguments(
@@ -41,11 +42,11 @@ def trial_arguments(
     if _repeatable(kernel):
         return trial, buffers
     sizes = arguments[len(kernel.pointers) :][: kernel.sizes]
-    bounds = magnitudes(kernel, [str(size) for size in sizes])
+    bounds = magnitudes(kernel, [constant(size) for size in sizes])
     assert bounds is not None
     for pointer in {store.pointer for store in _stores(kernel)}:
         elements = max(
-            eval(bounds[instr.args[0]])
+            bounds[instr.args[0]].integer or 0
             for instr in kernel.body
             if (instr.op, instr.attr) == ("load", pointer)
             or (instr.op == "store" and instr.attr.pointer == pointer)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from codegen.kernel.analysis import Analysis
 from codegen.target import Arguments
 from codegen.triton.alignment import VECTOR_BYTES, pointer_of
+from concretize.symbolic.expr import Expr, constant
 
 
 class Peel(NamedTuple):
@@ -22,26 +23,26 @@ class Peel(NamedTuple):
     def access_bytes(self, analysis: Analysis, access: int) -> int:
         return min(VECTOR_BYTES, self.length * _itemsize(analysis, access))
 
-    def in_phase(self, analysis: Analysis, arguments: Arguments) -> str:
-        """Python for whether a call's accesses are in phase."""
+    def in_phase(self, analysis: Analysis, arguments: Arguments[Expr]) -> list[Expr]:
+        """Tests that all hold if a call's accesses are in phase."""
 
-        def phases(access: int) -> dict[int | None, str]:
+        def phases(access: int) -> dict[int | None, Expr]:
             """Each part of its address, in elements: the pointer, and the factor of each term."""
             pointer = arguments.pointers[pointer_of(analysis, access)]
-            parts: dict[int | None, str] = {None: f"({pointer}) // {_itemsize(analysis, access)}"}
+            parts: dict[int | None, Expr] = {None: pointer // _itemsize(analysis, access)}
             for term, position in _terms(analysis, access).items():
                 factor = analysis.kernel.body[position]
-                code = arguments.sizes[factor.attr] if factor.op == "size" else factor.attr
-                parts[term] = f"({code})"
+                is_size = factor.op == "size"
+                parts[term] = arguments.sizes[factor.attr] if is_size else constant(factor.attr)
             return parts
 
-        first, tests = phases(self.accesses[0]), []
+        first, tests, zero = phases(self.accesses[0]), [], constant(0)
         for access in self.accesses[1:]:
             own = phases(access)
             period = self.access_bytes(analysis, access) // _itemsize(analysis, access)
-            pairs = ((own.get(part, "0"), first.get(part, "0")) for part in own | first)
-            tests += [f"({a} - {b}) % {period} == 0" for a, b in pairs if a != b]
-        return " and ".join(dict.fromkeys(tests)) or "True"
+            pairs = ((own.get(part, zero), first.get(part, zero)) for part in own | first)
+            tests += [((a - b) % period).eq(0) for a, b in pairs if a is not b]
+        return tests
 
 
 def _itemsize(analysis: Analysis, access: int) -> int:

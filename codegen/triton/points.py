@@ -1,14 +1,17 @@
 """Maps programs and the lanes of their tiles to the points of a kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from codegen.kernel.ir import Type
 from codegen.triton.alignment import VECTOR_BYTES, pointer_of
-from codegen.triton.facts import product
 from codegen.triton.peeling import Peel
 from codegen.triton.schedule import Group, Schedule
 from codegen.triton.writer import Shape, Value, Writer
+
+
+def product(factors: Iterable[str]) -> str:
+    return " * ".join(factors) or "1"
 
 
 def tiles(count: str, block: int) -> str:

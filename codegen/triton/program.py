@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 from codegen.kernel.ir import Kernel, Type
 from codegen.target import Description
 from codegen.triton.alignment import VECTOR_BYTES, Alignment
-from codegen.triton.facts import product
-from codegen.triton.points import tiles
+from codegen.triton.points import product, tiles
 from codegen.triton.primitives import FUNCTIONS, SIGNATURE_TYPES
-from codegen.triton.schedule import Device, Schedule, Sweep
+from codegen.triton.schedule import PROGRAMS_PER_PROCESSOR, Device, Schedule, Sweep
 from codegen.triton.sweeps import Sweeps
 
 IMPORTS = """\
@@ -62,7 +61,7 @@ def emit(
         partials = {f"{s.name}_parts": "*" + SIGNATURE_TYPES[s.type] for s in layout.partials}
         signature |= partials | {"splits": "i32", "stage": "i32"}
         divisors |= dict.fromkeys(partials, VECTOR_BYTES)
-        wanted = schedule.programs * device.processors
+        wanted = PROGRAMS_PER_PROCESSOR * device.processors
         possible = tiles(count(layout.points.inner_axes), 2 * schedule.inner_block)
         split = {
             "outputs": count(layout.points.outer_axes),

@@ -18,6 +18,7 @@ from codegen.kernel.analysis import Analysis, Stride
 from codegen.kernel.ir import Kernel
 from codegen.triton.alignment import Alignment, alignment_levels, pointer_of, vector_length
 from codegen.triton.peeling import Peel, find_peel
+from concretize.symbolic.expr import TRUE, Expr, constant, given, where
 
 MIN_THREADS, MAX_THREADS = 128, 512
 MAX_PER_THREAD = 16
@@ -27,6 +28,8 @@ LARGE_BODY = 96
 """A kernel of more instructions has enough work for each thread in one vector."""
 SHORT = 16
 """An axis up to this long gets neither a tile dimension nor vectors."""
+PROGRAMS_PER_PROCESSOR = 4
+"""What a split aims for."""
 ROW_WIDTHS = (16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 ALIGNED_ROW_WIDTHS = (128, 16384)
 """Unaligned rows skip these, which keeps a softmax under 24 variants."""
@@ -34,6 +37,14 @@ ALIGNED_ROW_WIDTHS = (128, 16384)
 FLAT, LOOPED, SPLIT, NARROW_LOOPED, NARROW_SPLIT = 1, 0, -1, -2, -3
 PEELED, PEELED_SPLIT, SECTORS, BATCHED_SECTORS, BATCHED_SPLIT, BATCHED = range(-4, -10, -1)
 """The labels of the buckets that are not named after the width of their tile."""
+
+outer_points, inner_points, ALIGNED, PEELS = map(given, ("outer", "inner", "aligned", "peels"))
+"""What a bucket's condition may ask of a call, besides the `extent` of an axis: the number of outer
+and of inner points, whether its accesses are aligned, and whether they can be peeled instead."""
+
+
+def extent(axis: int) -> Expr:
+    return given(axis)
 
 
 class Device(NamedTuple):
@@ -78,8 +89,6 @@ class Schedule:
     inner_block: int = 1
     peel: Peel | None = None
     """Only where a program has one row."""
-    programs: int = 4
-    """For each processor: what a split aims for."""
 
     @property
     def name(self) -> str:
@@ -112,9 +121,8 @@ class Schedule:
 
 class Bucket(NamedTuple):
     label: int
-    condition: str
-    """A format string over the extents `{0}`, `{1}`, ..., their products `{outer}` and `{inner}`,
-    `{aligned}` and `{peels}`. The last bucket's is empty."""
+    condition: Expr
+    """The last bucket's is always true."""
     schedule: Schedule
 
 
@@ -143,6 +151,10 @@ class Family:
         else:
             self.fact = "tile width"
             self.buckets = self._pointwise() if across is None else self._transpose(across)
+        self.label = constant(self.buckets[-1].label)
+        """Of the first bucket whose condition holds."""
+        for label, condition, _ in reversed(self.buckets):
+            self.label = where(condition, label, self.label)
 
     def schedule(self, label: int) -> Schedule:
         return next(bucket.schedule for bucket in self.buckets if bucket.label == label)
@@ -157,26 +169,26 @@ class Family:
         *leading, last = self._outer
         tile = MIN_THREADS * self._per_thread
         if not leading:
-            flat = Bucket(FLAT, "", self._flat(tile))
-            return [*self._peeled(PEELED, f"{{{last}}} >= {4 * tile}", flat.schedule), flat]
+            flat = Bucket(FLAT, TRUE, self._flat(tile))
+            return [*self._peeled(PEELED, extent(last) >= 4 * tile, flat.schedule), flat]
 
-        def tiled(width: int, condition: str) -> Bucket:
+        def tiled(width: int, condition: Expr) -> Bucket:
             groups = Group(tuple(leading), tile // width), Group((last,), width)
             return Bucket(width, condition, Schedule("pointwise", groups, MIN_THREADS))
 
         # A tile is at most a quarter of a long axis, so that the last one wastes little.
         narrow = tile // 4 if tile > 256 else 128
         return [
-            Bucket(FLAT, f"{{{last}}} <= {SHORT}", self._flat(self._short_tile)),
-            tiled(min(64, narrow // 2), f"{{{last}}} < {2 * narrow}"),
-            tiled(narrow, f"{{{last}}} < {4 * tile}"),
-            *self._peeled(PEELED, "", tiled(tile, "").schedule),
-            tiled(tile, ""),
+            Bucket(FLAT, extent(last) <= SHORT, self._flat(self._short_tile)),
+            tiled(min(64, narrow // 2), extent(last) < 2 * narrow),
+            tiled(narrow, extent(last) < 4 * tile),
+            *self._peeled(PEELED, TRUE, tiled(tile, TRUE).schedule),
+            tiled(tile, TRUE),
         ]
 
-    def _peeled(self, label: int, condition: str, schedule: Schedule) -> list[Bucket]:
-        condition = " and ".join(filter(None, [condition, "{peels}"]))
-        return [Bucket(label, condition, replace(schedule, peel=self.peel))] if self.peel else []
+    def _peeled(self, label: int, condition: Expr, schedule: Schedule) -> list[Bucket]:
+        peeled = replace(schedule, peel=self.peel)
+        return [Bucket(label, condition & PEELS, peeled)] if self.peel else []
 
     def _transpose(self, across: int) -> list[Bucket]:
         last = self._outer[-1]
@@ -186,10 +198,10 @@ class Family:
         return [
             Bucket(
                 FLAT,
-                f"{{{last}}} <= {SHORT} or {{{across}}} <= {SHORT}",
+                (extent(last) <= SHORT) | (extent(across) <= SHORT),
                 self._flat(self._short_tile),
             ),
-            Bucket(side, "", Schedule("transpose", groups, self._threads(side * side))),
+            Bucket(side, TRUE, Schedule("transpose", groups, self._threads(side * side))),
         ]
 
     def _reduction(self, family: str, sweep: Sweep, outputs: int, width: int) -> Schedule:
@@ -206,7 +218,7 @@ class Family:
         buckets = [
             Bucket(
                 width,
-                f"{{inner}} <= {width}" + " and {aligned}" * (width in ALIGNED_ROW_WIDTHS),
+                (inner_points <= width) & (ALIGNED if width in ALIGNED_ROW_WIDTHS else TRUE),
                 self._reduction("rows", Sweep.PERSISTENT, rows(width), width),
             )
             for width in ROW_WIDTHS
@@ -214,13 +226,13 @@ class Family:
         ]
         looped = self._reduction("rows", Sweep.LOOPED, 1, min(4096, 4 * tile))
         split = self._reduction("rows", Sweep.SPLIT, 1, min(4096, 2 * tile))
-        few = f"{{outer}} < {self._device.processors}"
+        few = outer_points < self._device.processors
         return [
             *buckets,
             *self._peeled(PEELED_SPLIT, few, split),
             Bucket(SPLIT, few, split),
-            *self._peeled(PEELED, "", looped),
-            Bucket(LOOPED, "", looped),
+            *self._peeled(PEELED, TRUE, looped),
+            Bucket(LOOPED, TRUE, looped),
         ]
 
     def _columns(self) -> list[Bucket]:
@@ -229,27 +241,27 @@ class Family:
         wide = self._reduction("columns", Sweep.LOOPED, line, tile // line)
         narrow = self._reduction("columns", Sweep.LOOPED, 4, tile // 4)
         buckets = [
-            Bucket(n, f"{{inner}} <= {n}", self._reduction("columns", Sweep.PERSISTENT, outputs, n))
+            Bucket(n, inner_points <= n, self._reduction("columns", Sweep.PERSISTENT, outputs, n))
             for n, outputs in ((8, tile // 8), (64, max(line // 2, tile // 64)))
         ]
         sector = line // 4
         sectors = self._reduction("columns", Sweep.LOOPED, sector, tile // sector)
         few = self._device.processors * line
-        short = f"{{outer}} < {few} and {{inner}} <= {8 * sectors.inner_block}"
-        tall = f"{{outer}} < {2 * few} and {{inner}} > {16 * wide.inner_block}"
+        short = (outer_points < few) & (inner_points <= 8 * sectors.inner_block)
+        tall = (outer_points < 2 * few) & (inner_points > 16 * wide.inner_block)
         ladder = [
             Bucket(SECTORS, short, sectors),
             Bucket(SPLIT, tall, replace(wide, sweep=Sweep.SPLIT)),
-            Bucket(LOOPED, "", wide),
+            Bucket(LOOPED, TRUE, wide),
         ]
         return [
             *buckets,
             Bucket(
                 NARROW_SPLIT,
-                f"{{outer}} <= 8 and {{inner}} > {16 * narrow.inner_block}",
+                (outer_points <= 8) & (inner_points > 16 * narrow.inner_block),
                 replace(narrow, sweep=Sweep.SPLIT),
             ),
-            Bucket(NARROW_LOOPED, "{outer} <= 8", narrow),
+            Bucket(NARROW_LOOPED, outer_points <= 8, narrow),
             *self._batched(ladder, line),
             *ladder,
         ]
@@ -261,8 +273,8 @@ class Family:
         batched = []
         for label, (_, condition, flat) in zip((BATCHED_SECTORS, BATCHED_SPLIT, BATCHED), ladder):
             groups = Group(tuple(leading), 1), Group((last,), flat.outputs)
-            condition = " and ".join(filter(None, [f"{{{last}}} >= {line}", condition]))
-            batched.append(Bucket(label, condition, replace(flat, groups=groups)))
+            fills = extent(last) >= line
+            batched.append(Bucket(label, fills & condition, replace(flat, groups=groups)))
         return batched if leading else []
 
     def _words(self) -> float:

@@ -10,12 +10,22 @@ from typing import Any
 import torch
 
 from codegen.kernel.ir import Kernel
-from codegen.target import Arguments, CompiledKernel, Description, Fact, Target, Variant
+from codegen.target import (
+    Arguments,
+    CompiledKernel,
+    Description,
+    Fact,
+    Target,
+    TextFact,
+    Variant,
+    text_facts,
+)
 from codegen.triton.autotune import Tuner, tunable
 from codegen.triton.facts import Choice, facts
 from codegen.triton.program import Program, emit
 from codegen.triton.schedule import Device, Family, Schedule, alternatives
 from concretize.errors import CompileError
+from concretize.symbolic.expr import Expr
 
 _PROCESSORS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, "gfx90a": 104, "gfx942": 304}
 """Of each architecture's largest common part, for a target that is known only by name."""
@@ -36,13 +46,16 @@ class _TritonTarget:
 
         return f"{self.name} {self.device.processors} processors, triton {triton.__version__}"
 
-    def facts(self, kernel: Kernel, arguments: Arguments) -> tuple[Fact, ...]:
+    def facts(self, kernel: Kernel, arguments: Arguments[str]) -> tuple[TextFact, ...]:
+        return text_facts(self.tuning_facts, kernel, arguments)
+
+    def tuning_facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
         return facts(_family(kernel, self.device), arguments)
 
     def general(self, kernel: Kernel) -> Variant:
         return tuple(Choice(_family(kernel, self.device).buckets[-1].label, alignment=0, wide=1))
 
-    def launch(self, kernel: Kernel, loaded: str, arguments: Arguments) -> str:
+    def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:
         listed = ", ".join(["stream", *arguments.pointers, *arguments.sizes, *arguments.scalars])
         return f"{loaded}({listed})"
 

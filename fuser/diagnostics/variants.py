@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from codegen.fuse.lower import Launch
 from codegen.program import Program, build_program
-from codegen.target import Arguments, Fact, Target, Variant
+from codegen.target import Arguments, Target, TextFact, Variant
 from concretize.symbolic.poly import ZERO, Poly
 from concretize.walk.walk import concretize
 from fuser.diagnostics import advice
@@ -137,7 +137,7 @@ def _all_of(test: ast.expr) -> Iterator[str]:
         yield ast.unparse(part) if is_simple else f"({ast.unparse(part)})"
 
 
-def when(fact: Fact, value: int) -> list[str]:
+def when(fact: TextFact, value: int) -> list[str]:
     """Clauses that all hold exactly when the fact has this value."""
     tree, ways = ast.parse(fact.expression, mode="eval").body, []
     failed: list[ast.expr] = []

@@ -240,5 +240,5 @@ def test_the_key_covers_every_module_that_a_back_end_imports():
     sources = [f.read_text() for d in ("cpu", "triton", "kernel") for f in (root / d).rglob("*.py")]
     imported = set(re.findall(r"from ((?:codegen|concretize)\S*) import", "".join(sources)))
     covered = ("codegen.cpu", "codegen.triton", "codegen.kernel", "concretize.graph.pointwise")
-    shapes_no_code = {"codegen.target", "concretize.errors"}
+    shapes_no_code = {"codegen.target", "concretize.errors", "concretize.symbolic.expr"}
     assert {name for name in imported if not name.startswith(covered)} <= shapes_no_code
