@@ -188,7 +188,9 @@ def _cat(out: Rewriter, node: Node) -> int:
 def _rewrite(out: Rewriter, old: Node, spreads: Container[Reduced]) -> int:
     node = out.remapped(old)
     if node.op == "set":
-        return node.args[0] if node.attrs[0] else out.copy_of(node.args[0], node)
+        source = out.nodes[node.args[0]]
+        is_ready = source.op == "result" and source.order == node.order  # it lies there already
+        return node.args[0] if node.attrs[0] or is_ready else out.copy_of(node.args[0], node)
     if node.op in ("slice", "reshape") and not node.attrs[0]:
         return out.copy_of(out.add(node._replace(attrs=(True, *node.attrs[1:]))))
     if node.op in REDUCTIONS or node.op in _ALONG:

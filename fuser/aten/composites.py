@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from concretize.errors import OutOfRangeError, located
+from fuser.aten.normalization import moments
 from fuser.aten.precision import rounded_once, widened
 from fuser.aten.table import Decide, Unsupported, lowers
 from fuser.builder.ops import Ops
@@ -53,7 +54,7 @@ def _group_norm(
 ) -> Any:
     rows, channels, *rest = x.shape
     grouped = ops.reshape(widened(ops, x), [rows, groups, channels // groups, *rest])
-    variance, mean = ops.var_mean(grouped, range(2, grouped.ndim), correction=0, keepdim=True)
+    variance, mean = moments(ops, grouped, range(2, grouped.ndim))
     y: Any = ops.reshape((grouped - mean) * ops.rsqrt(variance + eps), x.shape)
     if weight is not None:
         y = y * ops.broadcast_in_dim(weight, x.shape, [1])

@@ -1,7 +1,7 @@
-"""Layer norm. Its statistics stay in float32 for half inputs."""
+"""Layer norm, and the moments of the other norms. They stay in float32 for half inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,16 @@ from fuser.aten.table import lowers
 from fuser.builder.ops import Ops
 from fuser.builder.values import Number, Tensor
 
+aten = torch.ops.aten
 
-def _moments(ops: Ops, x: Tensor, axes: range) -> tuple[Any, Any]:
+_SQUARE_IN_FLOAT32 = (aten.native_group_norm, aten.instance_norm)
+_BATCH_NORMS = (
+    *(aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit),
+    *(aten._native_batch_norm_legit_functional, aten._batch_norm_with_update_functional),
+)
+
+
+def moments(ops: Ops, x: Tensor, axes: Sequence[int]) -> tuple[Any, Any]:
     """Cheaper than `var_mean`, and like eager's kernel only good until the squares overflow. The
     mean of the deviations corrects the first estimate, so equal elements normalize to 0."""
     largest = torch.finfo(x.dtype).max
@@ -26,6 +34,15 @@ def _moments(ops: Ops, x: Tensor, axes: range) -> tuple[Any, Any]:
     return variance, estimate + drift
 
 
+def takes_moments(op: object, within: object, is_dense: Callable[[], bool]) -> bool:
+    """Whether `op` is the `var_mean` in torch's formula for `within`, and `moments` will do for it.
+    Eager's batch norm of a tensor that is not dense squares in float64, so that one keeps `var`."""
+    if op is not aten.var_mean.correction:
+        return False
+    norm = getattr(within, "overloadpacket", None)
+    return norm in _SQUARE_IN_FLOAT32 or (norm in _BATCH_NORMS and is_dense())
+
+
 @lowers("native_layer_norm")
 def _layer_norm(
     ops: Ops, x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: Number
@@ -34,7 +51,7 @@ def _layer_norm(
     for axis, size in zip(axes, shape):
         ops.recorder.require(x.size(axis) == size, "the last axes must have the normalized shape")
     wide = widened(ops, x)
-    variance, mean = _moments(ops, wide, axes)
+    variance, mean = moments(ops, wide, axes)
     scale = ops.rsqrt(variance + eps)
     y = (wide - mean) * scale
     if weight is not None:

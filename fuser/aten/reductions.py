@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fuser.aten.creation import Type
+from fuser.aten.normalization import moments
 from fuser.aten.precision import widened
 from fuser.aten.table import Unsupported, lowers
 from fuser.builder.ops import Ops
@@ -60,8 +61,12 @@ lowers("max.dim")(_extreme("max"))
 lowers("min.dim")(_extreme("min"))
 lowers("var.correction")(_spread(Ops.var))
 lowers("std.correction")(_spread(Ops.std))
-lowers("var_mean.correction")(_spread(Ops.var_mean))
 lowers("std_mean.correction")(_spread(_std_mean))
+
+
+@lowers("var_mean.correction")
+def _var_mean(ops: Ops, x: Tensor, dims: Any, *, of_norm: bool = False, **options: Any) -> Any:
+    return moments(ops, x, dims) if of_norm else _spread(Ops.var_mean)(ops, x, dims, **options)
 
 
 @lowers("prims::var")

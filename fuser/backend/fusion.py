@@ -1,6 +1,7 @@
 """One fusion, while FX nodes are being added to it."""
 
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -14,8 +15,9 @@ from concretize.graph.scalars import SCALAR_OPS
 from fuser.aten import Unsupported, lower
 from fuser.aten.devices import Devices
 from fuser.aten.matrices import is_library_call
+from fuser.aten.normalization import takes_moments
 from fuser.backend import private
-from fuser.backend.nodes import NUMBERS, dense_order, example, picks, tensors_in
+from fuser.backend.nodes import NUMBERS, dense_order, example, picks, reads_dense, tensors_in
 from fuser.backend.scalars import is_arithmetic, lower_arithmetic, lower_expression
 from fuser.backend.snippet import Printer, Snippet
 from fuser.builder.ops import Ops
@@ -166,6 +168,8 @@ class Fusion:
         result = next(tensors_in(example(node)), None)
         if result is None:  # a size
             return lower(self.ops, op, args, kwargs, self._decide)
+        if takes_moments(op, node.meta.get("original_aten"), partial(reads_dense, node)):
+            kwargs = {**kwargs, "of_norm": True}
         return self.devices.lower(op, args, kwargs, self._decide, result.device)
 
     def add_lowered(self, node: Node) -> None:

@@ -117,6 +117,21 @@ def dense_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=lambda axis: (-known[axis], -sizes[axis])))
 
 
+def reads_dense(node: Node) -> bool:
+    """Whether its first operand, before any cast, was traced as row-major or channels-last."""
+    x = node.all_input_nodes[0]
+    x = x.all_input_nodes[0] if x.target is torch.ops.aten._to_copy.default else x
+    sizes, strides = (
+        [private.hint(n) for n in row] for row in (example(x).shape, example(x).stride())
+    )
+    if None in sizes or None in strides:
+        return False
+    model = torch.empty_strided(sizes, strides, device="meta")
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    inner = formats.get(model.ndim, torch.contiguous_format)
+    return model.is_contiguous() or model.is_contiguous(memory_format=inner)
+
+
 @lru_cache(maxsize=4096)
 def _innermost(trace: str) -> Source:
     frames = [Source(file, int(line)) for file, line in _FRAME.findall(trace)]

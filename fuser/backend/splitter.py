@@ -37,7 +37,7 @@ from fuser.backend.nodes import (
 from fuser.backend.program import Launch, Part, Program, Statement, write_source
 from fuser.backend.scalars import is_arithmetic
 from fuser.backend.snippet import Printer, Snippet
-from fuser.backend.strided import STRIDED
+from fuser.backend.strided import STRIDED, retyped
 from fuser.builder.values import GraphValue
 
 log = logging.getLogger("fuser.backend")
@@ -183,7 +183,8 @@ class _Splitter:
         splits = self._open is not None if ordered else self._reads_open_fusion(node)
         if splits:
             self._close()
-        call = self._printer.call(node.target, node.args, node.kwargs)
+        target = retyped if node.target is aten.view.dtype else node.target
+        call = self._printer.call(target, node.args, node.kwargs)
         self._assign(node, call, removable=is_arithmetic(node.target) or node.target in _GEOMETRY)
         for pick, position in picks(node):
             self._assign(pick, f"{_variable(node)}[{position}]", removable=True)

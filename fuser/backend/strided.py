@@ -84,6 +84,17 @@ def _empty(fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
     return fusion.ops.recorder.tensor("set", [zeros], _order_if_dense(model), False)
 
 
+def retyped(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.view(dtype)`, which tests even the strides that reach no element. Tracing has tested
+    eager's, but a fusion's result may have others there."""
+    if x.ndim and dtype.itemsize != x.itemsize and min(x.shape) < 2:
+        empty = not x.numel()
+        strides = [0 if empty or n == 1 else step for n, step in zip(x.shape, x.stride())]
+        strides[-1] = strides[-1] if x.size(-1) > 1 and not empty else 1
+        x = x.as_strided(x.shape, strides, 0 if empty else x.storage_offset())
+    return x.view(dtype)
+
+
 STRIDED: dict[Any, Callable[[Fusion, Node, Collection[Node]], Tensor]] = {
     aten.as_strided.default: _read,
     aten.as_strided_scatter.default: _write,

@@ -2,11 +2,13 @@
 gives them eager's strides, and lets a fusion return them as views."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 
 from concretize.graph.ir import Node
+from fuser.aten.creation import assigned
 from fuser.builder.ops import Ops
 from fuser.builder.values import Tensor
 from fuser.tracing.private import OpOverload
@@ -15,6 +17,7 @@ aten = torch.ops.aten
 
 REPEATING = (aten.expand.default, aten.unfold.default)
 """The views that may show one element in several places."""
+_KEEP_ORDER = (aten.sort, aten.rand_like, aten.randn_like, aten.randint_like, aten.native_dropout)
 
 
 def in_place_of(ops: Ops, values: Tensor, x: Tensor) -> Tensor:
@@ -57,3 +60,25 @@ _RULES: dict[OpOverload, Any] = {
 def as_view(ops: Ops, op: OpOverload, copy: Any, operands: Sequence[Any]) -> Any:
     """`copy` is the result of the view's `_copy` variant."""
     return _RULES[op](ops, copy, *operands) if op in _RULES else copy
+
+
+def laid_out(
+    ops: Ops, op: OpOverload, results: Any, operands: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    """The results of an op that is left to ATen, with their axes in the order that eager takes
+    from its operands."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    is_pointwise = torch.Tag.pointwise in op.tags
+    preserves = options.get("memory_format") in (None, torch.preserve_format)
+    if not (tensors and preserves and (is_pointwise or op.overloadpacket in _KEEP_ORDER)):
+        return results
+
+    def arranged(values: Any) -> Any:
+        if not isinstance(values, Tensor) or values.ndim < 2:
+            return values
+        if len({x.node.device for x in (values, *tensors)}) > 1:
+            return values
+        model = reduce(ops.eq, tensors) if is_pointwise else tensors[0]
+        return in_place_of(ops, values, assigned(ops, ops.cast(model, values.dtype), values))
+
+    return tuple(map(arranged, results)) if isinstance(results, tuple) else arranged(results)

@@ -168,10 +168,10 @@ def _trace_backward(
     tracer.layouts.in_backward = True
     edges = [edge for _, edge in targets]
     ends = [edge.node for edge in edges if not isinstance(edge, Traced)]
-    with tying_custom_functions(tracer, results, ends) as ties:
+    with tying_custom_functions(tracer, results, ends) as (ties, silent):
         with tracer.active(), private.without_autocast():
             grads = _grad(tracer, results, edges, tangents) if results else ()
-    through = reaching(results, ends)
+    through = reaching(results, ends, silent)
     by_leaf = {
         id(node.variable): bits for node, bits in through.items() if hasattr(node, "variable")
     }

@@ -77,6 +77,13 @@ class Layouts:
             return self._terms.constant(True)
         return self.inputs[position][2] if position in self.inputs else None
 
+    def is_known_dense(self, tensor: Tensor) -> bool:
+        """Whether it is plainly row-major, or the result of a library call."""
+        node = tensor.node
+        source = self._ops.recorder.wrap(node.args[0]) if node.op == "cast" else tensor
+        known = self._known_contiguous(source)
+        return source.node.op == "result" or bool(known and self._terms.decide(known))
+
     def is_view(self, base: Tensor, result: Tensor) -> bool:
         """Whether `result`, a reshape of `base` or `base` in some format, shares its memory."""
         known = self._known_contiguous(base)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fuser.tracing.numbers import SYMBOLIC
+from fuser.tracing.numbers import SYMBOLIC, numpy_type
 
 aten = torch.ops.aten
 
@@ -49,6 +49,8 @@ def differentiable_power(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if len(operands) != 2 or "out" in kwargs or not torch.is_grad_enabled():
         return None
     base, exponent = reversed(operands) if name == "__rpow__" else operands
+    # Torch takes a NumPy scalar for a Python number, so `exponent - 1` must not round as NumPy's.
+    base, exponent = (x.item() if numpy_type(x) else x for x in (base, exponent))
     if isinstance(base, SYMBOLIC) and getattr(exponent, "requires_grad", False):
         return _OfNumber.apply(base, exponent)  # type: ignore[no-untyped-call]
     if not (isinstance(exponent, SYMBOLIC) and getattr(base, "requires_grad", False)):

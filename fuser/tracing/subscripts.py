@@ -101,6 +101,8 @@ def set_item(x: Any, index: Any, value: Any) -> None:
     if indices:
         converts = not any(i is not None and i.ndim for i in indices) or not value.ndim
         aten.index_put_.default(view, indices, value.to(x.dtype) if converts else value)
+    elif view.ndim and not value.ndim and value.is_cpu:  # which may repeat elements
+        aten.fill_.Tensor(view, value)
     else:
         extra = value.ndim - view.ndim
         aten.copy_.default(view, value.reshape(value.shape[extra:]) if extra > 0 else value)

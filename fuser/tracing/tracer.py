@@ -14,11 +14,12 @@ from fuser.aten import LOWERINGS, Unsupported
 from fuser.aten.creation import copied
 from fuser.aten.devices import follows_first
 from fuser.aten.matrices import is_library_call
+from fuser.aten.normalization import takes_moments
 from fuser.builder.ops import Ops
 from fuser.builder.values import Scalar, Tensor
 from fuser.service.plans import resolved
 from fuser.tracing import private
-from fuser.tracing.aliases import REPEATING, as_view
+from fuser.tracing.aliases import REPEATING, as_view, laid_out
 from fuser.tracing.calls import Calls, is_random
 from fuser.tracing.generators import Generators
 from fuser.tracing.interrupts import Interrupts
@@ -65,6 +66,8 @@ class Tracer:
         """Each input's first `grad_fn`. A write that has a gradient replaces it."""
         self.may_call_whole = False
         """Whether the composite op that is being taken apart could run through ATen instead."""
+        self._within: OpOverload | None = None
+        """The outermost op that is being taken apart."""
         self._workspaces: set[Place] = set()
         """Tensors such as the noise of `rrelu`, which autograd saves before the op fills them."""
         self._state: State | None = state
@@ -210,6 +213,8 @@ class Tracer:
             return self._pick(args[0], operands[1])
         if schema.views:
             return self._view(op, args[0], operands, options)
+        if takes_moments(op, self._within, lambda: self.layouts.is_known_dense(operands[0])):
+            options["of_norm"] = True
         device = self._device(op, args, kwargs)
         return self._fresh(self._compute(op, operands, options, device), device)
 
@@ -232,6 +237,7 @@ class Tracer:
         if not (formula or schema.composite):
             return NotImplemented
         self.may_call_whole = before or not schema.views
+        within, self._within = self._within, self._within or op
         try:
             with self._mode:
                 if formula is None:
@@ -247,7 +253,7 @@ class Tracer:
                 raise
             return NotImplemented
         finally:
-            self.may_call_whole = before
+            self.may_call_whole, self._within = before, within
 
     def _own(self, args: Arguments, result: Any) -> Any:
         """A formula may give a view of an operand, where its op gives a copy."""
@@ -263,12 +269,27 @@ class Tracer:
         try:
             return self.calls.lower(op, operands, options, self._decide, device)
         except Unsupported as reason:
+            if op is aten.view_copy.dtype:
+                return self._retyped(operands[0], operands[1], device)
             if not private.schema_of(op).views:
-                return self.calls.add(op, operands, options, device).returned
+                returned = self.calls.add(op, operands, options, device).returned
+                return laid_out(self.ops, op, returned, operands, options)
             copying = private.counterpart(op, f"{private.name_of(op)}_copy")
             if copying is None:
                 raise refusal(f"jit cannot trace the view {op}: {reason}") from None
         return as_view(self.ops, op, self._compute(copying, operands, options, device), operands)
+
+    def _retyped(self, x: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
+        """ATen demands that strides suit the new size even where they reach no element. Ours need
+        not be eager's there, so it is given a vector."""
+        ops, op = self.ops, aten.view_copy.dtype
+        if not x.ndim or dtype.itemsize <= x.dtype.itemsize:
+            return self.calls.add(op, (x, dtype), {}, device).returned
+        *rows, width = x.shape
+        share = dtype.itemsize // x.dtype.itemsize
+        self.recorder.require(width % share == 0, f"the last size must be a multiple of {share}")
+        flat = self.calls.add(op, (ops.reshape(x, [-1]), dtype), {}, device).returned
+        return ops.reshape(flat, [*rows, width // share])
 
     def _decide(self, scalar: Scalar) -> Any:
         return self.terms.decide(self.sizes.of(scalar))

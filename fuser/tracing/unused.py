@@ -6,6 +6,7 @@ Eager then skips the formulas that only those outputs reach. Running them on zer
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from fuser.tracing.tracer import Tracer
 
 Ties = dict[int, list[int]]
 """For a node, others that it counts as computed from."""
+Edge = tuple[Any, int]
+"""An autograd node, and a position among its `next_functions`."""
 
 
 def _custom_nodes(results: Sequence[Traced], ends: Collection[Any]) -> Iterator[Any]:
@@ -35,10 +38,15 @@ def _custom_nodes(results: Sequence[Traced], ends: Collection[Any]) -> Iterator[
 @contextmanager
 def tying_custom_functions(
     tracer: Tracer, results: Sequence[Traced], ends: Collection[Any]
-) -> Iterator[Ties]:
+) -> Iterator[tuple[Ties, set[Edge]]]:
     """A custom `backward` need not be linear. It runs whole if any of its outputs has a gradient,
-    so all that it takes and gives is tied to all of those. `ends` are the nodes to stop at."""
+    so all that it takes and gives is tied to all of those. `ends` are the nodes to stop at.
+    Also gives the edges along which it sent None."""
     ties: Ties = {}
+    silent: set[Edge] = set()
+
+    def note_silent(node: Any, grads: Sequence[Any], given: Sequence[Any]) -> None:
+        silent.update((node, position) for position, grad in enumerate(grads) if grad is None)
 
     def tied(grads: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
         sources = [tracer.value(x).position for x in given if isinstance(x, Traced)]
@@ -56,7 +64,8 @@ def tying_custom_functions(
         for node in _custom_nodes(results, ends) if len(results) > 1 else ():
             hooks.enter_context(node.register_prehook(lambda given: tied(given, given)))
             hooks.enter_context(node.register_hook(tied))
-        yield ties
+            hooks.enter_context(node.register_hook(partial(note_silent, node)))
+        yield ties, silent
 
 
 def dependence(nodes: Sequence[Node], tangents: Sequence[int], ties: Ties) -> list[int]:
@@ -70,7 +79,7 @@ def dependence(nodes: Sequence[Node], tangents: Sequence[int], ties: Ties) -> li
     return masks
 
 
-def reaching(results: Sequence[Traced], ends: Collection[Any]) -> dict[Any, int]:
+def reaching(results: Sequence[Traced], ends: Collection[Any], silent: set[Edge]) -> dict[Any, int]:
     """For each autograd node, a bit for each result whose gradient passes through it."""
     bits: dict[Any, int] = {}
     waiting = [(result.grad_fn, 1 << number) for number, result in enumerate(results)]
@@ -79,7 +88,9 @@ def reaching(results: Sequence[Traced], ends: Collection[Any]) -> dict[Any, int]
         if node is not None and mask & ~bits.get(node, 0):
             bits[node] = mask = mask | bits.get(node, 0)
             following = () if node in ends else node.next_functions
-            waiting += [(other, mask) for other, _ in following]
+            waiting += [
+                (edge[0], mask) for n, edge in enumerate(following) if (node, n) not in silent
+            ]
     return bits
 
 
@@ -117,11 +128,11 @@ def restricted(
             for arg in args
         ]
         new.append(builder.add(op, operands, attrs, source, device))
-    # A gradient may depend on no tangent, as the zeros of what `copy_` overwrote do.
-    outputs = zip(whole.receivers, graph.outputs)
-    kept = {r: p for r, p in outputs if (masks[p] or reached[r]) & present}
+    # A tangent may reach an input only as zeros, as it does what `copy_` has overwritten.
+    kept = {r: p for r, p in zip(whole.receivers, graph.outputs) if reached[r] & present}
     for position in kept.values():
-        builder.output(new[position])
+        is_zero = skipped[position] and graph.nodes[position].dtype in DTYPES
+        builder.output(_zeros_like(builder, new[position]) if is_zero else new[position])
     plans = PlanCache(builder.finish(), whole.plans.name)
     plans.default_device = whole.plans.default_device
     return Backward(plans, tuple(kept))

@@ -1,11 +1,14 @@
 """`var`, `std` and the norms, from float32's smallest numbers to its largest."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fuser
+from fuser.builder.ops import Ops
 from tests.eager import define
 
 LARGEST = torch.finfo(torch.float32).max
@@ -48,6 +51,7 @@ NORMS = {
     "layer": lambda x: F.layer_norm(x, x.shape[1:]),
     "group": lambda x: F.group_norm(x[:, None], 1)[:, 0],
     "instance": lambda x: F.instance_norm(x[None])[0],
+    "batch": lambda x: F.batch_norm(x[None], None, None, training=True)[0],
 }
 
 
@@ -57,3 +61,21 @@ def test_a_norm_is_right_until_its_squares_overflow_and_takes_equal_elements_to_
     x = torch.randn(37) * torch.tensor([1e-25, 1.0, 1e18])[:, None]
     assert_close(norm(x.to(device)).cpu(), NORMS[name](x.double()).float())
     assert not norm(constant_rows(37).to(device)).any()
+
+
+@pytest.mark.parametrize("front_end", [fuser.jit, partial(torch.compile, backend="fuser")])
+def test_only_a_norm_that_eager_takes_in_float64_pays_for_the_whole_range(front_end, monkeypatch):
+    def batch_norm(x):
+        return F.batch_norm(x, None, None, training=True)
+
+    spreads, var_mean = [], Ops.var_mean
+    monkeypatch.setattr(Ops, "var_mean", lambda *a: spreads.append(None) or var_mean(*a))
+    monkeypatch.setenv("FUSER_CACHE_SIZE_MB", "0")
+    x = torch.randn(2, 4, 50, requires_grad=True)
+    for norm in (lambda x: F.group_norm(x, 2), lambda x: F.instance_norm(x), batch_norm):
+        assert_close(front_end(norm)(x), norm(x))
+    assert not spreads
+    strided = torch.randn(2, 50, 4).transpose(1, 2)
+    strided[0, :, 0] = 1e20
+    assert_close(front_end(batch_norm)(strided), batch_norm(strided))
+    assert spreads

@@ -20,6 +20,8 @@ _RESIZES = "interpolation at a fractional scale may read other elements than eag
 _LAYOUTS = "a written input that requires a gradient may be taken for dense"
 _REPEATING_VIEWS = {"unfold_ViewMeta": "unfold", "expand_ViewMeta": "expand"}
 """Functionalization undoes these as autograd does: it sums repeats, and zeroes what they skip."""
+_DRAW_BY_LAYOUT = (aten.normal_, aten.bernoulli_)
+"""Their functional forms draw into a tensor with other strides, and so get other numbers."""
 
 
 class Untraceable(Exception):
@@ -60,6 +62,8 @@ def _checking_writes(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(mode, aten.alias.default, types, args[:1], {})
         if op is aten.copy_.default and _is_expanded(args[0]):  # as the write to an input ends
             raise Untraceable("it writes an expanded tensor")
+        if getattr(op, "overloadpacket", None) in _DRAW_BY_LAYOUT and not args[0].is_contiguous():
+            raise Untraceable(f"it calls `{op.overloadpacket.__name__}` on a strided tensor")
         if isinstance(op, OpOverload) and op._schema.is_mutable:
             for target in _written(op, args, kwargs or {}):
                 for view in views_of(target.elem):

@@ -185,3 +185,19 @@ def test_an_expanded_input_can_be_filled():
 def test_identity_matrices_are_fused_at_any_size():
     check(lambda x: (x + torch.eye(300), torch.eye(2, 70_000, dtype=torch.bool)), torch.ones(300))
     assert not fallbacks()
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x[:, :6], lambda x: x.t(), lambda x: x[:, ::2].t()]
+)
+@pytest.mark.parametrize("draw", ["normal_", "uniform_", "exponential_", "bernoulli_"])
+def test_a_draw_into_a_strided_tensor_gives_eagers_numbers(view, draw):
+    def function(x, y):
+        return getattr(x.add_(1), draw)() + 1, getattr(view(y + 1), draw)() + 1
+
+    check(function, view(torch.randn(6, 9)), torch.randn(6, 9))
+
+
+@pytest.mark.parametrize("shape", [(1, 0), (3, 0), (1, 3), (3, 1)])
+def test_a_view_in_another_type_ignores_strides_that_reach_no_element(shape):
+    check(lambda x: x.neg().view(torch.int16).view(x.dtype), torch.randn(shape))

@@ -380,3 +380,25 @@ def test_what_was_overwritten_gets_zeros_only_if_the_loss_reads_its_new_value(us
         )
 
     torch.testing.assert_close(gradients(fuser.jit(overwrite)), gradients(overwrite))
+
+
+class _IgnoresSecond(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x + y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+@pytest.mark.parametrize(
+    "second", [lambda x, y: (y * 2).copy_(x), _IgnoresSecond.apply], ids=["zeros", "None"]
+)
+def test_an_input_that_only_an_unused_output_depends_on_gets_what_eager_gives(second):
+    def function(x, y):
+        return y.log(), second(x, y)
+
+    x, y = torch.ones(3, requires_grad=True), torch.zeros(3, requires_grad=True)
+    runs = (run(x, y)[1].sum() for run in (fuser.jit(function), function))
+    assert_close(*(torch.autograd.grad(loss, (x, y), allow_unused=True) for loss in runs))

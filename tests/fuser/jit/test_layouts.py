@@ -360,3 +360,42 @@ def test_a_detached_input_takes_the_gradient_of_what_is_written_to_it():
 
     x, y = (torch.randn(3, 4, requires_grad=True) for _ in "xy")
     assert_matches(fuser.jit(function), function, x, y)
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed", "transposed with gaps"])
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: x.sort(0).values,
+        lambda x: x.sort(1).indices,
+        torch.randn_like,
+        lambda x: torch.rand_like(x, memory_format=torch.contiguous_format),
+        lambda x: torch.special.zeta(x[0].abs() + 2, x.abs()),
+    ],
+)
+def test_an_op_left_to_aten_orders_its_result_as_eager_does(op, layout):
+    def function(x):
+        y = op(x)
+        return y, y.flatten(), y.is_contiguous()
+
+    assert_matches(fuser.jit(function), function, LAYOUTS[layout](torch.randn(8, 12)))
+
+
+def test_that_order_costs_no_copy_where_it_is_row_major():
+    fuser.jit(lambda x: x.sort(1))(torch.randn(4, 6))
+    assert fuser.stats().kernels_compiled == 0
+
+
+@pytest.mark.parametrize("shape", [(1, 0), (3, 0), (1, 3), (3, 1)])
+def test_a_view_in_another_type_ignores_strides_that_reach_no_element(shape):
+    def function(x):
+        return x.neg().view(torch.int16).view(x.dtype)
+
+    assert_matches(fuser.jit(function), function, torch.randn(shape))
+
+
+def test_a_number_can_be_assigned_to_windows_that_overlap():
+    def function(x):
+        x.unfold(1, 3, 1)[1:, 2:] = 7
+
+    assert_matches(fuser.jit(function), function, torch.randn(4, 6))

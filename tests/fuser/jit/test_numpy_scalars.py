@@ -59,3 +59,12 @@ def test_a_comparison_is_made_in_numpys_type_and_guarded():
     jitted, x = fuser.jit(choose), torch.ones(2)
     for s in (numpy.float32(0.1), numpy.float32(0.2), numpy.float64(0.1), numpy.longdouble(0.1)):
         assert_close(jitted(x, s), choose(x, s))
+
+
+def test_the_gradient_of_a_power_does_not_round_its_exponent():
+    x, exponent = (
+        torch.tensor([1.5, 9.0], dtype=torch.float64, requires_grad=True),
+        numpy.float16(0.05),
+    )
+    powers = (run(x, exponent).sum() for run in (fuser.jit(lambda x, n: x**n), torch.pow))
+    assert_close(*(torch.autograd.grad(power, x) for power in powers))
