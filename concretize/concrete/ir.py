@@ -6,27 +6,27 @@ the constant 0 or at least 1. Pointwise ops broadcast where an extent is the con
     scalar                                                      value
     full       value
     iota       start, step
-    set        x                   is a view
-    slice      x                   is a view                    starts, steps
-    reshape    x                   is a view, groups
+    set        x                   is_view
+    slice      x                   is_view                      starts, steps
+    reshape    x                   is_view, groups
     permute    x                   order
     expand     x
     pad        x, value                                         left widths
     cat        *xs                 axis
     cast       x
-    pointwise  *operands           operand dtype
+    pointwise  *operands           dtype, of the operands
     reduction  x[, correction]     axes, keepdim
     along      x                   axes
     matmul     a, b[, bias]
     gather     x, *indices         picks, wraps
-    update     x, values, *indices picks, wraps, accumulates    starts, steps, extents
-    transfer   x                   non-blocking
+    update     x, values, *indices picks, wraps, accumulate     starts, steps, extents
+    transfer   x                   non_blocking
     call       *operands           call
     result     call                position
 
 `normalize` leaves fewer ops, and adds two:
 
-    copy       x                   must be stored               strides, unless dense
+    copy       x                   stored                       strides, unless dense
     empty
 """
 
@@ -35,7 +35,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from concretize.concrete.layout import Layout, Order
 from concretize.errors import Source
 from concretize.graph.ir import Device
 from concretize.symbolic.poly import ZERO, Poly, Shape
@@ -43,17 +42,16 @@ from concretize.symbolic.symbols import Symbols
 
 VIEWS = frozenset(("slice", "reshape", "permute", "expand"))
 
-Group = tuple[tuple[int, ...], tuple[int, ...]]
-"""Axes of a reshape's operand, and the axes of its result that hold the same elements. An axis
-that is in no group has extent 1."""
+
+Order = tuple[int, ...]
+"""Axes, from the outermost in memory to the innermost."""
 
 
-class Pick(NamedTuple):
-    """Where a gather or an update gets its position on one axis of `x`."""
+class Layout(NamedTuple):
+    """In elements. The offset counts from the first element of the tensor that is viewed."""
 
-    kind: str
-    """"axis": an axis of the result or of the values. "index": an index tensor. Or "fixed"."""
-    which: int = 0
+    strides: tuple[Poly, ...]
+    offset: Poly = ZERO
 
 
 class Node(NamedTuple):
@@ -63,7 +61,8 @@ class Node(NamedTuple):
     shape: Shape
     order: Order
     """How eager would lay the axes out in memory, outermost first."""
-    attrs: tuple[Any, ...]
+    attrs: Any
+    """A named tuple, of `concrete/attributes.py` or `graph/attributes.py`."""
     params: tuple[Poly, ...]
     source: Source
     device: Device = None
@@ -102,7 +101,7 @@ class ConcreteGraph:
         needed = [position for output in self.outputs for position in (output.node, output.root)]
         needed += [position for write in self.writes for position in write]
         return needed + [
-            p for p, node in enumerate(self.nodes) if node.op == "call" and not node.attrs[0].pure
+            p for p, node in enumerate(self.nodes) if node.op == "call" and not node.attrs.call.pure
         ]
 
     def users(self) -> list[list[int]]:

@@ -1,23 +1,13 @@
 """Strides: how eager lays out a fresh tensor, and how a view's follow from its operand's."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
+from concretize.concrete.attributes import Group
+from concretize.concrete.ir import Layout as Layout
+from concretize.concrete.ir import Node
+from concretize.concrete.ir import Order as Order
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.symbolic.symbols import Symbols
-
-if TYPE_CHECKING:
-    from concretize.concrete.ir import Group, Node
-
-Order = tuple[int, ...]
-"""Axes, from the outermost in memory to the innermost."""
-
-
-class Layout(NamedTuple):
-    """In elements. The offset counts from the first element of the tensor that is viewed."""
-
-    strides: tuple[Poly, ...]
-    offset: Poly = ZERO
 
 
 def row_major(rank: int) -> Order:
@@ -65,7 +55,7 @@ def elementwise_order(shape: Shape, operands: Sequence[Sequence[int]]) -> Order:
 
 
 def merged_strides(
-    groups: Sequence["Group"], shape: Shape, layout: Layout, symbols: Symbols
+    groups: Sequence[Group], shape: Shape, layout: Layout, symbols: Symbols
 ) -> list[tuple[Poly, Poly]]:
     """The pairs that must be equal for a reshape of this operand to be a view."""
     return [
@@ -75,7 +65,7 @@ def merged_strides(
     ]
 
 
-def view_layout(view: "Node", shape: Shape, layout: Layout, symbols: Symbols) -> Layout:
+def view_layout(view: Node, shape: Shape, layout: Layout, symbols: Symbols) -> Layout:
     """The layout of `view`, given its operand's. A reshape must be known to be a view."""
     strides, offset = layout
     match view.op:
@@ -85,7 +75,7 @@ def view_layout(view: "Node", shape: Shape, layout: Layout, symbols: Symbols) ->
                 offset = symbols.compact(offset + start * stride)
             strides = tuple(symbols.compact(s * step) for s, (_, step) in zip(strides, bounds))
         case "permute":
-            strides = tuple(strides[axis] for axis in view.attrs[0])
+            strides = tuple(strides[axis] for axis in view.attrs.order)
         case "expand":
             added = len(view.shape) - len(shape)
             kept = zip(strides, shape, view.shape[added:])
@@ -93,7 +83,7 @@ def view_layout(view: "Node", shape: Shape, layout: Layout, symbols: Symbols) ->
                 ZERO if old == ONE and new != ONE else stride for stride, old, new in kept
             )
         case "reshape":
-            innermost = {new[-1]: strides[old[-1]] for old, new in view.attrs[1] if old and new}
+            innermost = {new[-1]: strides[old[-1]] for old, new in view.attrs.groups if old and new}
             reshaped = [ONE] * len(view.shape)
             stride = ONE
             for axis in reversed(range(len(view.shape))):
@@ -103,10 +93,10 @@ def view_layout(view: "Node", shape: Shape, layout: Layout, symbols: Symbols) ->
     return Layout(strides, offset)
 
 
-def fold_view(view: "Node", shape: Shape, layout: Layout, symbols: Symbols) -> Layout | None:
+def fold_view(view: Node, shape: Shape, layout: Layout, symbols: Symbols) -> Layout | None:
     """As `view_layout`, or None where no strides are known to describe the result."""
     if view.op == "reshape":
-        pairs = merged_strides(view.attrs[1], shape, layout, symbols)
+        pairs = merged_strides(view.attrs.groups, shape, layout, symbols)
         if not all(symbols.facts.equal(a, b) for a, b in pairs):
             return None
     return view_layout(view, shape, layout, symbols)

@@ -19,9 +19,11 @@ def _details(node: Node, symbols: Symbols) -> list[str]:
         return details + ([f"step=[{', '.join(map(text, steps))}]"] if set(steps) - {ONE} else [])
     if node.op == "pad":
         return [f"before=[{', '.join(map(text, node.params))}]"]
-    if node.op in REDUCTIONS or node.op in ("softmax", "log_softmax", "cumsum", "permute"):
-        return [f"axes={list(node.attrs[0])}"]
-    return [str(node.attrs[0])] if node.op in ("cat", "call", "result") else []
+    if node.op in REDUCTIONS or node.op in ("softmax", "log_softmax", "cumsum"):
+        return [f"axes={list(node.attrs.axes)}"]
+    if node.op == "permute":
+        return [f"axes={list(node.attrs.order)}"]
+    return list(map(str, node.attrs)) if node.op in ("cat", "call", "result") else []
 
 
 def node_lines(
@@ -35,7 +37,7 @@ def node_lines(
         if node.op == "scalar":
             names.append(symbols.text(node.params[0]))
             continue
-        names.append(input_names[node.attrs[0]] if node.op == "input" else f"t{len(lines)}")
+        names.append(input_names[node.attrs.number] if node.op == "input" else f"t{len(lines)}")
         type = f": {dtype_name(node.dtype)}[{', '.join(map(symbols.text, node.shape))}]"
         type += device_note(node.device)
         operands = ", ".join([*(names[arg] for arg in node.args), *_details(node, symbols)])

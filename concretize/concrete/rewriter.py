@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from concretize.concrete.attributes import Copied
 from concretize.concrete.ir import ConcreteGraph, Node
 
 
@@ -29,7 +30,7 @@ class Rewriter:
     def copy_of(self, position: int, like: Node | None = None, stored: bool = False) -> int:
         """A `copy` of a new node, laid out as `like` is."""
         _, _, dtype, shape, order, _, _, source, device = like or self.nodes[position]
-        attrs = (stored,)
+        attrs = Copied(stored)
         return self.add(Node("copy", (position,), dtype, shape, order, attrs, (), source, device))
 
     def finish(self, **changes: Any) -> ConcreteGraph:

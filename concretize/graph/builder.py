@@ -19,7 +19,7 @@ from concretize.graph.ir import (
     device_name,
     dtype_name,
 )
-from concretize.graph.ops import Invalid, infer, infer_device
+from concretize.graph.ops import OPS, Invalid, infer, infer_device
 
 
 class GraphBuilder:
@@ -54,7 +54,9 @@ class GraphBuilder:
         if rank is not None and rank > MAX_RANK:
             message = f"{op}: a tensor can have at most {MAX_RANK} axes, but this has {rank}."
             raise LimitError(located(message, source))
-        self.nodes.append(Node(op, tuple(args), attrs, dtype, rank, source, device))
+        self.nodes.append(
+            Node(op, tuple(args), OPS[op].attributes(*attrs), dtype, rank, source, device)
+        )
         return count
 
     def constant(self, value: bool | int | float | None) -> int:

@@ -57,7 +57,8 @@ class Node(NamedTuple):
 
     op: str
     args: tuple[int, ...]
-    attrs: tuple[Any, ...]
+    attrs: Any
+    """A named tuple of `attributes.py`, whose class is in the op's row."""
     dtype: torch.dtype
     rank: int | None
     source: Source
@@ -116,10 +117,10 @@ class Graph:
         lines = []
         for position, node in enumerate(self.nodes):
             if node.op == "constant":
-                names[position] = repr(node.attrs[0])
+                names[position] = repr(node.attrs.value)
                 continue
             name = names.setdefault(position, f"{'s' if node.rank is None else 't'}{position}")
-            op, attrs = (node.attrs[0], ()) if node.op == "scalar" else (node.op, node.attrs)
+            op, attrs = (node.attrs.function, ()) if node.op == "scalar" else (node.op, node.attrs)
             attrs = () if op == "input" else attrs
             operands = [names[arg] for arg in node.args]
             operands += [str(attr) for attr in attrs if not isinstance(attr, torch.dtype)]

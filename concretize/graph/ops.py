@@ -5,12 +5,24 @@ already non-negative. "Sizes" and "bounds" are integer scalar operands; a bound 
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from concretize.errors import DefinitionError, IndexTypeError
-from concretize.graph.ir import DTYPES, OPAQUE, Call, Device, Node, device_name, dtype_name, kind_of
+from concretize.graph import attributes
+from concretize.graph.ir import (
+    DTYPES,
+    OPAQUE,
+    Call,
+    Device,
+    Graph,
+    Node,
+    device_name,
+    dtype_name,
+    kind_of,
+)
 from concretize.graph.pointwise import POINTWISE, Promotion
 from concretize.symbolic.operations import SCALAR_OPS
 
@@ -37,14 +49,18 @@ class Op(NamedTuple):
     family: str
     """Ops of one family share a rule in each later stage."""
     infer: Rule
+    attributes: Callable[..., tuple[object, ...]]
+    """The named tuple whose fields are the rule's last parameters."""
 
 
 OPS: dict[str, Op] = {}
 
 
-def _op(family: str, *names: str) -> Callable[[Rule], Rule]:
+def _op(
+    family: str, named: Callable[..., tuple[object, ...]], *names: str
+) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        OPS.update(dict.fromkeys(names or (family,), Op(family, rule)))
+        OPS.update(dict.fromkeys(names or (family,), Op(family, rule, named)))
         return rule
 
     return register
@@ -65,7 +81,7 @@ def _rank(node: Node, kinds: str = "bif") -> int:
 
 
 def _is_none(node: Node) -> bool:
-    return node.op == "constant" and node.attrs[0] is None
+    return node.op == "constant" and node.attrs.value is None
 
 
 def _number(node: Node) -> None:
@@ -102,27 +118,27 @@ def _same_type(a: Node, b: Node) -> None:
     _need(a.dtype is b.dtype, f"{dtype_name(a.dtype)} and {dtype_name(b.dtype)} must be one type")
 
 
-@_op("input")
+@_op("input", attributes.Declared)
 def _input(name: str, args: Operands, dtype: torch.dtype, rank: int | None) -> Typed:
     _need(isinstance(dtype, torch.dtype) and not args, f"{dtype!r} is not a dtype")
     return (NUMBER_TYPES[kind_of(_dtype(dtype))], None) if rank is None else (dtype, rank)
 
 
-@_op("constant")
+@_op("constant", attributes.Constant)
 def _constant(name: str, args: Operands, value: bool | int | float | None) -> Typed:
     kinds = {bool: "b", int: "i", float: "f", type(None): "i"}
     _need(type(value) in kinds and not args, f"{value!r} is not a bool, an int or a float")
     return NUMBER_TYPES[kinds[type(value)]], None
 
 
-@_op("size")
+@_op("size", attributes.OnAxis)
 def _size(name: str, args: Operands, axis: int) -> Typed:
     (x,) = args
     _axes([axis], x.rank or 0)
     return torch.int64, None
 
 
-@_op("scalar")
+@_op("scalar", attributes.Arithmetic)
 def _scalar(name: str, args: Operands, function: str) -> Typed:
     _need(function in SCALAR_OPS, f"{function} needs a tensor, but got only scalars")
     row = SCALAR_OPS[function]
@@ -135,7 +151,7 @@ def _scalar(name: str, args: Operands, function: str) -> Typed:
     return NUMBER_TYPES[row.kind or ("f" if floats else "i")], None
 
 
-@_op("require")
+@_op("require", attributes.Requirement)
 def _require(name: str, args: Operands, message: str) -> Typed:
     """(condition): the call fails with `message` unless the scalar is true."""
     (condition,) = args
@@ -143,7 +159,7 @@ def _require(name: str, args: Operands, message: str) -> Typed:
     return torch.bool, None
 
 
-@_op("pointwise", *POINTWISE)
+@_op("pointwise", attributes.OfType, *POINTWISE)
 def _pointwise(name: str, args: Operands, dtype: torch.dtype) -> Typed:
     """`dtype` is the type to which the operands are converted."""
     row = POINTWISE[name]
@@ -160,13 +176,13 @@ def _pointwise(name: str, args: Operands, dtype: torch.dtype) -> Typed:
     return torch.bool if row.promotion is Promotion.TO_BOOL else dtype, max(ranks, default=0)
 
 
-@_op("cast")
+@_op("cast", attributes.OfType)
 def _cast(name: str, args: Operands, dtype: torch.dtype) -> Typed:
     (x,) = args
     return _dtype(dtype), _rank(x)
 
 
-@_op("set")
+@_op("set", attributes.Arrangement)
 def _set(name: str, args: Operands, order: tuple[int, ...] | None, always: bool) -> Typed:
     """A copy whose axes lie in memory in `order`, outermost first, or else as the operand's do.
     Unless `always`, an operand that is already dense in that order is not copied."""
@@ -176,14 +192,14 @@ def _set(name: str, args: Operands, order: tuple[int, ...] | None, always: bool)
     return x.dtype, _rank(x)
 
 
-@_op("full")
+@_op("full", attributes.OfType)
 def _full(name: str, args: Operands, dtype: torch.dtype) -> Typed:
     """(value, *sizes)"""
     _number(args[0])
     return _dtype(dtype), _integers(args[1:], "sizes")
 
 
-@_op("iota")
+@_op("iota", attributes.OfType)
 def _iota(name: str, args: Operands, dtype: torch.dtype) -> Typed:
     length, start, step = args
     _integers([length], "lengths")
@@ -199,14 +215,14 @@ def _bounds(x: Node, bounds: Operands, axes: tuple[int, ...]) -> None:
     _need(count == 3 * len(axes), "each axis needs a start, a stop and a step")
 
 
-@_op("slice")
+@_op("slice", attributes.OnAxes)
 def _slice(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     """(x, start, stop, step, start, ...), with three bounds for each of `axes`."""
     _bounds(args[0], args[1:], axes)
     return args[0].dtype, args[0].rank
 
 
-@_op("select")
+@_op("select", attributes.OnAxis)
 def _select(name: str, args: Operands, axis: int) -> Typed:
     x, position = args
     _axes([axis], _rank(x))
@@ -214,14 +230,14 @@ def _select(name: str, args: Operands, axis: int) -> Typed:
     return x.dtype, _rank(x) - 1
 
 
-@_op("reshape")
+@_op("reshape", attributes.Nothing)
 def _reshape(name: str, args: Operands) -> Typed:
     """(x, *sizes)"""
     _rank(args[0])
     return args[0].dtype, _integers(args[1:], "sizes")
 
 
-@_op("expand")
+@_op("expand", attributes.Nothing)
 def _expand(name: str, args: Operands) -> Typed:
     """(x, *sizes)"""
     rank = _integers(args[1:], "sizes")
@@ -229,21 +245,21 @@ def _expand(name: str, args: Operands) -> Typed:
     return args[0].dtype, rank
 
 
-@_op("permute")
+@_op("permute", attributes.Permutation)
 def _permute(name: str, args: Operands, order: tuple[int, ...]) -> Typed:
     (x,) = args
     _order(order, _rank(x))
     return x.dtype, x.rank
 
 
-@_op("squeeze")
+@_op("squeeze", attributes.OnAxes)
 def _squeeze(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     (x,) = args
     _axes(axes, _rank(x))
     return x.dtype, _rank(x) - len(axes)
 
 
-@_op("unsqueeze")
+@_op("unsqueeze", attributes.OnAxes)
 def _unsqueeze(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     """`axes` are positions in the result."""
     (x,) = args
@@ -251,7 +267,7 @@ def _unsqueeze(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     return x.dtype, _rank(x) + len(axes)
 
 
-@_op("pad")
+@_op("pad", attributes.Nothing)
 def _pad(name: str, args: Operands) -> Typed:
     """(x, value, *widths), with the widths in `F.pad`'s order."""
     x, value, *widths = args
@@ -261,7 +277,7 @@ def _pad(name: str, args: Operands) -> Typed:
     return x.dtype, x.rank
 
 
-@_op("cat")
+@_op("cat", attributes.OnAxis)
 def _cat(name: str, args: Operands, axis: int) -> Typed:
     """As in eager, an operand of rank 1 may join those of a higher rank if it is empty."""
     _need(args, "it needs at least one tensor")
@@ -304,7 +320,7 @@ REDUCTIONS = {
 }
 
 
-@_op("reduction", *REDUCTIONS)
+@_op("reduction", attributes.Reduced, *REDUCTIONS)
 def _reduction(name: str, args: Operands, axes: tuple[int, ...], keepdim: bool) -> Typed:
     """(x), or for `var` and `std` (x, correction). `argmax` counts in row-major order."""
     row = REDUCTIONS[name]
@@ -316,7 +332,7 @@ def _reduction(name: str, args: Operands, axes: tuple[int, ...], keepdim: bool) 
     return row.result(args[0].dtype), rank if keepdim else rank - len(axes)
 
 
-@_op("along", "softmax", "log_softmax", "cumsum")
+@_op("along", attributes.OnAxes, "softmax", "log_softmax", "cumsum")
 def _along(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     (x,) = args
     _axes(axes, _rank(x, "bif" if name == "cumsum" else "f"))
@@ -324,7 +340,7 @@ def _along(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     return _widened(x.dtype), x.rank
 
 
-@_op("matmul")
+@_op("matmul", attributes.Nothing)
 def _matmul(name: str, args: Operands) -> Typed:
     """(a, b), or (a, b, bias) for two matrices."""
     a, b, *bias = args
@@ -350,13 +366,13 @@ def _indexed_rank(x: Node, indices: Operands, axes: tuple[int, ...]) -> int:
     return _rank(x) - len(axes) + max(_positions(index) for index in indices)
 
 
-@_op("index")
+@_op("index", attributes.Index)
 def _index(name: str, args: Operands, axes: tuple[int, ...], wraps: bool) -> Typed:
     """(x, *indices): `x[indices]`, or where negative indices do not wrap, `index_select`."""
     return args[0].dtype, _indexed_rank(args[0], args[1:], axes)
 
 
-@_op("index_put")
+@_op("index_put", attributes.IndexPut)
 def _index_put(
     name: str, args: Operands, axes: tuple[int, ...], wraps: bool, accumulate: bool
 ) -> Typed:
@@ -368,7 +384,7 @@ def _index_put(
     return x.dtype, x.rank
 
 
-@_op("gather")
+@_op("gather", attributes.OnAxis)
 def _gather(name: str, args: Operands, axis: int) -> Typed:
     x, index = args
     _axes([axis], _rank(x))
@@ -376,7 +392,7 @@ def _gather(name: str, args: Operands, axis: int) -> Typed:
     return x.dtype, x.rank
 
 
-@_op("scatter")
+@_op("scatter", attributes.Scatter)
 def _scatter(name: str, args: Operands, axis: int, accumulate: bool) -> Typed:
     x, values, index = args
     _need(_rank(values) == x.rank, "the values must have the tensor's rank")
@@ -384,7 +400,7 @@ def _scatter(name: str, args: Operands, axis: int, accumulate: bool) -> Typed:
     return _gather(name, [x, index], axis)
 
 
-@_op("slice_scatter")
+@_op("slice_scatter", attributes.OnAxes)
 def _slice_scatter(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     """(x, values, start, stop, step, ...). The values broadcast to the slice."""
     x, values, *bounds = args
@@ -394,7 +410,7 @@ def _slice_scatter(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     return x.dtype, x.rank
 
 
-@_op("aliased")
+@_op("aliased", attributes.Aliased)
 def _aliased(name: str, args: Operands, axes: tuple[int, ...], also: int | None) -> Typed:
     """(values, x, *steps, *starts): `values`, which a front end knows to lie in `x`'s memory.
 
@@ -411,7 +427,7 @@ def _aliased(name: str, args: Operands, axes: tuple[int, ...], also: int | None)
     return values.dtype, values.rank
 
 
-@_op("transfer")
+@_op("transfer", attributes.Transfer)
 def _transfer(name: str, args: Operands, non_blocking: bool) -> Typed:
     """A copy on another device. A CPU tensor of rank 0 travels as a kernel's argument."""
     (x,) = args
@@ -419,13 +435,13 @@ def _transfer(name: str, args: Operands, non_blocking: bool) -> Typed:
     return x.dtype, x.rank
 
 
-@_op("call")
+@_op("call", attributes.Called)
 def _call(name: str, args: Operands, call: Call) -> Typed:
     _need(isinstance(call, Call), "expected a Call")
     return torch.bool, None
 
 
-@_op("result")
+@_op("result", attributes.Result)
 def _result(
     name: str, args: Operands, position: int, dtype: torch.dtype, order: tuple[int, ...]
 ) -> Typed:
@@ -455,3 +471,9 @@ def infer_device(name: str, args: Operands, placed: Device) -> Device:
         listed = " and ".join(map(device_name, found))
         raise Invalid(f"its tensors must be on one device, but are on {listed}")
     return found[0] if found else placed
+
+
+def with_named_attributes(graph: Graph) -> Graph:
+    """Format 1 pickled a node's attributes as a plain tuple."""
+    nodes = tuple(n._replace(attrs=OPS[n.op].attributes(*n.attrs)) for n in graph.nodes)
+    return replace(graph, nodes=nodes)

@@ -9,9 +9,10 @@ from collections.abc import Container
 
 import torch
 
-from concretize.concrete.ir import ConcreteGraph, Node, Pick
-from concretize.concrete.layout import row_major
+from concretize.concrete.attributes import Regrouped, Updated
+from concretize.concrete.ir import ConcreteGraph, Node
 from concretize.concrete.rewriter import Rewriter
+from concretize.graph.attributes import OfType, Reduced
 from concretize.graph.ops import REDUCTIONS
 from concretize.normalize.nested_updates import merge_nested
 from concretize.symbolic.poly import ONE, ZERO, Poly
@@ -23,24 +24,24 @@ _FULL_RANGE = (torch.float32, torch.bfloat16)
 """The types that are computed in float32, and span as much as it does."""
 _NORMAL_EXPONENT = 126
 
-Reduced = tuple[int, tuple[int, ...]]
+Reducing = tuple[int, tuple[int, ...]]
 
 
-def _reduced(node: Node) -> Reduced:
+def _reduced(node: Node) -> Reducing:
     """A reduction's operand and axes."""
-    return node.args[0], node.attrs[0]
+    return node.args[0], node.attrs.axes
 
 
 class _Reducer:
     """Builds the primitives of one reduction, in the type that it is computed in."""
 
     def __init__(self, out: Rewriter, node: Node) -> None:
-        self.out, self.node, self.axes = out, node, node.attrs[0]
+        self.out, self.node, self.axes = out, node, node.attrs.axes
         self.operand = out.nodes[node.args[0]]
         self.count = out.graph.symbols.product(self.operand.shape[axis] for axis in self.axes)
 
     def add(
-        self, op: str, args: tuple[int, ...], like: Node, dtype: torch.dtype, *attrs: object
+        self, op: str, args: tuple[int, ...], like: Node, dtype: torch.dtype, attrs: object = ()
     ) -> int:
         source, device = self.node.source, self.node.device
         return self.out.add(
@@ -57,15 +58,15 @@ class _Reducer:
     def apply(self, op: str, x: int, *others: int, result: torch.dtype | None = None) -> int:
         """A pointwise op whose shape and operand type are those of `x`."""
         like = self.out.nodes[x]
-        return self.add(op, (x, *others), like, result or like.dtype, like.dtype)
+        return self.add(op, (x, *others), like, result or like.dtype, OfType(like.dtype))
 
     def reduce(self, op: str, x: int, final: bool = False) -> int:
         """Keeps the reduced axes, unless this is `final` and the op drops them."""
         old = self.out.nodes[x]
         if final:
-            return self.add(op, (x,), self.node, old.dtype, *self.node.attrs)
+            return self.add(op, (x,), self.node, old.dtype, self.node.attrs)
         shape = tuple(ONE if axis in self.axes else n for axis, n in enumerate(old.shape))
-        return self.add(op, (x,), old._replace(shape=shape), old.dtype, self.axes, True)
+        return self.add(op, (x,), old._replace(shape=shape), old.dtype, Reduced(self.axes, True))
 
     def mean(self, x: int, final: bool = False) -> int:
         return self.apply("div", self.reduce("sum", x, final), self.scalar(self.count))
@@ -131,10 +132,11 @@ class _Reducer:
         counter = like._replace(shape=(self.count,), order=(0,))
         iota = self.add("iota", (self.scalar(ZERO), self.scalar(ONE)), counter, torch.int64)
         shape = tuple(n if axis in self.axes else ONE for axis, n in enumerate(like.shape))
-        groups = (((0,), self.axes),)
-        spread = self.add("reshape", (iota,), like._replace(shape=shape), torch.int64, True, groups)
+        groups = Regrouped(True, (((0,), self.axes),))
+        spread = self.add("reshape", (iota,), like._replace(shape=shape), torch.int64, groups)
         args = (found, spread, self.scalar(self.count))
-        return self.reduce("amin", self.add("where", args, like, torch.int64, torch.int64), True)
+        positions = self.add("where", args, like, torch.int64, OfType(torch.int64))
+        return self.reduce("amin", positions, True)
 
     def decompose(self, has_spread: bool) -> int:
         op, x, dtype = self.node.op, self.node.args[0], self.node.dtype
@@ -172,9 +174,9 @@ def _cat(out: Rewriter, node: Node) -> int:
     parts = tuple(_converted(out, arg, node.dtype) for arg in node.args)
     if len(parts) <= MAX_FUSED_CAT:
         return out.add(node._replace(args=parts))
-    (axis,) = node.attrs
+    axis = node.attrs.axis
     rank, start = len(node.shape), ZERO
-    attrs = (tuple(Pick("axis", other) for other in row_major(rank)), False, False)
+    attrs = Updated.block(rank)
     whole = out.add(node._replace(op="empty", args=(), attrs=()))
     for part in parts:
         shape = out.nodes[part].shape
@@ -185,14 +187,14 @@ def _cat(out: Rewriter, node: Node) -> int:
     return whole
 
 
-def _rewrite(out: Rewriter, old: Node, spreads: Container[Reduced]) -> int:
+def _rewrite(out: Rewriter, old: Node, spreads: Container[Reducing]) -> int:
     node = out.remapped(old)
     if node.op == "set":
         source = out.nodes[node.args[0]]
         is_ready = source.op == "result" and source.order == node.order  # it lies there already
-        return node.args[0] if node.attrs[0] or is_ready else out.copy_of(node.args[0], node)
-    if node.op in ("slice", "reshape") and not node.attrs[0]:
-        return out.copy_of(out.add(node._replace(attrs=(True, *node.attrs[1:]))))
+        return node.args[0] if node.attrs.is_view or is_ready else out.copy_of(node.args[0], node)
+    if node.op in ("slice", "reshape") and not node.attrs.is_view:
+        return out.copy_of(out.add(node._replace(attrs=node.attrs._replace(is_view=True))))
     if node.op in REDUCTIONS or node.op in _ALONG:
         result = _converted(
             out, _Reducer(out, node).decompose(_reduced(old) in spreads), node.dtype

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from concretize.concrete.ir import Node, Pick
+from concretize.concrete.attributes import Pick
+from concretize.concrete.ir import Node
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 
 
@@ -50,11 +51,12 @@ def _windows_read(
 def merge_nested(nodes: Sequence[Node], outer: Node) -> Node:
     base, values, *indices = outer.args
     inner = nodes[_beneath(nodes, values)]
-    if indices or outer.attrs[2] or inner.op != "update":
+    if indices or outer.attrs.accumulate or inner.op != "update":
         return outer
     bounds = outer.params_by_axis()
     region = tuple(
-        nodes[values].shape[pick.which] if pick.kind == "axis" else ONE for pick in outer.attrs[0]
+        nodes[values].shape[pick.which] if pick.kind == "axis" else ONE
+        for pick in outer.attrs.picks
     )
     read = _windows_read(nodes, inner.args[0], base, region)
     if read is None or any(
@@ -63,7 +65,7 @@ def merge_nested(nodes: Sequence[Node], outer: Node) -> Node:
     ):
         return outer
     long_inner = _long_axes(inner.shape)
-    picks, wraps, accumulates = inner.attrs
+    picks = inner.attrs.picks
     if any(pick.kind == "index" and axis not in long_inner for axis, pick in enumerate(picks)):
         return outer  # its bounds check would be lost
     merged = [(Pick("fixed"), start, ONE, ONE) for start, _, _ in bounds]
@@ -76,6 +78,6 @@ def merge_nested(nodes: Sequence[Node], outer: Node) -> Node:
     new_picks, starts, steps, extents = zip(*merged)
     return outer._replace(
         args=(base, *inner.args[1:]),
-        attrs=(new_picks, wraps, accumulates),
+        attrs=inner.attrs._replace(picks=new_picks),
         params=(*starts, *steps, *extents),
     )

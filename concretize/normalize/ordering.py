@@ -29,7 +29,7 @@ def order_writes(graph: ConcreteGraph) -> ConcreteGraph:
     nodes, users, out = graph.nodes, graph.users(), Rewriter(graph)
     waiting = [len(node.args) for node in nodes]
     unread = [len(readers) for readers in users]
-    impure = [p for p, node in enumerate(nodes) if node.op == "call" and not node.attrs[0].pure]
+    impure = [p for p, node in enumerate(nodes) if node.op == "call" and not node.attrs.call.pure]
     for earlier, later in zip(impure, impure[1:]):
         users[earlier].append(later)
         waiting[later] += 1

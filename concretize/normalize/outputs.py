@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from concretize.concrete.attributes import Copied
 from concretize.concrete.ir import VIEWS, ConcreteGraph, Output
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ZERO
 
+_STORED = Copied(stored=True)
 _STORED_ANYWAY = REDUCE | {"input", "matmul", "transfer", "result", "update", "cumsum"}
 
 
@@ -30,7 +32,7 @@ def narrow_sliced_outputs(graph: ConcreteGraph) -> ConcreteGraph:
         if output.view and position == output.root and alone and worthwhile:
             strides = output.view[1].strides
             if ZERO not in strides:
-                copy = nodes[output.node]._replace(op="copy", args=(output.node,), attrs=(True,))
+                copy = nodes[output.node]._replace(op="copy", args=(output.node,), attrs=_STORED)
                 nodes.append(copy._replace(params=strides))
                 output = Output(len(nodes) - 1, len(nodes) - 1)
         outputs.append(output._replace(node=output.root))
@@ -48,7 +50,7 @@ def separate_outputs(graph: ConcreteGraph, old_roots: Sequence[int]) -> Concrete
             if root in taken and nodes[root].op != "scalar":
                 pinned = nodes[root].params if nodes[root].op == "copy" else ()
                 nodes.append(
-                    nodes[root]._replace(op="copy", args=(root,), attrs=(True,), params=pinned)
+                    nodes[root]._replace(op="copy", args=(root,), attrs=_STORED, params=pinned)
                 )
                 root = len(nodes) - 1
             chosen[old] = root

@@ -7,9 +7,11 @@ which code generation stores first if they read what the update overwrites.
 
 import torch
 
-from concretize.concrete.ir import ConcreteGraph, Node, Pick
+from concretize.concrete.attributes import Regrouped, Updated
+from concretize.concrete.ir import ConcreteGraph, Node
 from concretize.concrete.layout import Layout, fold_view, row_major, same_layout
 from concretize.concrete.rewriter import Rewriter
+from concretize.graph.attributes import OfType
 from concretize.symbolic.poly import ONE, ZERO
 
 _KEEP_EVERY_ELEMENT = ("update", "copy", "reshape", "permute")
@@ -45,7 +47,7 @@ def _overwrite(out: Rewriter, target: int, value: int) -> int:
     update = like._replace(
         op="update",
         args=(target, value),
-        attrs=(tuple(Pick("axis", axis) for axis in range(rank)), False, False),
+        attrs=Updated.block(rank),
         params=(*(ZERO,) * rank, *(ONE,) * rank, *like.shape),
         source=out.nodes[value].source,
     )
@@ -55,7 +57,7 @@ def _overwrite(out: Rewriter, target: int, value: int) -> int:
 def _as_where(out: Rewriter, node: Node) -> int:
     """An update of a block, as pointwise ops that fuse with its neighbours."""
     base, values = node.args
-    picks, rank = node.attrs[0], len(node.shape)
+    picks, rank = node.attrs.picks, len(node.shape)
 
     def add(op: str, args: tuple[int, ...], like: Node, **changes: object) -> int:
         return out.add(like._replace(op=op, args=args, attrs=(), params=())._replace(**changes))  # type: ignore[arg-type]
@@ -66,11 +68,11 @@ def _as_where(out: Rewriter, node: Node) -> int:
     block = node._replace(shape=shape, order=row_major(rank))
     number = node._replace(shape=(), order=(), dtype=torch.int64)
     zero, one = (add("scalar", (), number, params=(value,)) for value in (ZERO, ONE))
-    aligned = add("reshape", (values,), block, attrs=(True, groups))
+    aligned = add("reshape", (values,), block, attrs=Regrouped(True, groups))
     inside = add("full", (one,), block, dtype=torch.bool)
     mask = add("pad", (inside, zero), node, dtype=torch.bool, params=node.params[:rank])
     padded = add("pad", (aligned, zero), node, params=node.params[:rank])
-    return add("where", (mask, padded, base), node, attrs=(node.dtype,))
+    return add("where", (mask, padded, base), node, attrs=OfType(node.dtype))
 
 
 def place_updates(graph: ConcreteGraph) -> ConcreteGraph:
@@ -106,7 +108,7 @@ def place_updates(graph: ConcreteGraph) -> ConcreteGraph:
         node = out.remapped(old)
         if node.op == "input":
             memory[position] = out.new[position] = out.add(node)
-            if node.attrs[0] in graph.overlapping:
+            if node.attrs.number in graph.overlapping:
                 out.new[position] = out.copy_of(memory[position], stored=True)
         elif position in target_of:
             base = memory[old.args[0]]
@@ -116,7 +118,7 @@ def place_updates(graph: ConcreteGraph) -> ConcreteGraph:
                 base = out.add(node._replace(args=(base,)))
             memory[position] = base
             # Another input's write may change shared memory, so readers use the snapshot.
-            shared = nodes[target_of[position]].attrs[0] in graph.overlapping
+            shared = nodes[target_of[position]].attrs.number in graph.overlapping
             out.new[position] = out_of_place(position, node) if shared else base
         else:
             out.new[position] = out_of_place(position, node)

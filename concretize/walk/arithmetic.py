@@ -7,6 +7,7 @@ import torch
 from concretize.concrete.key import Kind
 from concretize.concrete.layout import Order
 from concretize.errors import ArgumentError, DivisionError, FuserError, ShapeError
+from concretize.graph.attributes import OfType
 from concretize.graph.ir import Node, kind_of
 from concretize.symbolic.conditions import eq, ge, ne
 from concretize.symbolic.poly import ONE, Shape
@@ -21,17 +22,17 @@ _NEVER_WRAPPED = {"where": 1, "pow": 1, "maximum": 0, "minimum": 0}
 
 @rule("constant")
 def _constant(walk: Walk, node: Node) -> Number | None:
-    return None if node.attrs[0] is None else walk.number(node.attrs[0])
+    return None if node.attrs.value is None else walk.number(node.attrs.value)
 
 
 @rule("size")
 def _size(walk: Walk, node: Node, x: Tensor) -> Number:
-    return Number(x.shape[node.attrs[0]], torch.int64)
+    return Number(x.shape[node.attrs.axis], torch.int64)
 
 
 @rule("scalar")
 def _scalar(walk: Walk, node: Node, *operands: Number) -> Number:
-    (function,) = node.attrs
+    function = node.attrs.function
     symbols, polys = walk.symbols, [operand.poly for operand in operands]
     floats = [operand.dtype is torch.float64 for operand in operands]
     if function in _DIVISIONS and not floats[1] and not walk.requires(ne(polys[1], 0)):
@@ -51,7 +52,7 @@ def _scalar(walk: Walk, node: Node, *operands: Number) -> Number:
 @rule("require")
 def _require(walk: Walk, node: Node, condition: Number) -> Number:
     if not walk.requires(ne(condition.poly, 0)):
-        raise walk.error(node.attrs[0])
+        raise walk.error(node.attrs.message)
     return walk.number(True)
 
 
@@ -108,12 +109,12 @@ def pointwise(
     if order is None:
         order = _decide_order(walk, shape, tensors)
     args = [walk.operand(x) for x in operands]
-    return walk.fresh(op, args, result or dtype, shape, order, (dtype,))
+    return walk.fresh(op, args, result or dtype, shape, order, OfType(dtype))
 
 
 @rule("pointwise")
 def _pointwise(walk: Walk, node: Node, *operands: Tensor | Number) -> Tensor:
-    (dtype,) = node.attrs
+    dtype = node.attrs.dtype
     for number in operands[_NEVER_WRAPPED.get(node.op, len(operands)) :]:
         if isinstance(number, Number) and kind_of(dtype) == "i":
             if node.op == "pow" and not walk.requires(ge(number.poly, 0)):

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from concretize.concrete.attributes import Returned
 from concretize.concrete.key import Kind
 from concretize.concrete.layout import Order
+from concretize.graph.attributes import Called
 from concretize.graph.ir import Call
 from concretize.symbolic.conditions import eq, ne
 from concretize.symbolic.poly import ONE
@@ -38,8 +40,10 @@ def in_order(
     """A call whose result is like its first operand."""
     x, name = operands[0], walk.dynamic.nodes[walk.position].op
     call = Call(f"deterministic {name}", lambda *given: [function(*given)])
-    node = walk.fresh("call", [operand.node for operand in operands], x.dtype, (), attrs=(call,))
-    return walk.fresh("result", [node.node], x.dtype, x.shape, order, (0,))
+    node = walk.fresh(
+        "call", [operand.node for operand in operands], x.dtype, (), attrs=Called(call)
+    )
+    return walk.fresh("result", [node.node], x.dtype, x.shape, order, Returned(0))
 
 
 def index_put(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from concretize.concrete.ir import Pick
+from concretize.concrete.attributes import Gathered, Pick, Updated
 from concretize.concrete.layout import Order, elementwise_order, row_major
 from concretize.errors import OutOfRangeError
 from concretize.graph.ir import Node
@@ -63,7 +63,7 @@ def _update(
     x: Tensor,
     operands: Sequence[Tensor],
     order: Order,
-    attrs: tuple[Picks, bool, bool],
+    attrs: Updated,
     windows: Sequence[Window] | None = None,
 ) -> Tensor:
     if operands[0].is_empty:
@@ -82,13 +82,14 @@ def _index(walk: Walk, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
     moving = [kept, *(index.moving_axes for index in aligned)]
     order = elementwise_order(shape, moving) if wraps else None
     args = [x.node, *(index.node for index in aligned)]
-    return walk.fresh("gather", args, x.dtype, shape, order, (picks, wraps))
+    return walk.fresh("gather", args, x.dtype, shape, order, Gathered(picks, wraps))
 
 
 @rule("gather")
 def _gather(walk: Walk, node: Node, x: Tensor, index: Tensor) -> Tensor:
-    picks = _along(walk, x, index, node.attrs[0])
-    return walk.fresh("gather", [x.node, index.node], x.dtype, index.shape, None, (picks, False))
+    picks = _along(walk, x, index, node.attrs.axis)
+    attrs = Gathered(picks, wraps=False)
+    return walk.fresh("gather", [x.node, index.node], x.dtype, index.shape, None, attrs)
 
 
 @rule("index_put")
@@ -99,7 +100,7 @@ def _index_put(walk: Walk, node: Node, x: Tensor, values: Tensor, *indices: Tens
     if determinism.needs_order(walk, operands[0], indices, accumulate):
         put = partial(determinism.index_put, axes, wraps, accumulate)
         return determinism.in_order(walk, put, [x, operands[0], *indices], preserved_order(x))
-    return _update(walk, x, operands, preserved_order(x), (picks, wraps, accumulate))
+    return _update(walk, x, operands, preserved_order(x), Updated(picks, wraps, accumulate))
 
 
 @rule("scatter")
@@ -115,16 +116,15 @@ def _scatter(walk: Walk, node: Node, x: Tensor, values: Tensor, index: Tensor) -
     if determinism.needs_order(walk, used, [index], accumulate):
         scatter = partial(determinism.scatter, axis, accumulate)
         return determinism.in_order(walk, scatter, [x, used, index], order)
-    return _update(walk, x, [used, index], order, (picks, False, accumulate))
+    return _update(walk, x, [used, index], order, Updated(picks, accumulate=accumulate))
 
 
 @rule("slice_scatter")
 def _slice_scatter(
     walk: Walk, node: Node, x: Tensor, values: Tensor, *bounds: Number | None
 ) -> Tensor:
-    windows = decide_windows(walk, x, bounds, node.attrs[0])
+    windows = decide_windows(walk, x, bounds, node.attrs.axes)
     values = expand_to(walk, values, [window.length for window in windows])
     if keeps_everything(walk, x, windows):
         return walk.copy(values, preserved_order(x))
-    picks = tuple(Pick("axis", axis) for axis in range(len(x.shape)))
-    return _update(walk, x, [values], preserved_order(x), (picks, False, False), windows)
+    return _update(walk, x, [values], preserved_order(x), Updated.block(len(x.shape)), windows)

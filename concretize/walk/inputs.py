@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from concretize.concrete.attributes import Given
 from concretize.concrete.key import Kind
 from concretize.concrete.layout import Layout, Order, complete_order, dense, row_major
 from concretize.errors import InputError, located
@@ -149,7 +150,7 @@ def bind_tensor(walk: Walk, number: int) -> Tensor:
             walk.record(Kind.LAYOUT, None, "contiguous", [ne(flag, 0)])
         else:
             order, strides = _decide_strides(walk, number, shape, eq(flag, 0))
-    tensor = walk.fresh("input", (), given.dtype, shape, order, (number,), strides)
+    tensor = walk.fresh("input", (), given.dtype, shape, order, Given(number), strides)
     return tensor._replace(layout=Layout(walk.resolved(strides)))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from concretize.concrete.attributes import Returned
 from concretize.concrete.key import Kind
 from concretize.concrete.layout import row_major
 from concretize.errors import OutOfRangeError
@@ -73,7 +74,7 @@ def _reduction(walk: Walk, node: Node, x: Tensor, *rest: Number) -> Tensor:
 
 @rule("along")
 def _along(walk: Walk, node: Node, x: Tensor) -> Tensor:
-    if not x.is_empty and _is_single(walk, [x.shape[axis] for axis in node.attrs[0]]):
+    if not x.is_empty and _is_single(walk, [x.shape[axis] for axis in node.attrs.axes]):
         return _of_single(walk, node.op, walk.current(x), node.dtype)
     return walk.fresh(node.op, [x.node], node.dtype, x.shape, None, node.attrs)
 
@@ -119,4 +120,4 @@ def _call(walk: Walk, node: Node, *operands: Tensor | Number) -> Tensor:
 def _result(walk: Walk, node: Node, call: Tensor, *sizes: Number) -> Tensor:
     position, dtype, order = node.attrs
     shape = [walk.settle(size.poly, axis) for axis, size in enumerate(sizes)]
-    return walk.fresh("result", [call.node], dtype, shape, order, (position,))
+    return walk.fresh("result", [call.node], dtype, shape, order, Returned(position))

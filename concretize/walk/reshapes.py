@@ -5,7 +5,7 @@ A reshape's decision is which axes merge and split, and where -1 is, never the f
 
 from collections.abc import Sequence
 
-from concretize.concrete.ir import Group
+from concretize.concrete.attributes import Group, Regrouped
 from concretize.concrete.key import Kind
 from concretize.concrete.layout import Order, complete_order, dense, merged_strides, same_layout
 from concretize.errors import FuserError
@@ -22,7 +22,8 @@ def _view_order(x: Tensor, groups: Sequence[Group], rank: int) -> Order:
 
 
 def _regroup(walk: Walk, x: Tensor, shape: Sequence[Poly], groups: tuple[Group, ...]) -> Tensor:
-    return walk.view("reshape", x, shape, _view_order(x, groups, len(shape)), (True, groups))
+    order = _view_order(x, groups, len(shape))
+    return walk.view("reshape", x, shape, order, Regrouped(True, groups))
 
 
 def drop_axes(walk: Walk, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -138,12 +139,12 @@ def _reshape(walk: Walk, node: Node, x: Tensor, *sizes: Number) -> Tensor:
     }
     if walk.choose(Kind.VIEW, None, branches) == "view":
         return _regroup(walk, x, shape, groups)
-    return walk.fresh("reshape", [x.node], x.dtype, shape, None, (False, groups))
+    return walk.fresh("reshape", [x.node], x.dtype, shape, None, Regrouped(False, groups))
 
 
 @rule("squeeze")
 def _squeeze(walk: Walk, node: Node, x: Tensor) -> Tensor:
-    (axes,) = node.attrs
+    axes = node.attrs.axes
     if not walk.requires(*(eq(x.shape[axis], 1) for axis in axes)):
         raise walk.error(f"axes {list(axes)} of {walk.sizes(x.shape)} must have size 1")
     return drop_axes(walk, x, axes) if axes else walk.alias(x)
@@ -151,16 +152,16 @@ def _squeeze(walk: Walk, node: Node, x: Tensor) -> Tensor:
 
 @rule("unsqueeze")
 def _unsqueeze(walk: Walk, node: Node, x: Tensor) -> Tensor:
-    return add_axes(walk, x, node.attrs[0])
+    return add_axes(walk, x, node.attrs.axes)
 
 
 @rule("permute")
 def _permute(walk: Walk, node: Node, x: Tensor) -> Tensor:
-    (axes,) = node.attrs
+    axes = node.attrs.order
     if list(axes) == sorted(axes):
         return walk.alias(x)
     order = tuple(axes.index(axis) for axis in x.order)
-    return walk.view("permute", x, [x.shape[axis] for axis in axes], order, (axes,))
+    return walk.view("permute", x, [x.shape[axis] for axis in axes], order, node.attrs)
 
 
 def expand_to(walk: Walk, x: Tensor, shape: Sequence[Poly]) -> Tensor:

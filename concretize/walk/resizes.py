@@ -53,7 +53,7 @@ def _is_placeholder(x: Tensor) -> bool:
 
 @rule("cat")
 def _cat(walk: Walk, node: Node, *operands: Tensor) -> Tensor:
-    (axis,) = node.attrs
+    axis = node.attrs.axis
     parts = [x for x in operands if not _is_placeholder(x)] or list(operands)
     first, total = parts[0], ZERO
     for part in parts:
@@ -68,7 +68,9 @@ def _cat(walk: Walk, node: Node, *operands: Tensor) -> Tensor:
         return walk.full(0, node.dtype, shape)
     order = suggested_order([walk.current(x) for x in operands])
     if len(filled) > 1:
-        return walk.fresh("cat", [part.node for part in filled], node.dtype, shape, order, (axis,))
+        return walk.fresh(
+            "cat", [part.node for part in filled], node.dtype, shape, order, node.attrs
+        )
     if filled[0].dtype is node.dtype:
         return walk.copy(filled[0], order)
     return walk.fresh("cast", [filled[0].node], node.dtype, filled[0].shape, order)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from concretize.concrete.attributes import Taken
 from concretize.concrete.key import Kind
 from concretize.errors import ArgumentError, OutOfRangeError
 from concretize.graph.ir import Node
@@ -92,19 +93,19 @@ def take_windows(walk: Walk, x: Tensor, windows: Sequence[Window], copies: bool 
     shape = walk.resolved([window.length for window in windows])
     params = [window.start for window in windows] + [window.step for window in windows]
     if not copies:
-        return walk.view("slice", x, shape, x.order, (True,), params)
+        return walk.view("slice", x, shape, x.order, Taken(is_view=True), params)
     order = preserved_order(x._replace(shape=shape))
-    return walk.fresh("slice", [x.node], x.dtype, shape, order, (False,), params)
+    return walk.fresh("slice", [x.node], x.dtype, shape, order, Taken(is_view=False), params)
 
 
 @rule("slice")
 def _slice(walk: Walk, node: Node, x: Tensor, *bounds: Number | None) -> Tensor:
-    return take_windows(walk, x, decide_windows(walk, x, bounds, node.attrs[0]))
+    return take_windows(walk, x, decide_windows(walk, x, bounds, node.attrs.axes))
 
 
 @rule("select")
 def _select(walk: Walk, node: Node, x: Tensor, index: Number) -> Tensor:
-    (axis,) = node.attrs
+    axis = node.attrs.axis
     i, n = index.poly, x.shape[axis]
     if not walk.requires(ge(i, -n), lt(i, n)):
         message = f"index {walk.value(i)} is out of range for axis {axis} of size {walk.value(n)}"

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from concretize.concrete.attributes import Taken
 from concretize.concrete.ir import Node
 from concretize.concrete.layout import Layout, Order, dense, row_major, view_layout
 from concretize.graph.ir import Device, Graph, kind_of
@@ -81,7 +82,7 @@ class Walk(Decisions):
         dtype: torch.dtype,
         shape: Sequence[Poly],
         order: Order | None = None,
-        attrs: tuple[Any, ...] = (),
+        attrs: tuple[object, ...] = (),
         params: Sequence[Poly] = (),
     ) -> Tensor:
         """A new tensor, row-major by default. An empty one is a `full`, whatever the op."""
@@ -101,7 +102,7 @@ class Walk(Decisions):
         x: Tensor,
         shape: Sequence[Poly],
         order: Order,
-        attrs: tuple[Any, ...] = (),
+        attrs: tuple[object, ...] = (),
         params: Sequence[Poly] = (),
     ) -> Tensor:
         result = self.fresh(op, [x.node], x.dtype, shape, order, attrs, params)
@@ -112,10 +113,10 @@ class Walk(Decisions):
         return result._replace(root=x.root, layout=layout)
 
     def alias(self, x: Tensor) -> Tensor:
-        return self.view("set", x, x.shape, x.order, (True,))
+        return self.view("set", x, x.shape, x.order, Taken(is_view=True))
 
     def copy(self, x: Tensor, order: Order) -> Tensor:
-        return self.fresh("set", [x.node], x.dtype, x.shape, order, (False,))
+        return self.fresh("set", [x.node], x.dtype, x.shape, order, Taken(is_view=False))
 
     def number(self, value: bool | int | float) -> Number:
         kind = "b" if isinstance(value, bool) else "i" if isinstance(value, int) else "f"

@@ -2,6 +2,8 @@
 as an argument, and repeat the arithmetic that was done on it."""
 
 from concretize.concrete import ir as concrete
+from concretize.concrete.attributes import Taken
+from concretize.graph.attributes import Transfer
 from concretize.graph.ir import CPU, DTYPES, Node, kind_of
 from concretize.graph.ops import NUMBER_TYPES
 from concretize.graph.pointwise import POINTWISE
@@ -22,8 +24,8 @@ def _can_repeat(walk: Walk, node: concrete.Node) -> bool:
 def _fetched(walk: Walk, position: int) -> int:
     node = walk.nodes[position]
     if node.op != "input":
-        return walk.fresh("transfer", [position], node.dtype, (), attrs=(False,)).node
-    (number,), dtype = node.attrs, NUMBER_TYPES[kind_of(node.dtype)]
+        return walk.fresh("transfer", [position], node.dtype, (), attrs=Transfer(False)).node
+    number, dtype = node.attrs.number, NUMBER_TYPES[kind_of(node.dtype)]
     name = f"{walk.dynamic.inputs[number].name}.item()"
     item = walk.symbols.define(Definition("item", (), number), 0, name)
     return walk.fresh("full", [walk.scalar_node(Number(item, dtype))], node.dtype, ()).node
@@ -54,5 +56,5 @@ def _repeated(walk: Walk, root: int) -> int:
 def _transfer(walk: Walk, node: Node, x: Tensor) -> Tensor:
     has_kernels = getattr(node.device, "type", None) != "meta"
     if not x.shape and walk.nodes[x.node].device == CPU and x.dtype in DTYPES and has_kernels:
-        return walk.fresh("set", [_repeated(walk, x.node)], x.dtype, (), attrs=(False,))
+        return walk.fresh("set", [_repeated(walk, x.node)], x.dtype, (), attrs=Taken(is_view=False))
     return walk.fresh("transfer", [x.node], x.dtype, x.shape, preserved_order(x), node.attrs)

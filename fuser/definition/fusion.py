@@ -11,6 +11,7 @@ import torch
 from codegen.target import CompiledKernel
 from concretize.concrete.concretization import Concretization
 from concretize.graph.ir import Graph, kind_of
+from concretize.graph.ops import with_named_attributes
 from concretize.walk.walk import concretize
 from fuser.builder.ops import Ops
 from fuser.builder.values import GraphValue, Integer, Scalar, Tensor
@@ -197,7 +198,8 @@ class FusionDefinition:
         return self._graph, self.name
 
     def __setstate__(self, state: tuple[Graph, str]) -> None:
-        self._adopt(PlanCache(*state))
+        graph, name = state
+        self._adopt(PlanCache(with_named_attributes(graph), name))
 
     def _adopt(self, plans: PlanCache) -> None:
         FusionDefinition.__init__(self, name=plans.name)

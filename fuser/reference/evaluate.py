@@ -28,7 +28,7 @@ def _in_float64(node: Node) -> Node:
     def wide(attr: Any) -> Any:
         return torch.float64 if attr in FLOATS else attr
 
-    return node._replace(dtype=wide(node.dtype), attrs=tuple(map(wide, node.attrs)))
+    return node._replace(dtype=wide(node.dtype), attrs=node.attrs._make(map(wide, node.attrs)))
 
 
 def node_values(

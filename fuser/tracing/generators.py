@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from concretize.graph.attributes import Called
 from concretize.graph.ir import CPU, Call
 from fuser.tracing import private
 from fuser.tracing.places import Family, Place
@@ -76,8 +77,8 @@ class Generators:
         elif self._only_restores:  # nothing moves the state, so these calls can be dropped
             nodes = tracer.recorder.nodes
             for position in self._calls:
-                call = replace(nodes[position].attrs[0], pure=True)
-                nodes[position] = nodes[position]._replace(attrs=(call,))
+                call = replace(nodes[position].attrs.call, pure=True)
+                nodes[position] = nodes[position]._replace(attrs=Called(call))
 
 
 class _StandIn:

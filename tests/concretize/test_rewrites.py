@@ -1,9 +1,12 @@
 """Trivial ops become `set`, empty ones `full`, and vanishing reductions pointwise."""
 
+import inspect
+
 import pytest
 import torch
 
 import fuser
+from concretize.graph.ops import OPS
 from tests.eager import check
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
@@ -67,3 +70,9 @@ def test_a_unit_reduction_is_pointwise_even_of_nan_and_infinity(op, device):
     x = torch.tensor([[0.0], [-2.0], [torch.inf], [torch.nan]])
     fd = check(lambda o, x: getattr(o, op)(x, 1) + 1, x, device=device)
     assert op not in fd.concretize([x]).ops
+
+
+def test_each_rule_names_its_attributes_as_the_nodes_do():
+    """Saved fusions use the rule's names."""
+    for row in OPS.values():
+        assert tuple(inspect.signature(row.infer).parameters)[2:] == row.attributes._fields
