@@ -16,7 +16,6 @@ from fuser.builder.ops import Ops
 from fuser.builder.values import Number, Tensor
 
 lowers("reshape")(Ops.reshape)
-lowers("ravel")(lambda ops, x: ops.reshape(ops.contiguous(x), [-1]))
 lowers("matmul")(Ops.matmul)
 
 

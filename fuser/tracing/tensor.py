@@ -23,6 +23,7 @@ _NEED_DATA = (
 )
 _READ_DATA = ("tensor_split", "ctc_loss", "_pad_packed_sequence", "_pack_padded_sequence")
 """Composite ops whose C++ reads an operand's memory directly, where it would find none."""
+_CONVERSIONS = ("to", "cpu", "cuda", "float", "double", "half", "bfloat16", "int", "long", "bool")
 
 
 def refusal(message: str) -> TraceError:
@@ -96,6 +97,10 @@ class Traced(private.Wrapper):
             return with_gradient_of(self, lambda: self.tracer.contiguous(self, memory_format))
         return self.tracer.contiguous(self, memory_format)
 
+    def ravel(self) -> Any:
+        """C++ takes every traced tensor for contiguous, and so would never copy."""
+        return self.contiguous().view(-1)
+
     def __len__(self) -> int:
         if not self.sizes:
             raise refusal("a tensor of rank 0 has no length")
@@ -167,6 +172,19 @@ def _from_symbols(
     return torch.full((), data, dtype=dtype, device=device)
 
 
+def _in_format(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A conversion that names a format and changes nothing else copies an image only if that has
+    another format, which C++ cannot see. Gives None for any other conversion."""
+    x, form = args[0], kwargs.get("memory_format")
+    if form in (None, torch.preserve_format) or not isinstance(x, Traced) or x.ndim < 4:
+        return None
+    if func(*args, **kwargs | {"memory_format": torch.preserve_format}) is not x:
+        return None
+    layouts, model = x.tracer.layouts, x.tracer.memory.layout(x.place)
+    stays = form == torch.contiguous_format and not layouts.is_channels_last(model)
+    return x if stays else x.contiguous(form)
+
+
 class FunctionMode(TorchFunctionMode):
     """Swaps the real tensors that a function closes over for inputs of the trace, before even
     their sizes are read."""
@@ -200,6 +218,8 @@ class FunctionMode(TorchFunctionMode):
             return given[0] if given and power is first else power
         if name in _READ_DATA and any(isinstance(x, Traced) for x in (*args[1:], *kwargs.values())):
             raise refusal(f"jit cannot trace `{name}` with sizes that are held in a tensor")
+        if name in _CONVERSIONS and (same := _in_format(func, args, kwargs)) is not None:
+            return given[0] if same is first else same
         copies = func is torch.tensor or (func is torch.as_tensor and not isinstance(first, Traced))
         if copies and _has_symbols(first):
             return _from_symbols(*args, **kwargs)

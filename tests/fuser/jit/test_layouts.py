@@ -399,3 +399,25 @@ def test_a_number_can_be_assigned_to_windows_that_overlap():
         x.unfold(1, 3, 1)[1:, 2:] = 7
 
     assert_matches(fuser.jit(function), function, torch.randn(4, 6))
+
+
+@pytest.mark.parametrize("given", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+def test_a_conversion_to_a_format_copies_only_from_another(given, form):
+    def function(x):
+        return (
+            x.to(memory_format=form).add_(1),
+            x.float(memory_format=form),
+            x.double(memory_format=form),
+        )
+
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=given)
+    assert_matches(fuser.jit(function), function, x)
+
+
+def test_ravel_copies_a_column_that_has_a_gradient():
+    def function(x):
+        y = x * 2
+        return y[:, 1].ravel().mul_(3), torch.ravel(y).add_(1), y
+
+    assert_matches(fuser.jit(function), function, torch.randn(4, 6, requires_grad=True))
