@@ -34,6 +34,7 @@ from fuser.backend.private.randomness import (
 from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, can_cache, trace_cache
 from fuser.backend.private.untraceable import (
     Untraceable,
+    check_returned_views,
     check_shared_memory,
     refusing_wrong_traces,
 )
@@ -182,6 +183,7 @@ def through_autograd(
             mark_float_reads(aten_module)
             if stage != "backward":
                 check_shared_memory(_metadata(), example_inputs, written)
+                check_returned_views(_metadata())
                 _view_written_inputs(aten_module)
             program = build(aten_module, stage == "backward")
             bare = stage == "inference" and _needs_no_wrappers(aten_module, example_inputs)

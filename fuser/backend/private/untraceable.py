@@ -118,6 +118,15 @@ def check_shared_memory(metadata: Any, inputs: Sequence[Any], written: Set[int] 
         raise Untraceable("it writes inputs that overlap, and one is expanded")
 
 
+def check_returned_views(metadata: Any) -> None:
+    """The wrappers take a returned view again from its base, and so lose a gradient that a write
+    has given it since it was detached."""
+    for info in getattr(metadata, "output_info", ()):
+        views = getattr(info.view_meta_sequence, "sequence", ())
+        if info.requires_grad and any(type(view).__name__ == "detach_ViewMeta" for view in views):
+            raise Untraceable("it returns a detached view that has a gradient of its own")
+
+
 @contextmanager
 def refusing_wrong_traces() -> Iterator[None]:
     """Raises `Untraceable` out of AOTAutograd."""

@@ -201,3 +201,13 @@ def test_a_draw_into_a_strided_tensor_gives_eagers_numbers(view, draw):
 @pytest.mark.parametrize("shape", [(1, 0), (3, 0), (1, 3), (3, 1)])
 def test_a_view_in_another_type_ignores_strides_that_reach_no_element(shape):
     check(lambda x: x.neg().view(torch.int16).view(x.dtype), torch.randn(shape))
+
+
+@pytest.mark.parametrize("base", [lambda y: y, lambda y: y * 2], ids=["input", "intermediate"])
+def test_a_detached_view_keeps_the_gradient_of_a_write(base):
+    def function(x, y):
+        whole = base(y)
+        detached = whole.detach().sub_(x)
+        return detached[1:], detached[:1], whole[1:]
+
+    check(function, *(torch.randn(3, 4, requires_grad=True) for _ in "xy"))
