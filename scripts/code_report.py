@@ -31,7 +31,7 @@ from codegen.program import build_program
 from codegen.triton import language, named_target
 from codegen.triton.calls import launch_function
 from codegen.triton.resources import Resources, resources
-from codegen.triton.targets import program_of
+from codegen.triton.targets import module_of
 from fuser.service.service import SERVICE
 from fuser.service.targets import placement_named
 
@@ -147,7 +147,7 @@ def _grids(kernel: Any, arguments: list[int]) -> list[int]:
     """The number of programs in each of its launches."""
     grids: list[int] = []
     names = {"grids": grids, "allocate": lambda size: torch.empty(size, device="meta")}
-    launch_function(program_of(kernel), "grids.append({x} * {y})", names)(None, *arguments)
+    launch_function(module_of(kernel), "grids.append({x} * {y})", names)(None, *arguments)
     return grids
 
 

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from codegen.cpu import native
-from codegen.cpu.llvm import Function, Value
+from codegen.cpu.llvm import Function, Register
 from codegen.cpu.math import call_math
 from codegen.cpu.native import Processor
 
@@ -23,8 +23,8 @@ WITHOUT_FMA = Processor(HOST.triple, "x86-64", frozenset({"sse2"}))
 def source(name: str, element: str, lanes: int, machine: Processor) -> str:
     """LLVM IR whose function `apply` maps `name` over arrays of whole vectors."""
     f = Function(machine.features)
-    output, *inputs = (Value("ptr", 0, text) for text in ("%output", "%x", "%y"))
-    with f.loop(0, Value("i64", 0, "%count"), lanes or 1) as index:
+    output, *inputs = (Register("ptr", 0, text) for text in ("%output", "%x", "%y"))
+    with f.loop(0, Register("i64", 0, "%count"), lanes or 1) as index:
         args = [f.load(f.offset(x, element, index), element, lanes) for x in inputs]
         result = call_math(f, name, args if name in BINARY else args[:1])
         f.store(f.offset(output, element, index), result)

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from codegen.cpu.llvm import BITS, Function, Value, constant, sequence
+from codegen.cpu.llvm import BITS, Function, Register, constant, sequence
 from codegen.cpu.primitives import IN_MEMORY, narrow, pack, widen
 from codegen.kernel.ir import Type
 
-ZEROS = Value("ptr", 0, "@zeros")
+ZEROS = Register("ptr", 0, "@zeros")
 """What masked loads read instead."""
 ZEROS_DEFINITION = "@zeros = internal constant [512 x i8] zeroinitializer, align 64"
 _ZEROS_MIDDLE = 256
@@ -15,32 +15,32 @@ _ZEROS_MIDDLE = 256
 class Linear(NamedTuple):
     """An index that is `base + step * i` at position `i` of the vector axis."""
 
-    base: Value
-    step: Value | int
+    base: Register
+    step: Register | int
 
 
 class Lanes:
     """One vector's worth of the vector axis: `width` positions from `position`, of which only
     the first `count` are real if this is a tail."""
 
-    def __init__(self, f: Function, width: int, position: Value, count: Value | None) -> None:
+    def __init__(self, f: Function, width: int, position: Register, count: Register | None) -> None:
         self.f, self.width, self.position, self.count = f, width, position, count
-        self.active: Value | None = None
+        self.active: Register | None = None
         if count is not None:
             limit = f.convert("trunc", count, "i32")
             self.active = f.compare("slt", sequence("i32", range(width)), limit)
 
-    def first(self, index: Linear) -> Value:
+    def first(self, index: Linear) -> Register:
         moved = self.position if index.step == 1 else self.f.mul(self.position, index.step)
         return self.f.add(index.base, moved)
 
-    def vector(self, value: Value | Linear) -> Value:
-        if isinstance(value, Value):
+    def vector(self, value: Register | Linear) -> Register:
+        if isinstance(value, Register):
             return self.f.splat(value, self.width)
         steps = self.f.mul(sequence("i64", range(self.width)), value.step)
         return self.f.add(steps, self.first(value))
 
-    def _masked(self, mask: Value | None) -> Value | None:
+    def _masked(self, mask: Register | None) -> Register | None:
         if mask is None or self.active is None:
             return self.active if mask is None else self.vector(mask)
         return self.f.binary("and", mask, self.active)
@@ -48,11 +48,11 @@ class Lanes:
     def _has_masked_moves(self, element: str) -> bool:
         return ("avx" if BITS[element] >= 32 else "avx512bw") in self.f.features
 
-    def _load_tail(self, start: Value, element: str) -> Value:
+    def _load_tail(self, start: Register, element: str) -> Register:
         """A piece of 8, 4, 2 and 1 lanes for each bit of the count, with no branch."""
         f, count = self.f, self.count
         assert count is not None
-        vector, size = Value(element, 1, "zeroinitializer"), 1
+        vector, size = Register(element, 1, "zeroinitializer"), 1
         while size < self.width:
             present = f.compare("ne", f.binary("and", count, size), 0)
             address = f.offset(start, element, f.binary("and", count, -2 * size))
@@ -61,7 +61,7 @@ class Lanes:
             vector, size = f.shuffle(low, range(2 * size), vector), 2 * size
         return vector
 
-    def _store_tail(self, start: Value, vector: Value) -> None:
+    def _store_tail(self, start: Register, vector: Register) -> None:
         """In pieces too. Some processors take tens of cycles over a masked store."""
         f, count, size = self.f, self.count, self.width // 2
         assert count is not None
@@ -74,19 +74,19 @@ class Lanes:
             vector, size = f.select(present, high, low), size // 2
 
     def load(
-        self, pointer: Value, index: Value | Linear, type: Type, mask: Value | None = None
-    ) -> Value:
+        self, pointer: Register, index: Register | Linear, type: Type, mask: Register | None = None
+    ) -> Register:
         return widen(self.f, self._load(pointer, index, IN_MEMORY[type], mask), type)
 
     def _load(
-        self, pointer: Value, index: Value | Linear, element: str, mask: Value | None
-    ) -> Value:
+        self, pointer: Register, index: Register | Linear, element: str, mask: Register | None
+    ) -> Register:
         f, width = self.f, self.width
         if isinstance(index, Linear) and (mask is None or not mask.lanes):
             start, step = f.offset(pointer, element, self.first(index)), index.step
             if mask is not None:
                 start = f.select(mask, start, f.offset(ZEROS, "i8", _ZEROS_MIDDLE))
-                step = f.select(mask, step, 0) if isinstance(step, Value) else step
+                step = f.select(mask, step, 0) if isinstance(step, Register) else step
             if self.count is None:
                 return self._load_whole(start, step, element)
             if step == 1 and self._has_masked_moves(element):
@@ -94,7 +94,7 @@ class Lanes:
             if step == 1:
                 return self._load_tail(start, element)
             spare = f.stack(f"<{width} x {element}>", "tail")
-            f.store(spare, Value(element, width, "zeroinitializer"))
+            f.store(spare, Register(element, width, "zeroinitializer"))
             with f.loop(0, self.count, hint="tail") as lane:
                 value = f.load(f.offset(start, element, f.mul(lane, step)), element)
                 f.store(f.offset(spare, element, lane), value)
@@ -108,13 +108,13 @@ class Lanes:
         values = [f.load(f.extract(addresses, lane), element) for lane in range(width)]
         return self._assemble(values)
 
-    def _assemble(self, values: list[Value]) -> Value:
-        vector = Value(values[0].element, self.width, "poison")
+    def _assemble(self, values: list[Register]) -> Register:
+        vector = Register(values[0].element, self.width, "poison")
         for lane, value in enumerate(values):
             vector = self.f.insert(vector, value, lane)
         return vector
 
-    def _load_whole(self, start: Value, step: Value | int, element: str) -> Value:
+    def _load_whole(self, start: Register, step: Register | int, element: str) -> Register:
         f, width = self.f, self.width
         if step == 1:
             return f.load(start, element, width)
@@ -132,19 +132,19 @@ class Lanes:
             start = f.offset(start, element, step)
         return self._assemble(values)
 
-    def _masked_load(self, start: Value, element: str, mask: Value | None) -> Value:
+    def _masked_load(self, start: Register, element: str, mask: Register | None) -> Register:
         assert mask is not None
-        zeros = Value(element, self.width, "zeroinitializer")
+        zeros = Register(element, self.width, "zeroinitializer")
         name = f"llvm.masked.load.{zeros.suffix}.p0"
         return self.f.call(name, element, self.width, start, constant("i32", 1), mask, zeros)
 
     def store(
         self,
-        pointer: Value,
-        index: Value | Linear,
+        pointer: Register,
+        index: Register | Linear,
         type: Type,
-        value: Value,
-        mask: Value | None = None,
+        value: Register,
+        mask: Register | None = None,
         accumulate: bool = False,
     ) -> None:
         f, element = self.f, IN_MEMORY[type]
@@ -165,18 +165,18 @@ class Lanes:
             else:
                 self._store_tail(start, packed)
 
-    def _spill(self, vector: Value) -> Value:
+    def _spill(self, vector: Register) -> Register:
         spare = self.f.stack(vector.type, "lanes")
         self.f.store(spare, vector)
         return spare
 
     def _store_lanes(
         self,
-        pointer: Value,
-        index: Value | Linear,
+        pointer: Register,
+        index: Register | Linear,
         type: Type,
-        value: Value,
-        mask: Value | None,
+        value: Register,
+        mask: Register | None,
         accumulate: bool,
     ) -> None:
         """One lane after another, so that of two writes to one element the later wins."""
@@ -201,15 +201,25 @@ class Lanes:
             store_one(f, pointer, at, type, one, active, accumulate)
 
 
-def add_into(f: Function, old: Value, value: Value, type: Type) -> Value:
+class Step(Lanes):
+    """One vector of a sweep along `axis`, with the values computed for it."""
+
+    axis: int
+    values: dict[int, Register | Linear]
+
+    def get(self, position: int) -> Register:
+        return self.vector(self.values[position])
+
+
+def add_into(f: Function, old: Register, value: Register, type: Type) -> Register:
     if type is Type.BOOL:
         return f.binary("or", old, value)
     return narrow(f, f.add(old, value), type) if type.is_half else f.add(old, value)
 
 
 def load_one(
-    f: Function, pointer: Value, index: Value, type: Type, mask: Value | None = None
-) -> Value:
+    f: Function, pointer: Register, index: Register, type: Type, mask: Register | None = None
+) -> Register:
     address = f.offset(pointer, IN_MEMORY[type], index)
     return widen(
         f, f.load(f.select(mask, address, ZEROS) if mask else address, IN_MEMORY[type]), type
@@ -218,11 +228,11 @@ def load_one(
 
 def store_one(
     f: Function,
-    pointer: Value,
-    index: Value,
+    pointer: Register,
+    index: Register,
     type: Type,
-    value: Value,
-    mask: Value | None,
+    value: Register,
+    mask: Register | None,
     accumulate: bool,
 ) -> None:
     if mask is not None:

@@ -6,7 +6,7 @@ Only CPython's stable ABI is used, so a cached object file serves every Python v
 import ctypes
 from collections.abc import Callable
 
-from codegen.cpu.llvm import Function, Value
+from codegen.cpu.llvm import Function, Register
 from codegen.kernel.ir import Kernel
 
 BINDING = "python_entry"
@@ -18,8 +18,8 @@ def write_binding(f: Function, kernel: Kernel, entry: str) -> str:
     integers = len(kernel.pointers) + kernel.sizes
     slots = f.stack(f"[{integers + len(kernel.scalars)} x i64]", "arguments")
 
-    def unpack(slot: Value | int, is_float: bool) -> None:
-        given = f.load(f.offset(Value("ptr", 0, "%objects"), "ptr", slot), "ptr")
+    def unpack(slot: Register | int, is_float: bool) -> None:
+        given = f.load(f.offset(Register("ptr", 0, "%objects"), "ptr", slot), "ptr")
         reader, type = ("PyFloat_AsDouble", "double") if is_float else ("PyLong_AsLongLong", "i64")
         f.store(f.offset(slots, "i64", slot), f.call(reader, type, 0, given))
 
@@ -28,7 +28,7 @@ def write_binding(f: Function, kernel: Kernel, entry: str) -> str:
     for slot, type in enumerate(kernel.scalars, integers):
         unpack(slot, type.is_float)
     error = f.call("PyErr_Occurred", "ptr", 0)
-    with f.when(f.compare("ne", error, Value("ptr", 0, "null")), rarely=True):
+    with f.when(f.compare("ne", error, Register("ptr", 0, "null")), rarely=True):
         f.do("ret ptr null")
     thread = f.call("PyEval_SaveThread", "ptr", 0)
     status = f.emit("i32", 0, f"call i32 @{entry}({slots})", "status")

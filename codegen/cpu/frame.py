@@ -1,16 +1,16 @@
 """What every schedule shares: the parameters, the thread's share of the work, scalar loops over
 the outer axes, and the values that do not change inside them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from codegen.cpu.access import load_one, store_one
-from codegen.cpu.llvm import Function, Value, constant
+from codegen.cpu.access import Step, load_one, store_one
+from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.primitives import IN_REGISTERS, apply
 from codegen.kernel.analysis import Analysis
-from codegen.kernel.ir import Type
+from codegen.kernel.ir import Loop, Type
 
-Scope = dict[int, Value]
+Scope = dict[int, Register]
 """The scalar value of each instruction that has one here."""
 
 PARAMETERS = (
@@ -18,20 +18,22 @@ PARAMETERS = (
 )
 """Each thread has `room` bytes of `scratch`. If `split`, the threads share each reduction."""
 ARGUMENTS, STATUS, SCRATCH = (
-    Value("ptr", 0, name) for name in ("%arguments", "%status", "%scratch")
+    Register("ptr", 0, name) for name in ("%arguments", "%status", "%scratch")
 )
-ROOM, THREAD, THREADS = (Value("i64", 0, name) for name in ("%room", "%thread", "%threads"))
-SPLIT = Value("i1", 0, "%split")
+ROOM, THREAD, THREADS = (Register("i64", 0, name) for name in ("%room", "%thread", "%threads"))
+SPLIT = Register("i1", 0, "%split")
 ZERO, ONE = constant("i64", 0), constant("i64", 1)
 
 _WIDE = (Type.FLOAT64, Type.INT64)
 
 
-def argument(f: Function, slot: int, element: str, hint: str) -> Value:
-    return f.load(f.offset(ARGUMENTS, "i64", slot), element, hint=hint)
+def argument(
+    f: Function, slot: int, element: str, hint: str, slots: Register = ARGUMENTS
+) -> Register:
+    return f.load(f.offset(slots, "i64", slot), element, hint=hint)
 
 
-def product(f: Function, values: Iterable[Value]) -> Value:
+def product(f: Function, values: Iterable[Register]) -> Register:
     total = ONE
     for value in values:
         total = value if total is ONE else f.mul(total, value)
@@ -39,15 +41,22 @@ def product(f: Function, values: Iterable[Value]) -> Value:
 
 
 class Frame:
-    def __init__(self, f: Function, analysis: Analysis) -> None:
-        self.f, self.analysis = f, analysis
+    def __init__(
+        self,
+        f: Function,
+        analysis: Analysis,
+        reduce_nested: "Callable[[Frame, int, Scope | Step], Register]",
+    ) -> None:
+        """`reduce_nested` writes a nested loop, at one point or for one vector. It is handed in
+        because it is built from sweeps, which are built on this."""
+        self.f, self.analysis, self.reduce_nested = f, analysis, reduce_nested
         self.kernel = kernel = analysis.kernel
         self.body = kernel.body
         count = len(kernel.pointers)
         self.pointers = [argument(f, slot, "ptr", "tensor") for slot in range(count)]
         self.sizes = [argument(f, count + slot, "i64", "size") for slot in range(kernel.sizes)]
         self.extents = self.sizes[: kernel.outer + kernel.inner]
-        self.axis_values = {self.body[p].attr: p for p in analysis.find("axis")}
+        self.axis_values = {self.body[p].number: p for p in analysis.find("axis")}
         wide = [i.type in _WIDE for i, axes in zip(self.body, analysis.axes) if axes]
         self.width = 8 if sum(wide) * 3 > len(wide) and "avx512f" not in f.features else 16
         self.scope: Scope = {}
@@ -56,22 +65,24 @@ class Frame:
             if instr.op == "const":
                 self.scope[position] = constant(element, instr.literal)
             elif instr.op == "size":
-                self.scope[position] = self.sizes[instr.attr]
+                self.scope[position] = self.sizes[instr.number]
+            elif instr.op == "part":
+                self.scope[position] = THREAD
             elif instr.op == "scalar":
                 self.scope[position] = argument(
-                    f, count + kernel.sizes + instr.attr, element, "scalar"
+                    f, count + kernel.sizes + instr.number, element, "scalar"
                 )
 
-    def tensor(self, number: int) -> tuple[Value, Type]:
+    def tensor(self, number: int) -> tuple[Register, Type]:
         """A pointer, and the type of its elements."""
         return self.pointers[number], self.kernel.pointers[number]
 
-    def own_scratch(self, offset: Value | int, thread: Value = THREAD) -> Value:
+    def own_scratch(self, offset: Register | int, thread: Register = THREAD) -> Register:
         return self.f.offset(SCRATCH, "i8", self.f.add(self.f.mul(thread, ROOM), offset))
 
     def share(
-        self, total: Value, shared: Value | None = None, multiple: int = 1
-    ) -> tuple[Value, Value]:
+        self, total: Register, shared: Register | None = None, multiple: int = 1
+    ) -> tuple[Register, Register]:
         """This thread's part of `range(total)`, or all of it where `shared` is false."""
         f = self.f
         each = f.binary("udiv", f.add(total, f.sub(THREADS, 1)), THREADS)
@@ -97,7 +108,9 @@ class Frame:
             yield
 
     @contextmanager
-    def count(self, extents: Sequence[Value], start: Value, stop: Value) -> Iterator[list[Value]]:
+    def count(
+        self, extents: Sequence[Register], start: Register, stop: Register
+    ) -> Iterator[list[Register]]:
         """Loops over row-major positions `start` to `stop`, dividing only before the first."""
         f = self.f
         if len(extents) == 1:
@@ -118,26 +131,26 @@ class Frame:
                 digit.set(f.select(wraps, 0, advanced))
                 carry = f.convert("zext", wraps, "i64")
 
-    def bind(self, scope: Scope, axes: Iterable[int], positions: Iterable[Value]) -> Scope:
+    def bind(self, scope: Scope, axes: Iterable[int], positions: Iterable[Register]) -> Scope:
         known = self.axis_values
         return scope | {known[axis]: at for axis, at in zip(axes, positions) if axis in known}
 
     @contextmanager
     def spans(
-        self, scope: Scope, axes: Sequence[int], start: Value, stop: Value
-    ) -> Iterator[tuple[Scope, Value, Value]]:
+        self, scope: Scope, axes: Sequence[int], start: Register, stop: Register
+    ) -> Iterator[tuple[Scope, Register, Register]]:
         """Covers row-major positions `start` to `stop` of `axes` with ranges of the last one."""
         f = self.f
         if len(axes) == 1:
             yield dict(scope), start, stop
             return
-        length = self.extents[axes[-1]]
+        length = self.sizes[axes[-1]]
         first, last = (
             f.binary("udiv", start, length),
             f.binary("udiv", f.add(stop, f.sub(length, 1)), length),
         )
         passed = f.variable(f.mul(first, length), "passed")
-        with self.count([self.extents[axis] for axis in axes[:-1]], first, last) as positions:
+        with self.count([self.sizes[axis] for axis in axes[:-1]], first, last) as positions:
             before = passed.get()
             passed.set(f.add(before, length))
             low, high = (
@@ -149,16 +162,26 @@ class Frame:
     def hoist(self, scope: Scope, roots: Iterable[int], leaves: Iterable[int] = ()) -> None:
         """Adds to `scope` all that `roots` need and that follows from what it holds."""
         for position in self.analysis.needed(roots, {*scope, *leaves}):
-            instr = self.body[position]
-            pure = instr.op not in ("axis", "scan", "store", "check")
-            if pure and all(arg in scope for arg in instr.args):
-                scope[position] = self.compute(position, [scope[arg] for arg in instr.args])
+            operands = self.analysis.operands(position)
+            pure = self.body[position].op not in ("axis", "scan", "store", "check")
+            if pure and all(arg in scope for arg in operands):
+                scope[position] = self.compute(position, [scope[arg] for arg in operands])
 
-    def compute(self, position: int, args: Sequence[Value]) -> Value:
-        """An instruction that has no effect. A load's operands must be scalars."""
+    def points(self, loop: Loop, scope: Scope) -> Register:
+        """How many a loop has. `scope` must hold what its bound varies along."""
+        extent = product(self.f, (self.sizes[axis] for axis in loop.axes))
+        if loop.bound is None:
+            return extent
+        self.hoist(scope, [loop.bound])
+        return self.f.intrinsic("smin", self.f.intrinsic("smax", scope[loop.bound], 0), extent)
+
+    def compute(self, position: int, args: Sequence[Register]) -> Register:
+        """An instruction that has no effect. A load or a nested loop must be given scalars."""
         f, instr = self.f, self.body[position]
+        if nested := self.analysis.nested.get(position):
+            return self.reduce_nested(self, position, dict(zip(nested.captures, args)))
         if instr.op == "load":
-            pointer, type = self.tensor(instr.attr)
+            pointer, type = self.tensor(instr.pointer)
             return load_one(f, pointer, args[0], type, *args[1:])
         if instr.op == "affine":
             total = args[0]
@@ -168,7 +191,7 @@ class Frame:
             return total
         return apply(f, instr, self.body[instr.args[-1]].type, args)
 
-    def fail_if(self, failed: Value, number: int) -> None:
+    def fail_if(self, failed: Register, number: int) -> None:
         with self.f.when(failed, rarely=True):
             self.f.do(f"store atomic i32 {number}, {STATUS} monotonic, align 4")
 
@@ -178,8 +201,8 @@ class Frame:
         for instr in (self.body[position] for position in effects):
             args = [scope[arg] for arg in instr.args]
             if instr.op == "check":
-                self.fail_if(self.f.binary("xor", args[0], 1), instr.attr)
+                self.fail_if(self.f.binary("xor", args[0], 1), instr.number)
             else:
-                pointer, type = self.tensor(instr.attr.pointer)
+                pointer, type = self.tensor(instr.pointer)
                 mask = args[2] if len(args) > 2 else None
-                store_one(self.f, pointer, args[0], type, args[1], mask, instr.attr.accumulate)
+                store_one(self.f, pointer, args[0], type, args[1], mask, instr.store.accumulate)

@@ -16,8 +16,8 @@ def type_text(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
-class Value(NamedTuple):
-    """An SSA value or a constant: a scalar if `lanes` is 0, and otherwise a vector."""
+class Register(NamedTuple):
+    """A virtual register or a constant: a scalar if `lanes` is 0, and otherwise a vector."""
 
     element: str
     lanes: int
@@ -40,10 +40,10 @@ class Value(NamedTuple):
         return f"{self.type} {self.text}"
 
 
-Operand = Value | int | float
+Operand = Register | int | float
 
 
-def constant(element: str, number: int | float, lanes: int = 0) -> Value:
+def constant(element: str, number: int | float, lanes: int = 0) -> Register:
     if element in ("float", "double"):
         rounded = to_float32(number) if element == "float" else number
         text = "0x" + struct.pack(">d", rounded).hex().upper()
@@ -52,12 +52,12 @@ def constant(element: str, number: int | float, lanes: int = 0) -> Value:
     else:
         half = 1 << BITS[element] - 1
         text = str((int(number) + half) % (2 * half) - half)
-    return Value(element, lanes, f"splat ({element} {text})" if lanes else text)
+    return Register(element, lanes, f"splat ({element} {text})" if lanes else text)
 
 
-def sequence(element: str, numbers: Sequence[int]) -> Value:
+def sequence(element: str, numbers: Sequence[int]) -> Register:
     items = ", ".join(f"{element} {number}" for number in numbers)
-    return Value(element, len(numbers), f"<{items}>")
+    return Register(element, len(numbers), f"<{items}>")
 
 
 class Function:
@@ -83,59 +83,61 @@ class Function:
     def do(self, statement: str) -> None:
         self._lines.append("  " + statement)
 
-    def emit(self, element: str, lanes: int, expression: str, hint: str = "") -> Value:
+    def emit(self, element: str, lanes: int, expression: str, hint: str = "") -> Register:
         name = "%" + self.name(hint or expression.partition(" ")[0])
         self._lines.append(f"  {name} = {expression}")
-        return Value(element, lanes, name)
+        return Register(element, lanes, name)
 
     # Arithmetic
 
-    def match(self, *operands: Operand) -> list[Value]:
+    def match(self, *operands: Operand) -> list[Register]:
         """Gives numbers the first value's element type, and scalars the vectors' width."""
-        values = [operand for operand in operands if isinstance(operand, Value)]
+        values = [operand for operand in operands if isinstance(operand, Register)]
         lanes = max(value.lanes for value in values)
         return [
-            self.splat(x, lanes) if isinstance(x, Value) else constant(values[0].element, x, lanes)
+            self.splat(x, lanes)
+            if isinstance(x, Register)
+            else constant(values[0].element, x, lanes)
             for x in operands
         ]
 
-    def binary(self, opcode: str, left: Operand, right: Operand) -> Value:
+    def binary(self, opcode: str, left: Operand, right: Operand) -> Register:
         a, b = self.match(left, right)
         return self.emit(a.element, a.lanes, f"{opcode} {a}, {b.text}")
 
-    def _arithmetic(self, opcode: str, left: Operand, right: Operand) -> Value:
+    def _arithmetic(self, opcode: str, left: Operand, right: Operand) -> Register:
         a, b = self.match(left, right)
         return self.binary("f" + opcode if a.is_float else opcode, a, b)
 
-    def add(self, left: Operand, right: Operand) -> Value:
+    def add(self, left: Operand, right: Operand) -> Register:
         return self._arithmetic("add", left, right)
 
-    def sub(self, left: Operand, right: Operand) -> Value:
+    def sub(self, left: Operand, right: Operand) -> Register:
         return self._arithmetic("sub", left, right)
 
-    def mul(self, left: Operand, right: Operand) -> Value:
+    def mul(self, left: Operand, right: Operand) -> Register:
         return self._arithmetic("mul", left, right)
 
-    def compare(self, predicate: str, left: Operand, right: Operand) -> Value:
+    def compare(self, predicate: str, left: Operand, right: Operand) -> Register:
         a, b = self.match(left, right)
         return self.emit(
             "i1", a.lanes, f"{'f' if a.is_float else 'i'}cmp {predicate} {a}, {b.text}"
         )
 
-    def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
+    def select(self, condition: Register, then: Operand, otherwise: Operand) -> Register:
         a, b = self.match(then, otherwise)
         if condition.lanes:
             a, b = self.splat(a, condition.lanes), self.splat(b, condition.lanes)
         return self.emit(a.element, a.lanes, f"select {condition}, {a}, {b}")
 
-    def convert(self, opcode: str, value: Value, element: str) -> Value:
+    def convert(self, opcode: str, value: Register, element: str) -> Register:
         """`bitcast`, `sext`, `fptosi` and their kin, lane by lane."""
         if value.element == element:
             return value
         target = type_text(element, value.lanes)
         return self.emit(element, value.lanes, f"{opcode} {value} to {target}")
 
-    def call(self, name: str, element: str, lanes: int, *arguments: Value) -> Value:
+    def call(self, name: str, element: str, lanes: int, *arguments: Register) -> Register:
         """Calls and declares an external function. `element` may be "void"."""
         result = type_text(element, lanes)
         types = ", ".join(argument.type for argument in arguments)
@@ -143,10 +145,10 @@ class Function:
         text = f"call {result} @{name}({', '.join(map(str, arguments))})"
         if element == "void":
             self.do(text)
-            return Value("void", 0, "")
+            return Register("void", 0, "")
         return self.emit(element, lanes, text, name.removeprefix("llvm.").partition(".")[0])
 
-    def intrinsic(self, name: str, *operands: Operand) -> Value:
+    def intrinsic(self, name: str, *operands: Operand) -> Register:
         """An intrinsic whose operands and result have one type: "fabs", "fmuladd", "smin"."""
         values = self.match(*operands)
         first = values[0]
@@ -154,52 +156,56 @@ class Function:
 
     # Lanes
 
-    def splat(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: Register, lanes: int) -> Register:
         if value.lanes == lanes:
             return value
         if value.text[0] not in "%@":
-            return Value(value.element, lanes, f"splat ({value})")
-        return self.shuffle(self.insert(Value(value.element, 1, "poison"), value, 0), [0] * lanes)
+            return Register(value.element, lanes, f"splat ({value})")
+        return self.shuffle(
+            self.insert(Register(value.element, 1, "poison"), value, 0), [0] * lanes
+        )
 
-    def shuffle(self, value: Value, picks: Sequence[int], other: Value | None = None) -> Value:
+    def shuffle(
+        self, value: Register, picks: Sequence[int], other: Register | None = None
+    ) -> Register:
         second = other or value._replace(text="poison")
         text = f"shufflevector {value}, {second}, {sequence('i32', picks)}"
         return self.emit(value.element, len(picks), text, "lanes")
 
-    def extract(self, vector: Value, lane: Value | int) -> Value:
-        position = lane if isinstance(lane, Value) else constant("i32", lane)
+    def extract(self, vector: Register, lane: Register | int) -> Register:
+        position = lane if isinstance(lane, Register) else constant("i32", lane)
         return self.emit(vector.element, 0, f"extractelement {vector}, {position}", "lane")
 
-    def insert(self, vector: Value, value: Value, lane: Value | int) -> Value:
-        position = lane if isinstance(lane, Value) else constant("i32", lane)
+    def insert(self, vector: Register, value: Register, lane: Register | int) -> Register:
+        position = lane if isinstance(lane, Register) else constant("i32", lane)
         text = f"insertelement {vector}, {value}, {position}"
         return self.emit(vector.element, vector.lanes, text, "lanes")
 
-    def any(self, mask: Value) -> Value:
+    def any(self, mask: Register) -> Register:
         if not mask.lanes:
             return mask
         return self.call(f"llvm.vector.reduce.or.{mask.suffix}", "i1", 0, mask)
 
     # Memory
 
-    def stack(self, type: str, hint: str = "slot") -> Value:
+    def stack(self, type: str, hint: str = "slot") -> Register:
         name = "%" + self.name(hint)
         self._entry.append(f"  {name} = alloca {type}, align 64")
-        return Value("ptr", 0, name)
+        return Register("ptr", 0, name)
 
-    def offset(self, pointer: Value, element: str, index: Value | int) -> Value:
-        position = index if isinstance(index, Value) else constant("i64", index)
+    def offset(self, pointer: Register, element: str, index: Register | int) -> Register:
+        position = index if isinstance(index, Register) else constant("i64", index)
         text = f"getelementptr {element}, {pointer}, {position}"
         return self.emit("ptr", max(pointer.lanes, position.lanes), text, "address")
 
-    def load(self, pointer: Value, element: str, lanes: int = 0, hint: str = "") -> Value:
+    def load(self, pointer: Register, element: str, lanes: int = 0, hint: str = "") -> Register:
         text = f"load {type_text(element, lanes)}, {pointer}, align 1"
         return self.emit(element, lanes, text, hint)
 
-    def store(self, pointer: Value, value: Value) -> None:
+    def store(self, pointer: Register, value: Register) -> None:
         self.do(f"store {value}, {pointer}, align 1")
 
-    def variable(self, initial: Value, hint: str = "variable") -> "Variable":
+    def variable(self, initial: Register, hint: str = "variable") -> "Variable":
         variable = Variable(self, self.stack(initial.type, hint), initial)
         variable.set(initial)
         return variable
@@ -210,7 +216,7 @@ class Function:
         self._lines.append(name + ":")
 
     @contextmanager
-    def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
+    def when(self, condition: Register, rarely: bool = False) -> Iterator[None]:
         then, end = self.name("then"), self.name("end")
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rarely else ""
         self.do(f"br {condition}, label %{then}, label %{end}{weights}")
@@ -220,7 +226,9 @@ class Function:
         self._label(end)
 
     @contextmanager
-    def advancing(self, cursor: "Variable", stop: Value, hint: str = "loop") -> Iterator[Value]:
+    def advancing(
+        self, cursor: "Variable", stop: Register, hint: str = "loop"
+    ) -> Iterator[Register]:
         """Repeats while `cursor < stop`. The body moves the cursor."""
         body, end = self.name(hint), self.name(hint + ".end")
         self.do(f"br {self.compare('slt', cursor.get(), stop)}, label %{body}, label %{end}")
@@ -231,9 +239,9 @@ class Function:
 
     @contextmanager
     def loop(
-        self, start: Value | int, stop: Value | int, step: int = 1, hint: str = "loop"
-    ) -> Iterator[Value]:
-        first, last = (x if isinstance(x, Value) else constant("i64", x) for x in (start, stop))
+        self, start: Register | int, stop: Register | int, step: int = 1, hint: str = "loop"
+    ) -> Iterator[Register]:
+        first, last = (x if isinstance(x, Register) else constant("i64", x) for x in (start, stop))
         cursor = self.variable(first, hint)
         with self.advancing(cursor, last, hint) as position:
             yield position
@@ -243,11 +251,11 @@ class Function:
 class Variable:
     """A mutable local, which LLVM turns into SSA form."""
 
-    def __init__(self, function: Function, slot: Value, like: Value) -> None:
+    def __init__(self, function: Function, slot: Register, like: Register) -> None:
         self._function, self._slot, self._like = function, slot, like
 
-    def get(self) -> Value:
+    def get(self) -> Register:
         return self._function.load(self._slot, self._like.element, self._like.lanes)
 
-    def set(self, value: Value) -> None:
+    def set(self, value: Register) -> None:
         self._function.store(self._slot, value)

@@ -4,10 +4,13 @@
 It gives 0, the number of a check that failed, or -1 if memory ran out.
 """
 
+from typing import NamedTuple
+
 from codegen.cpu.access import ZEROS_DEFINITION
 from codegen.cpu.binding import write_binding
 from codegen.cpu.frame import ARGUMENTS, ONE, PARAMETERS, ZERO, Frame, argument, product
-from codegen.cpu.llvm import Function, Value, constant
+from codegen.cpu.llvm import Function, Register, constant
+from codegen.cpu.nested import reduce_nested
 from codegen.cpu.reuse import cost_of
 from codegen.cpu.schedules.columns import Columns
 from codegen.cpu.schedules.pointwise import Pointwise, ShortRows
@@ -17,6 +20,8 @@ from codegen.cpu.schedules.transpose import Transpose, transposed_loads
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Kernel
 from codegen.kernel.liveness import checks_only
+from codegen.kernel.partials import Partition, partition
+from codegen.kernel.verify import verify
 from codegen.target import Description
 
 _ENTRY = "entry_point"
@@ -25,19 +30,23 @@ _WORK_FOR_THREADS = 300_000
 _SPLIT_LENGTH = 16_384
 _ACCESS_COST = 2
 _CONTEXT = ("ptr", "ptr", "ptr", "i64", "i1")
-_NULL = Value("ptr", 0, "null")
+_NULL = Register("ptr", 0, "null")
 _CONTROL = dict.fromkeys(range(32), " ")
 """Control characters, which could end a comment."""
 
 
-def _schedule(analysis: Analysis, across_rows: bool) -> Schedule:
-    """Vectors follow memory, unless its rows are so short that they must go `across_rows`."""
+def _schedule(analysis: Analysis, across_rows: bool) -> tuple[Analysis, Schedule]:
+    """Vectors follow memory, unless its rows are so short that they must go `across_rows`. Also
+    gives the analysis of the kernel as the schedule has rewritten it."""
+    if analysis.kernel.inner and across_rows != analysis.reduces_columns:
+        columns = Columns(analysis)
+        return columns.analysis, columns
     if analysis.kernel.inner:
-        return Columns(analysis) if across_rows != analysis.reduces_columns else Rows(analysis)
+        return analysis, Rows(analysis)
     if across_rows:
-        return ShortRows()
+        return analysis, ShortRows()
     transposed = transposed_loads(analysis)
-    return Transpose(*transposed) if transposed else Pointwise()
+    return analysis, Transpose(*transposed) if transposed else Pointwise()
 
 
 class _Module:
@@ -53,12 +62,12 @@ class _Module:
 
     def add_body(self, name: str, analysis: Analysis, schedule: Schedule) -> None:
         f = self.function()
-        schedule.write(Frame(f, analysis))
+        schedule.write(Frame(f, analysis, reduce_nested))
         f.do("ret void")
         self.functions.append(f.text(f"internal void @{name}({PARAMETERS})"))
 
     def add_worker(self, name: str) -> None:
-        f, context = self.function(), Value("ptr", 0, "%context")
+        f, context = self.function(), Register("ptr", 0, "%context")
         shared = [
             f.load(f.offset(context, "i64", slot), type) for slot, type in enumerate(_CONTEXT)
         ]
@@ -68,11 +77,11 @@ class _Module:
         self.functions.append(f.text(f"internal void @{name}.worker(ptr %context)"))
 
 
-def _call(f: Function, name: str, *arguments: Value) -> None:
+def _call(f: Function, name: str, *arguments: Register) -> None:
     f.do(f"call void @{name}({', '.join(map(str, arguments))})")
 
 
-def _threads(f: Function, analysis: Analysis, elements: Value) -> Value:
+def _threads(f: Function, analysis: Analysis, elements: Register) -> Register:
     body = analysis.kernel.body
     varying = (instr for instr, axes in zip(body, analysis.axes) if axes)
     cost = sum(cost_of(i) + _ACCESS_COST * (i.op in ("load", "store")) for i in varying)
@@ -82,20 +91,47 @@ def _threads(f: Function, analysis: Analysis, elements: Value) -> Value:
     return threads.get()
 
 
-def _run(
-    module: _Module, f: Function, name: str, kernel: Kernel, across_rows: bool, status: Value
-) -> None:
-    analysis = Analysis(kernel)
-    schedule = _schedule(analysis, across_rows)
-    module.add_body(name, analysis, schedule)
+def _is_threaded(f: Function, analysis: Analysis) -> bool:
+    """Writes to one element must keep their order."""
+    return "openmp" in f.features and not analysis.scatters and bool(analysis.find("store"))
+
+
+def _extents(f: Function, kernel: Kernel, slots: Register = ARGUMENTS) -> list[Register]:
     first = len(kernel.pointers)
-    extents = [
-        argument(f, first + axis, "i64", "extent") for axis in range(kernel.outer + kernel.inner)
-    ]
-    # Writes to one element must keep their order.
-    threaded = "openmp" in f.features and not analysis.scatters and bool(analysis.find("store"))
+    return [argument(f, first + axis, "i64", "extent", slots) for axis in range(kernel.rank)]
+
+
+def _allocate(f: Function, size: Register, held: Register | None = None) -> Register:
+    """Returns from the entry point if that fails, after freeing what is `held`."""
+    memory = f.call("malloc", "ptr", 0, size)
+    with f.when(f.compare("eq", memory, _NULL), rarely=True):
+        if held:
+            f.call("free", "void", 0, held)
+        f.do("ret i32 -1")
+    return memory
+
+
+class _Setting(NamedTuple):
+    """What the entry point runs a kernel with."""
+
+    status: Register
+    across_rows: bool = False
+    slots: Register = ARGUMENTS
+    threads: Register | None = None
+    """If they are chosen already."""
+    held: Register | None = None
+
+
+def _run(module: _Module, f: Function, name: str, kernel: Kernel, setting: _Setting) -> None:
+    if pieces := partition(kernel):
+        _run_pieces(module, f, name, kernel, pieces, setting.status)
+        return
+    analysis, schedule = _schedule(Analysis(kernel), setting.across_rows)
+    module.add_body(name, analysis, schedule)
+    extents, threaded = _extents(f, kernel, setting.slots), _is_threaded(f, analysis)
     elements = product(f, extents)
-    threads = _threads(f, analysis, elements) if threaded else ONE
+    del extents[kernel.outer + kernel.inner :]
+    threads = setting.threads or (_threads(f, analysis, elements) if threaded else ONE)
     several = f.compare("sgt", threads, 1)
     split, units = constant("i1", False), schedule.units(f, extents)
     if units is not None:
@@ -106,20 +142,21 @@ def _run(
     room = schedule.room(f, extents)
     memory = scratch = _NULL
     if room != 0:
-        memory = f.call("malloc", "ptr", 0, f.add(f.mul(threads, room), 64))
-        with f.when(f.compare("eq", memory, _NULL), rarely=True):
-            f.do("ret i32 -1")
+        memory = _allocate(f, f.add(f.mul(threads, room), 64), setting.held)
         scratch = f.offset(
             memory, "i8", f.binary("and", f.sub(0, f.convert("ptrtoint", memory, "i64")), 63)
         )
-    shared = (ARGUMENTS, status, scratch, f.add(ZERO, room), split)
+    shared = (setting.slots, setting.status, scratch, f.add(ZERO, room), split)
     if threaded:
         module.add_worker(name)
         with f.when(several):
             context = f.stack(f"[{len(_CONTEXT)} x i64]", "context")
             for slot, value in enumerate(shared):
                 f.store(f.offset(context, "i64", slot), value)
-            worker, count = Value("ptr", 0, f"@{name}.worker"), f.convert("trunc", threads, "i32")
+            worker, count = (
+                Register("ptr", 0, f"@{name}.worker"),
+                f.convert("trunc", threads, "i32"),
+            )
             f.call("GOMP_parallel", "void", 0, worker, context, count, constant("i32", 0))
     with f.when(f.binary("xor", several, 1)):
         _call(f, name, *shared, ZERO, ONE)
@@ -127,21 +164,45 @@ def _run(
         f.call("free", "void", 0, memory)
 
 
+def _run_pieces(
+    module: _Module, f: Function, name: str, kernel: Kernel, pieces: Partition, status: Register
+) -> None:
+    """A kernel with column reductions. Each thread's rows are a part."""
+    analysis, extents = Analysis(pieces.rows.kernel), _extents(f, kernel)
+    parts = _threads(f, analysis, product(f, extents)) if _is_threaded(f, analysis) else ONE
+    span = f.mul(product(f, [parts, *(extents[axis] for axis in kernel.inner_axes)]), 8)
+    memory = _allocate(f, f.mul(span, len(pieces.partials)))
+    count = len(kernel.pointers) + kernel.sizes + len(kernel.scalars)
+    given = [argument(f, slot, "i64", "argument") for slot in range(count)]
+    pointers, given = given[: len(kernel.pointers)], given[len(kernel.pointers) :]
+    pointers += [f.offset(memory, "i8", f.mul(span, n)) for n in range(len(pieces.partials))]
+    for role, piece in (("clear", pieces.clear), ("rows", pieces.rows), ("merge", pieces.merge)):
+        sizes = [parts if size is None else given[size] for size in piece.sizes]
+        values = [*pointers, *sizes, *given[kernel.sizes :]]
+        slots = f.stack(f"[{len(values)} x i64]", "arguments")
+        for slot, value in enumerate(values):
+            f.store(f.offset(slots, "i64", slot), value)
+        setting = _Setting(status, False, slots, parts if piece is pieces.rows else None, memory)
+        _run(module, f, f"{name}.{role}", piece.kernel, setting)
+    f.call("free", "void", 0, memory)
+
+
 def write_module(
     kernel: Kernel, across_rows: bool, about: Description, features: frozenset[str]
 ) -> str:
+    verify(kernel)
     module = _Module(features)
     f = module.function()
     status = f.stack("i32", "status")
     f.store(status, constant("i32", 0))
     ops = {instr.op for instr in kernel.body}
-    if "check" in ops and any(i.op == "store" and i.attr.in_place for i in kernel.body):
+    if "check" in ops and any(store.in_place for store in kernel.stores):
         # A bad index must not leave the caller's tensor half written.
-        _run(module, f, "checks", checks_only(kernel), across_rows, status)
+        _run(module, f, "checks", checks_only(kernel), _Setting(status, across_rows))
         failure = f.load(status, "i32")
         with f.when(f.compare("ne", failure, 0), rarely=True):
             f.do(f"ret {failure}")
-    _run(module, f, about.name, kernel, across_rows, status)
+    _run(module, f, about.name, kernel, _Setting(status, across_rows))
     f.do(f"ret {f.load(status, 'i32')}")
     header = [
         "; " + line.encode("ascii", "replace").decode().translate(_CONTROL) for line in about.header

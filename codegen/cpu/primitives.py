@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from codegen.cpu.llvm import BITS, Function, Value, constant
+from codegen.cpu.llvm import BITS, Function, Register, constant
 from codegen.cpu.math import call_math
 from codegen.kernel.ir import Instr, Type
 from concretize.graph.pointwise import MATH_FUNCTIONS
@@ -36,7 +36,7 @@ def is_unsigned(type: Type) -> bool:
     return type is Type.UINT8 or type is Type.BOOL
 
 
-def widen(f: Function, stored: Value, element: Type) -> Value:
+def widen(f: Function, stored: Register, element: Type) -> Register:
     """An element as it is in memory, to its value."""
     if element is Type.BOOL:
         return f.compare("ne", stored, 0)
@@ -45,7 +45,7 @@ def widen(f: Function, stored: Value, element: Type) -> Value:
     return f.convert("fpext", stored, "float") if element is Type.FLOAT16 else stored
 
 
-def pack(f: Function, value: Value, element: Type) -> Value:
+def pack(f: Function, value: Register, element: Type) -> Register:
     """The inverse of `widen`, for a value that the element type can hold."""
     if element is Type.BOOL:
         return f.convert("zext", value, "i8")
@@ -54,7 +54,7 @@ def pack(f: Function, value: Value, element: Type) -> Value:
     return f.convert("fptrunc", value, "half") if element is Type.FLOAT16 else value
 
 
-def narrow(f: Function, value: Value, half: Type) -> Value:
+def narrow(f: Function, value: Register, half: Type) -> Register:
     if half is Type.FLOAT16:
         return widen(f, pack(f, value, half), half)
     bits = f.convert("bitcast", value, "i32")
@@ -63,7 +63,7 @@ def narrow(f: Function, value: Value, half: Type) -> Value:
     return f.convert("bitcast", f.binary("and", f.binary("or", rounded, is_nan), -0x10000), "float")
 
 
-def cast(f: Function, value: Value, source: Type, target: Type) -> Value:
+def cast(f: Function, value: Register, source: Type, target: Type) -> Register:
     element = IN_REGISTERS[target]
     if target is Type.BOOL:
         return f.compare("une" if value.is_float else "ne", value, 0)
@@ -81,7 +81,7 @@ def cast(f: Function, value: Value, source: Type, target: Type) -> Value:
     )
 
 
-def extreme(f: Function, largest: bool, a: Value, b: Value, type: Type) -> Value:
+def extreme(f: Function, largest: bool, a: Register, b: Register, type: Type) -> Register:
     """`maximum` or `minimum`. Only one instruction waits for `b`, which suits an accumulator."""
     if not a.is_float:
         return f.intrinsic(
@@ -96,20 +96,20 @@ def extreme(f: Function, largest: bool, a: Value, b: Value, type: Type) -> Value
     return f.convert("bitcast", f.binary("or", picked, is_nan), a.element)
 
 
-def apply(f: Function, instr: Instr, operand_type: Type, args: Sequence[Value]) -> Value:
+def apply(f: Function, instr: Instr, operand_type: Type, args: Sequence[Register]) -> Register:
     """Any instruction that only computes. `operand_type` is that of the last operand."""
     op, a = instr.op, args[0]
     sign = "u" if is_unsigned(operand_type) else "s"
     match op:
         case "add" | "sub" | "mul":
-            result: Value = getattr(f, op)(*args)
+            result: Register = getattr(f, op)(*args)
             return result
         case "where":
             return f.select(*args)
         case "cast":
             return cast(f, a, operand_type, instr.type)
         case "narrow":
-            return narrow(f, a, instr.attr)
+            return narrow(f, a, instr.half)
         case "div":
             return f.binary("fdiv", *args)
         case "rsqrt":

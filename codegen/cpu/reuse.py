@@ -11,7 +11,7 @@ from codegen.kernel.ir import Instr, Type
 from concretize.graph.pointwise import POINTWISE
 
 _WORTH_KEEPING = 6
-_FREE = ("const", "size", "scalar", "axis", "affine", "within", "quotient")
+_FREE = ("const", "size", "scalar", "axis", "part", "affine", "within", "quotient")
 
 
 def cost_of(instr: Instr) -> int:
@@ -30,7 +30,10 @@ class Kept(NamedTuple):
 
 def pass_roots(analysis: Analysis, number: int) -> list[int]:
     sweep = analysis.passes[number]
-    return [*(analysis.kernel.body[r].args[0] for r in sweep.reductions), *sweep.effects]
+    return [
+        *(arg for r in sweep.reductions for arg in analysis.kernel.body[r].args),
+        *sweep.effects,
+    ]
 
 
 def plan_reuse(analysis: Analysis, vector_axis: int, has_scratch: bool) -> dict[int, Kept]:
@@ -40,7 +43,7 @@ def plan_reuse(analysis: Analysis, vector_axis: int, has_scratch: bool) -> dict[
         for number, sweep in enumerate(analysis.passes)
         for position in sweep.effects
         if body[position].op == "store"
-        and not (body[position].attr.in_place or body[position].attr.scattered)
+        and not (body[position].store.in_place or body[position].store.scattered)
         and analysis.stride(position, vector_axis) is Stride.UNIT
     }
     holders = {body[store].args[1]: store for store in stores}
@@ -56,12 +59,13 @@ def plan_reuse(analysis: Analysis, vector_axis: int, has_scratch: bool) -> dict[
         if value not in computed_in or body[value].type in (Type.INDEX, Type.BOOL):
             return False
         needed = [p for p in analysis.needed([value], read_in) if analysis.per_element(p)]
-        strided = [
+        slow = [
             p
             for p in needed
-            if body[p].op == "load" and analysis.stride(p, vector_axis) is Stride.OTHER
+            if p in analysis.nested
+            or (body[p].op == "load" and analysis.stride(p, vector_axis) is Stride.OTHER)
         ]
-        cost = sum(cost_of(body[p]) for p in needed) + _WORTH_KEEPING * len(strided)
+        cost = sum(cost_of(body[p]) for p in needed) + _WORTH_KEEPING * len(slow)
         return cost >= (2 if is_held(value, number) else _WORTH_KEEPING)
 
     for number in range(len(analysis.passes)):
@@ -73,7 +77,7 @@ def plan_reuse(analysis: Analysis, vector_axis: int, has_scratch: bool) -> dict[
                 if is_worth_reading(value, number):
                     read_in.setdefault(value, []).append(number)
                 else:
-                    pending += body[value].args
+                    pending += analysis.operands(value)
         computed_in = dict.fromkeys(seen, number) | computed_in
 
     kept, free = {}, dict(stores)
@@ -84,7 +88,7 @@ def plan_reuse(analysis: Analysis, vector_axis: int, has_scratch: bool) -> dict[
         fitting = (
             s
             for s, n in free.items()
-            if n >= numbers[-1] and pointers[body[s].attr.pointer] is body[value].type
+            if n >= numbers[-1] and pointers[body[s].pointer] is body[value].type
         )
         store = next(fitting, None)
         if store is not None:

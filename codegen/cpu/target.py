@@ -37,7 +37,7 @@ class CpuTarget:
 
     def tuning_facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
         analysis, row_axes = Analysis(kernel), kernel.outer - (not kernel.inner)
-        if not row_axes or analysis.scatters:
+        if not row_axes or analysis.scatters or not kernel.is_flat:
             return ()
         rows = arguments.sizes[:row_axes]
         row = arguments.sizes[row_axes : kernel.outer + kernel.inner]

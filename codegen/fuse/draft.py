@@ -1,10 +1,11 @@
 """A kernel under construction. Its sizes and addresses are still polynomials; `finish.py` makes
 parameters of them. Equal instructions are merged."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from codegen.fuse.index import Index, IndexAlgebra
-from codegen.kernel.ir import Instr, Store, Type, to_float32
+from codegen.kernel.ir import Float, Type, as_literal
+from codegen.kernel.liveness import live_positions
 from concretize.errors import FuserError, Source
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.symbolic.symbols import Symbols
@@ -14,12 +15,23 @@ Mask = int | None
 
 
 class Buffer(NamedTuple):
-    """The `attr` of a draft's load or store."""
+    """What a pointer points at. It is the `attr` of a draft's load."""
 
     storage: int
     offset: Poly
     element: Type
-    store: Store | None = None
+    unused: None = None
+
+
+class Write(NamedTuple):
+    """The `attr` of a draft's store. The flags are those of `Store`."""
+
+    buffer: Buffer
+    per_element: bool
+    """Runs at each point of the inner loops too."""
+    accumulate: bool = False
+    scattered: bool = False
+    in_place: bool = False
 
 
 class Argument(NamedTuple):
@@ -38,25 +50,32 @@ class Failure(NamedTuple):
     source: Source
 
 
-def _converted(value: bool | int | float, type: Type) -> bool | int | str:
-    if type is Type.BOOL:
-        return bool(value)
-    if type.is_float:
-        return (to_float32(value) if type is Type.FLOAT32 else float(value)).hex()
-    span = 1 << 8 * type.dtype.itemsize
-    low = -span // 2 if type.dtype.is_signed else 0
-    return (int(value) - low) % span + low
+DraftAttribute = (
+    int | str | Float | Type | Poly | Index | Buffer | Write | Argument | Failure | None
+)
+
+
+class DraftInstr(NamedTuple):
+    """As an `Instr`, but an `affine` has its `Index`, a `quotient` or a `within` has its second
+    operand as a `Poly`, and a reduction has just its kind: it is over the inner loops."""
+
+    op: str
+    type: Type
+    args: tuple[int, ...]
+    attr: DraftAttribute
 
 
 class Draft:
     def __init__(self, symbols: Symbols) -> None:
         self.symbols = symbols
         self.algebra = IndexAlgebra(symbols)
-        self.body: list[Instr] = []
-        self._positions: dict[Instr, int] = {}
+        self.body: list[DraftInstr] = []
+        self.loops: dict[int, int] = {}
+        """The loop of the `Space` that each `axis` value counts."""
+        self._positions: dict[DraftInstr, int] = {}
 
-    def add(self, op: str, type: Type, *args: int, attr: Any = None) -> int:
-        instr = Instr(op, type, args, attr)
+    def add(self, op: str, type: Type, *args: int, attr: DraftAttribute = None) -> int:
+        instr = DraftInstr(op, type, args, attr)
         position = self._positions.setdefault(instr, len(self.body))
         if position == len(self.body):
             self.body.append(instr)
@@ -66,10 +85,17 @@ class Draft:
         return self.body[value].type
 
     def const(self, value: bool | int | float, type: Type) -> int:
-        return self.add("const", type, attr=_converted(value, type))
+        return self.add("const", type, attr=as_literal(value, type))
 
     def literal(self, value: int) -> bool | int | float | None:
-        return self.body[value].literal if self.body[value].op == "const" else None
+        op, _, _, attr = self.body[value]
+        if op == "const" and isinstance(attr, int | Float):
+            return attr.value if isinstance(attr, Float) else attr
+        return None
+
+    def live(self) -> list[int]:
+        effects = (p for p, instr in enumerate(self.body) if instr.op in ("check", "store"))
+        return live_positions(self.body, effects)
 
     def cast(self, value: int, type: Type) -> int:
         """To any type. The result for a half type is a float32 that it can hold."""
@@ -87,7 +113,7 @@ class Draft:
 
     def loop(self, number: int, extent: Poly) -> Index:
         value = self.add("axis", Type.INDEX, attr=number)
-        self.algebra.extents[value] = extent
+        self.algebra.extents[value], self.loops[value] = extent, number
         return Index.of(value)
 
     def index(self, index: Index) -> int:
@@ -128,10 +154,7 @@ class Draft:
             "load", element.computed, *args, attr=Buffer(storage, address.offset, element)
         )
 
-    def store(
-        self, storage: int, element: Type, address: Index, value: int, mask: Mask, how: Store
-    ) -> None:
+    def store(self, write: Write, address: Index, value: int, mask: Mask) -> None:
+        """`write.buffer` holds the address's offset."""
         args = [self.index(address._replace(offset=ZERO)), value, *([] if mask is None else [mask])]
-        self.add(
-            "store", element.computed, *args, attr=Buffer(storage, address.offset, element, how)
-        )
+        self.add("store", write.buffer.element.computed, *args, attr=write)

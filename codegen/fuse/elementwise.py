@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -32,14 +31,16 @@ def _exact_inverse(divisor: bool | int | float | None) -> float | None:
     return 1 / divisor if divisor and abs(fraction) == 0.5 and abs(exponent) < 126 else None
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Term", *others: Any) -> Any:
+def _operator(name: str, reflected: bool = False) -> Callable[..., "Element"]:
+    def method(self: "Element", *others: "Element | int | float") -> "Element":
         return self.emitter.apply(name, *((*others, self) if reflected else (self, *others)))
 
     return method
 
 
-class Term:
+class Element:
+    """A value of a draft, with Python's operators."""
+
     __slots__ = ("emitter", "value")
 
     def __init__(self, emitter: "Emitter", value: int) -> None:
@@ -52,7 +53,8 @@ class Term:
     __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
     __xor__, __invert__ = _operator("bitwise_xor"), _operator("bitwise_not")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
-    __eq__, __ne__, __neg__ = _operator("eq"), _operator("ne"), _operator("neg")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __neg__ = _operator("neg")
 
 
 class Emitter:
@@ -62,31 +64,31 @@ class Emitter:
         self.draft, self.dtype, self.mask, self.source = draft, dtype, mask, source
         self.type = Type.of(dtype)
 
-    def __getattr__(self, name: str) -> Callable[..., Term]:
+    def __getattr__(self, name: str) -> Callable[..., Element]:
         return partial(self.apply, name)
 
-    def _term(self, operand: Term | int | float) -> Term:
-        if isinstance(operand, Term):
+    def _element(self, operand: Element | int | float) -> Element:
+        if isinstance(operand, Element):
             return operand
-        return Term(self, self.draft.const(operand, self.type.computed))
+        return Element(self, self.draft.const(operand, self.type.computed))
 
-    def primitive(self, name: str, *operands: Term | int | float) -> Term:
-        values = [self._term(operand).value for operand in operands]
+    def primitive(self, name: str, *operands: Element | int | float) -> Element:
+        values = [self._element(operand).value for operand in operands]
         if name == "div" and (inverse := _exact_inverse(self.draft.literal(values[1]))):
             name, values[1] = "mul", self.draft.const(inverse, self.draft.type(values[1]))
         type = Type.BOOL if name in _COMPARISONS else self.draft.type(values[-1])
-        return Term(self, self.draft.add(name, type, *values))
+        return Element(self, self.draft.add(name, type, *values))
 
-    def apply(self, name: str, *operands: Term | int | float) -> Term:
+    def apply(self, name: str, *operands: Element | int | float) -> Element:
         expansion = POINTWISE[name].expansion
         if expansion is None:
             return self.primitive(name, *operands)
-        return self._term(expansion(self, *map(self._term, operands)))
+        return self._element(expansion(self, *map(self._element, operands)))
 
-    def rounded(self, x: Term) -> Term:
-        return Term(self, self.draft.narrow(x.value, self.type))
+    def rounded(self, x: Element) -> Element:
+        return Element(self, self.draft.narrow(x.value, self.type))
 
-    def check_divisor(self, divisor: Term) -> None:
+    def check_divisor(self, divisor: Element) -> None:
         if not self.draft.literal(divisor.value):
             failure = Failure(
                 DivisionError, "ZeroDivisionError: integer division by 0", self.source
@@ -94,14 +96,14 @@ class Emitter:
             self.draft.check((divisor != 0).value, self.mask, failure)
 
     def expand(self, name: str, values: Sequence[int]) -> int:
-        return self.apply(name, *(Term(self, value) for value in values)).value
+        return self.apply(name, *(Element(self, value) for value in values)).value
 
     def raise_to_number(self, values: Sequence[int], literal: float | None, is_float: bool) -> int:
         """`pow` whose exponent is a Python number, which is `literal` if it is a constant."""
-        x, exponent = (Term(self, value) for value in values)
+        x, exponent = (Element(self, value) for value in values)
         takes_roots = is_float and self.dtype is not torch.float16  # as eager's CPU kernels do
         if literal in _POWERS and (takes_roots or abs(literal) != 0.5):
-            return self._term(_POWERS[literal](self, x)).value
+            return self._element(_POWERS[literal](self, x)).value
         power = self.pow(x, exponent)
         if literal is None and takes_roots:
             root = self.where(x == 0, self.copysign(power, x), self.where(x < 0, math.nan, power))

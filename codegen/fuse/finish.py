@@ -2,13 +2,13 @@
 makes a parameter of everything that the host computes."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
-from codegen.fuse.draft import Argument, Buffer, Draft, Failure
+from codegen.fuse.draft import Argument, Buffer, Draft, DraftInstr, Failure, Write
 from codegen.fuse.index import Index
 from codegen.fuse.space import Space
-from codegen.kernel.ir import Instr, Kernel, Type
-from codegen.kernel.liveness import live_positions
+from codegen.kernel.builder import BodyBuilder
+from codegen.kernel.ir import Kernel, Reduction, Store, Type, loop_nest
 from concretize.symbolic.poly import ONE, Poly
 
 _LARGEST_LITERAL_STEP = 2
@@ -51,23 +51,21 @@ class _Finisher:
         self.draft = draft
         self.axes = {value: axis for axis, value in enumerate([*outer, *inner])}
         self.sizes = [*outer.values(), *inner.values()]
-        self.body: dict[Instr, int] = {}
+        self.outer, self.inner = tuple(range(len(outer))), tuple(range(len(outer), len(self.axes)))
+        self.builder = BodyBuilder()
         self.new: dict[int, int] = {}
         self.pointers: dict[Buffer, int] = {}
         self.scalars: dict[tuple[Argument, Type], int] = {}
         self.failures: dict[Failure, int] = {}
         self._parameters: dict[Poly, int] = {}
 
-    def add(self, op: str, type: Type, args: tuple[int, ...] = (), attr: Any = None) -> int:
-        return self.body.setdefault(Instr(op, type, args, attr), len(self.body))
-
     def size(self, poly: Poly, largest_literal: int = 1) -> int:
         if poly.constant is not None and abs(poly.constant) <= largest_literal:
-            return self.add("const", Type.INDEX, (), poly.constant)
+            return self.builder.const(poly.constant)
         if poly not in self._parameters:
             self._parameters[poly] = len(self.sizes)
             self.sizes.append(poly)
-        return self.add("size", Type.INDEX, (), self._parameters[poly])
+        return self.builder.size(self._parameters[poly])
 
     def affine(self, index: Index) -> int:
         body, last_axis = self.draft.body, len(self.axes) - 1
@@ -76,32 +74,41 @@ class _Finisher:
         args = [self.size(index.offset, 0)]
         for value, factor in terms:
             axis = self.axes.get(value)
-            term = self.new[value] if axis is None else self.add("axis", Type.INDEX, (), axis)
+            term = self.new[value] if axis is None else self.builder.axis(axis)
             args += [term, self.size(factor, _LARGEST_LITERAL_STEP if axis == last_axis else 1)]
-        return self.add("affine", Type.INDEX, tuple(args))
+        return self.builder.add("affine", Type.INDEX, *args)
 
-    def translate(self, instr: Instr) -> int:
-        op, type, _, attr = instr
-        if op == "affine":
+    def _pointer(self, buffer: Buffer) -> int:
+        return self.pointers.setdefault(buffer, len(self.pointers))
+
+    def translate(self, instr: DraftInstr) -> int:
+        op, type, operands, attr = instr
+        if isinstance(attr, Index):
             return self.affine(attr)
-        args = tuple(self.new[arg] for arg in instr.args)
-        if op in ("quotient", "within"):
-            args, attr = (*args, self.size(attr, 0)), None
-        elif op == "scalar":
-            attr = self.scalars.setdefault((attr, type), len(self.scalars))
-        elif op == "check":
-            attr = self.failures.setdefault(attr, len(self.failures) + 1)
-        elif op in ("load", "store"):
-            pointer = self.pointers.setdefault(attr._replace(store=None), len(self.pointers))
-            attr = pointer if op == "load" else attr.store._replace(pointer=pointer)
-        return self.add(op, type, args, attr)
+        add = partial(self.builder.add, op, type, *(self.new[arg] for arg in operands))
+        match attr:
+            case Poly():
+                return add(self.size(attr, 0))
+            case Argument():
+                return add(attr=self.scalars.setdefault((attr, type), len(self.scalars)))
+            case Failure():
+                return add(attr=self.failures.setdefault(attr, len(self.failures) + 1))
+            case Buffer():
+                return add(attr=self._pointer(attr))
+            case Write(buffer, per_element, accumulate, scattered, in_place):
+                axes = self.outer + self.inner * per_element
+                return add(attr=Store(self._pointer(buffer), axes, accumulate, scattered, in_place))
+            case str():
+                return add(attr=Reduction(attr, self.inner))
+            case _:
+                return add(attr=attr)
 
 
 def finish(draft: Draft, space: Space) -> Bound:
     body = draft.body
-    live = sorted(live_positions(body), key=lambda position: body[position].op == "store")
-    indices = [dict(body[p].attr.terms) for p in live if body[p].op == "affine"]
-    values = {instr.attr: position for position, instr in enumerate(body) if instr.op == "axis"}
+    live = sorted(draft.live(), key=lambda position: body[position].op == "store")
+    indices = [dict(index.terms) for p in live if isinstance(index := body[p].attr, Index)]
+    values = {loop: value for value, loop in draft.loops.items()}
     outer, inner = (
         _merge(
             draft,
@@ -117,7 +124,8 @@ def finish(draft: Draft, space: Space) -> Bound:
             out.new[position] = out.translate(body[position])
     elements = tuple(buffer.element for buffer in out.pointers)
     scalar_types = tuple(type for _, type in out.scalars)
-    kernel = Kernel(len(outer), len(inner), elements, len(out.sizes), scalar_types, tuple(out.body))
+    loops = loop_nest(len(outer), len(inner))
+    kernel = Kernel(loops, elements, len(out.sizes), scalar_types, out.builder.body)
     scalars = tuple(argument.value for argument, _ in out.scalars)
     passed = tuple(argument.node for argument, _ in out.scalars)
     pointers, failures = tuple(out.pointers), tuple(out.failures)

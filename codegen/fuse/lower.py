@@ -4,17 +4,17 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from math import inf
 
-from codegen.fuse.draft import Draft
+from codegen.fuse.draft import Draft, Write
 from codegen.fuse.finish import Bound, finish
+from codegen.fuse.index import Index
 from codegen.fuse.memory import Memory
 from codegen.fuse.space import Space
 from codegen.fuse.stages import lower_stages, lower_unrolled
-from codegen.kernel.liveness import live_positions
 from codegen.target import Description
 from concretize.concrete.ir import VIEWS, Node
 from concretize.errors import UNKNOWN_SOURCE, CompileError, Source, located
 from concretize.symbolic.algebra import exact_quotient
-from concretize.symbolic.poly import ONE
+from concretize.symbolic.poly import ONE, Poly
 
 _MAX_SPLITS = 6
 _MAX_UNROLLED = 4
@@ -36,11 +36,14 @@ class Launch:
 def _split_to_avoid_division(draft: Draft, space: Space) -> Space | None:
     """A loop over `B*S` that is divided by `S` becomes two loops."""
     body = draft.body
-    for quotient in (body[p] for p in live_positions(body) if body[p].op == "quotient"):
-        for value, factor in body[quotient.args[0]].attr.terms:
-            if body[value].op == "axis":
-                loop = body[value].attr
-                inner = exact_quotient(quotient.attr, factor)
+    for op, _, args, divisor in (body[position] for position in draft.live()):
+        if op != "quotient":
+            continue
+        dividend = body[args[0]].attr
+        assert isinstance(dividend, Index) and isinstance(divisor, Poly)
+        for value, factor in dividend.terms:
+            if (loop := draft.loops.get(value)) is not None:
+                inner = exact_quotient(divisor, factor)
                 outer = inner and exact_quotient(space.loops[loop], inner)
                 if (
                     inner
@@ -59,11 +62,11 @@ def _worth_unrolling(draft: Draft, space: Space) -> int | None:
     body, loop = draft.body, list(space.loops)[-1]
     if (space.loops[loop].constant or inf) > _MAX_UNROLLED:
         return None
-    live = [body[position] for position in live_positions(body)]
-    if any(instr.op == "store" and instr.attr.store.scattered for instr in live):
+    live = [body[position] for position in draft.live()]
+    if any(isinstance(instr.attr, Write) and instr.attr.scattered for instr in live):
         return None  # its writes must keep their order
-    tested = (body[term] for i in live if i.op == "within" for term in body[i.args[0]].args)
-    return loop if any(term.op == "axis" and term.attr == loop for term in tested) else None
+    tested = (term for i in live if i.op == "within" for term in body[i.args[0]].args)
+    return loop if loop in map(draft.loops.get, tested) else None
 
 
 def _describe(nodes: list[Node]) -> Description:

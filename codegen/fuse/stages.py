@@ -2,12 +2,12 @@
 
 from collections.abc import Container
 
-from codegen.fuse.draft import Draft, Mask
+from codegen.fuse.draft import Buffer, Draft, Mask, Write
 from codegen.fuse.evaluate import Evaluator, Point, Steps
 from codegen.fuse.index import ORIGIN, Index
 from codegen.fuse.memory import Location, Memory
 from codegen.fuse.space import Space
-from codegen.kernel.ir import Store, Type
+from codegen.kernel.ir import Type
 from concretize.graph.pointwise import POINTWISE
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ONE, Poly
@@ -74,14 +74,15 @@ class StageLowering:
             return
         if node.op in REDUCE or node.op == "cumsum":
             operand = evaluator.run(evaluator.fetch(node.args[0], point))
-            op, kind = ("scan", None) if node.op == "cumsum" else ("reduce", node.op)
+            op, kind = ("scan", "sum") if node.op == "cumsum" else ("reduce", node.op)
             value = self.draft.add(op, type, operand, attr=kind)
         else:
             value = evaluator.run(evaluator.compute(stage, point, None))
         address = self._own_address(stage)
         self._produced[stage] = address, value
         if kept:
-            self.draft.store(stage, type, address, value, None, Store(0, self._per_element(stage)))
+            write = Write(Buffer(stage, address.offset, type), self._per_element(stage))
+            self.draft.store(write, address, value, None)
 
     def _update(self, stage: int, point: Point) -> Steps:
         node, location = self.nodes[stage], self.memory.locations[stage]
@@ -96,8 +97,9 @@ class StageLowering:
         if self._loaded.get(location.storage, set()) - (set() if indices else {address}):
             self.conflict = "it overwrites elements that other points still have to read"
         in_place = self.nodes[location.storage].op == "input"
-        how = Store(0, self._per_element(stage), node.attrs[2], bool(indices), in_place)
-        self.draft.store(location.storage, Type.of(node.dtype), address, value, valid, how)
+        buffer = Buffer(location.storage, address.offset, Type.of(node.dtype))
+        write = Write(buffer, self._per_element(stage), node.attrs[2], bool(indices), in_place)
+        self.draft.store(write, address, value, valid)
         return value
 
 

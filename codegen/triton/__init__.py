@@ -1,7 +1,7 @@
 """The Triton back end. Triton itself is imported when a kernel is first compiled or loaded.
 
 facts, schedule    which variant a call needs, and how that variant tiles the kernel
-program            the variant's Triton source, from `points`, `sweeps` and `writer`
+module             the variant's Triton source, from `points`, `sweeps` and `writer`
 compiler           source to binary, with no device
 launcher           binary to launch, on a GPU
 autotune           the fastest of a few schedules, on request

@@ -34,8 +34,7 @@ def vector_length(analysis: Analysis, lanes: Sequence[int]) -> int:
 
 
 def pointer_of(analysis: Analysis, access: int) -> int:
-    instr = analysis.kernel.body[access]
-    return int(instr.attr if instr.op == "load" else instr.attr.pointer)
+    return analysis.kernel.body[access].pointer
 
 
 def alignment_levels(analysis: Analysis, lanes: Sequence[int]) -> list[Alignment]:
@@ -52,7 +51,7 @@ def alignment_levels(analysis: Analysis, lanes: Sequence[int]) -> list[Alignment
         vectors = _Vectors(analysis, axis, length)
         for access in analysis.find("load", "store"):
             instr = kernel.body[access]
-            if instr.op == "store" and instr.attr.accumulate:
+            if instr.op == "store" and instr.store.accumulate:
                 continue
             masks = instr.args[1 if instr.op == "load" else 2 :]
             needs = _union([vectors.run[instr.args[0]], *(vectors.uniform[m] for m in masks)])
@@ -98,13 +97,13 @@ class _Vectors:
             self.uniform.append(self._uniform(position) if varies else frozenset())
 
     def varies(self, position: int) -> bool:
-        return bool(self._analysis.axes[position] >> self._axis & 1)
+        return self._analysis.varies(position, self._axis)
 
     def _multiple(self, position: int) -> Needs:
         instr = self._analysis.kernel.body[position]
         match instr.op:
             case "size":
-                return frozenset({instr.attr})
+                return frozenset({instr.number})
             case "const" if isinstance(instr.attr, int) and instr.attr % self._length == 0:
                 return frozenset()
             case "affine":

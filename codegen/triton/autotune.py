@@ -6,22 +6,18 @@ from typing import Any
 
 import torch
 
-from codegen.kernel.ir import Kernel, Store, Type
+from codegen.kernel.ir import Kernel, Type
 from codegen.triton.alignment import VECTOR_BYTES
-from codegen.triton.calls import Launch
+from codegen.triton.calls import Launcher
 from codegen.triton.facts import magnitudes
 from concretize.symbolic.expr import constant
 
 _WINNER_FILE = "fuser_winner"
 
 
-def _stores(kernel: Kernel) -> list[Store]:
-    return [instr.attr for instr in kernel.body if instr.op == "store"]
-
-
 def _repeatable(kernel: Kernel) -> bool:
     """Whether launching it twice is the same as launching it once."""
-    return not any(store.in_place or store.accumulate for store in _stores(kernel))
+    return not any(store.in_place or store.accumulate for store in kernel.stores)
 
 
 def tunable(kernel: Kernel) -> bool:
@@ -44,12 +40,11 @@ def trial_arguments(
     sizes = arguments[len(kernel.pointers) :][: kernel.sizes]
     bounds = magnitudes(kernel, [constant(size) for size in sizes])
     assert bounds is not None
-    for pointer in {store.pointer for store in _stores(kernel)}:
+    for pointer in {store.pointer for store in kernel.stores}:
         elements = max(
             bounds[instr.args[0]].integer or 0
             for instr in kernel.body
-            if (instr.op, instr.attr) == ("load", pointer)
-            or (instr.op == "store" and instr.attr.pointer == pointer)
+            if instr.op in ("load", "store") and instr.pointer == pointer
         )
         # Addresses may be negative, and the stand-in must be aligned as the real buffer is.
         reach = (
@@ -64,14 +59,14 @@ class Tuner:
     """A launch that chooses among candidates, the first of which is the untuned one."""
 
     def __init__(
-        self, kernel: Kernel, candidates: Sequence[Launch], key: str, device: torch.device
+        self, kernel: Kernel, candidates: Sequence[Launcher], key: str, device: torch.device
     ) -> None:
         from triton.runtime.cache import get_cache_manager
 
         self._kernel, self._candidates, self._device = kernel, candidates, device
         self._lock = threading.Lock()
         self._cache = get_cache_manager(key)
-        self._winner: Launch | None = None
+        self._winner: Launcher | None = None
         if path := self._cache.get_file(_WINNER_FILE):
             with open(path, "rb") as file:
                 numbered = {str(n).encode(): launch for n, launch in enumerate(candidates)}
@@ -82,7 +77,7 @@ class Tuner:
             return self._candidates[0](stream, *arguments)
         return (self._winner or self._choose(stream, arguments))(stream, *arguments)
 
-    def _choose(self, stream: int, arguments: Sequence[Any]) -> Launch:
+    def _choose(self, stream: int, arguments: Sequence[Any]) -> Launcher:
         from triton import testing
 
         if torch.cuda.is_current_stream_capturing():  # Timing would synchronize.

@@ -1,4 +1,4 @@
-"""Compiles a program for a GPU that need not be present."""
+"""Compiles a module for a GPU that need not be present."""
 
 import json
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from triton.language.extra import libdevice
 from triton.runtime.jit import JITFunction
 
 from codegen.triton.loading import define
-from codegen.triton.program import Program
+from codegen.triton.module import TritonModule
 from codegen.triton.schedule import Device
 
 OPTIONS = {
@@ -36,22 +36,22 @@ def binary_suffix(device: Device) -> str:
     return "cubin" if device.backend == "cuda" else "hsaco"
 
 
-def ast_source(program: Program) -> Any:
+def ast_source(module: TritonModule) -> Any:
     # `triton.jit` would give an interpreted function if the user had set TRITON_INTERPRET.
-    function = define(program, JITFunction, tl, libdevice)
+    function = define(module, JITFunction, tl, libdevice)
     attributes = {
-        (number,): [["tt.divisibility", program.divisors[name]]]
-        for number, name in enumerate(program.signature)
-        if name in program.divisors
+        (number,): [["tt.divisibility", module.divisors[name]]]
+        for number, name in enumerate(module.signature)
+        if name in module.divisors
     }
-    return ASTSource(function, dict(program.signature), attrs=attributes)
+    return ASTSource(function, dict(module.signature), attrs=attributes)
 
 
-def build(program: Program, device: Device) -> Binary:
+def build(module: TritonModule, device: Device) -> Binary:
     compiled = triton.compile(
-        ast_source(program),
+        ast_source(module),
         target=GPUTarget(device.backend, device.arch, device.warp_size),
-        options={**OPTIONS, "num_warps": program.warps},
+        options={**OPTIONS, "num_warps": module.warps},
     )
     return Binary(
         compiled.asm[binary_suffix(device)],

@@ -33,8 +33,12 @@ class Choice(NamedTuple):
 
 def facts(family: Family, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
     kernel = family.analysis.kernel
+    partials = (constant(0),) * (len(kernel.pointers) - len(arguments.pointers))
+    arguments = arguments._replace(pointers=arguments.pointers + partials)
     extents = arguments.sizes[: kernel.outer + kernel.inner]
     outer, inner = product(extents[: kernel.outer]), product(extents[kernel.outer :])
+
+    nested = arguments.sizes[len(extents) : kernel.rank]
 
     long = [extents[axis] > SHORT for axis in family.lanes]
     tests = [all_of([*long, *_aligned(level, arguments)]) for level in family.alignments[1:]]
@@ -51,7 +55,7 @@ def facts(family: Family, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
     return (
         Fact(family.fact, *substitute([family.label], measures)),
         Fact("16-byte alignment", alignment),
-        Fact("64-bit indices", _wide(kernel, arguments.sizes, [outer, inner])),
+        Fact("64-bit indices", _wide(kernel, arguments.sizes, [outer, inner, *nested])),
     )
 
 
@@ -69,7 +73,7 @@ def _wide(kernel: Kernel, sizes: Sequence[Expr], counts: list[Expr]) -> Expr:
     covered |= {
         position
         for position, instr in enumerate(kernel.body)
-        if instr.op == "axis" or (instr.op == "size" and instr.attr < kernel.outer + kernel.inner)
+        if instr.op in ("axis", "size") and instr.number < kernel.outer + kernel.inner
     }
     tested = [*counts, *(bound for position, bound in bounds.items() if position not in covered)]
     return where(all_of(bound < INDEX_LIMIT for bound in tested), 0, 1)
@@ -88,14 +92,16 @@ def magnitudes(kernel: Kernel, sizes: Sequence[Expr]) -> dict[int, Expr] | None:
         operands = [bounds[arg] for arg in instr.args if arg in bounds]
         match instr.op:
             case "axis":
-                bound = sizes[instr.attr]
+                bound = sizes[instr.number]
+            case "part":
+                bound = product(sizes[: kernel.outer])
             case "size":
-                bound = sizes[instr.attr]
-                if instr.attr >= kernel.outer + kernel.inner:
+                bound = sizes[instr.number]
+                if instr.number >= kernel.rank:
                     # Never 0, so that a product is at least each of its factors.
                     bound = where(bound > 0, bound, 1 - bound)
             case "const":
-                bound = constant(abs(instr.attr))
+                bound = constant(abs(instr.number))
             case "affine":
                 pairs = zip(operands[1::2], operands[2::2])
                 terms = (

@@ -1,4 +1,4 @@
-"""Runs a program's source on host memory, in Triton's interpreter."""
+"""Runs a module's source on host memory, in Triton's interpreter."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,29 +8,29 @@ import torch
 import triton.language as tl
 
 from codegen.triton.builder import FailedAssertError
-from codegen.triton.calls import Launch, launch_function
+from codegen.triton.calls import Launcher, launch_function
 from codegen.triton.language import BUILDER, MATH, TL, Tile
 from codegen.triton.loading import define
-from codegen.triton.program import Program
+from codegen.triton.module import TritonModule
 from codegen.triton.writer import CHECK_MESSAGE
 
 _NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "fp64": np.float64}
 
 
-def runner(program: Program) -> Callable[..., int]:
+def runner(module: TritonModule) -> Callable[..., int]:
     """Takes a grid's width and height, then the arguments. Gives a failed check's number, or 0."""
-    kernel = define(program, lambda function: function, TL, MATH)
+    kernel = define(module, lambda function: function, TL, MATH)
     parameters = [
         (name, tl.str_to_ty(type, None), _NUMPY_TYPES.get(type, np.uint64))
-        for name, type in program.signature.items()
+        for name, type in module.signature.items()
     ]
 
     def run(width: int, height: int, *arguments: Any) -> int:
         tiles = []
         for (name, type, storage), argument in zip(parameters, arguments, strict=True):
             # A GPU would fault, or read the wrong bytes, if a tuning fact were false.
-            if name in program.divisors and argument % program.divisors[name]:
-                raise AssertionError(f"{name} of {program.name} is not aligned as promised")
+            if name in module.divisors and argument % module.divisors[name]:
+                raise AssertionError(f"{name} of {module.name} is not aligned as promised")
             tiles.append(Tile.of(np.array([argument], storage), type))
         try:
             with np.errstate(all="ignore"):
@@ -44,10 +44,10 @@ def runner(program: Program) -> Callable[..., int]:
     return run
 
 
-def load(program: Program) -> Launch:
+def load(module: TritonModule) -> Launcher:
     namespace = {
-        "run": runner(program),
+        "run": runner(module),
         "allocate": lambda size: torch.empty(size, dtype=torch.uint8, device="cpu"),
     }
     call = "if failed := run({x}, {y}, {arguments}): return failed"
-    return launch_function(program, call, namespace)
+    return launch_function(module, call, namespace)

@@ -91,12 +91,14 @@ Tile.to = _bind(tl.tensor.to)  # type: ignore[attr-defined]
 Combine = Callable[[Tile, Tile], Tile]
 
 
-def _reduce(tile: Tile, axis: int, combine: Combine, keep_dims: bool) -> Tile:
+def _reduce(tile: Tile, axis: int | None, combine: Combine, keep_dims: bool = False) -> Tile:
     """As a tree, like a GPU. Triton's interpreter would call `combine` for each element."""
-    assert keep_dims
-    while tile.data.shape[axis] > 1:
-        tile = combine(*map(tile.holding, np.split(tile.data, 2, axis)))
-    return tile
+    assert keep_dims == (axis is not None)
+    if axis is None:
+        tile = tile.holding(tile.data.reshape(-1))
+    while tile.data.shape[axis or 0] > 1:
+        tile = combine(*map(tile.holding, np.split(tile.data, 2, axis or 0)))
+    return tile if keep_dims else Tile.of(tile.data, tile.tensor.dtype)
 
 
 def _associative_scan(tile: Tile, axis: int, combine: Combine) -> Tile:

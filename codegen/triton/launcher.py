@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from triton.compiler import CompiledKernel
 
-from codegen.triton.calls import Launch, launch_function
+from codegen.triton.calls import Launcher, launch_function
 from codegen.triton.compiler import ast_source, binary_suffix
-from codegen.triton.program import Program
+from codegen.triton.module import TritonModule
 from codegen.triton.schedule import Device
 
 _CAPTURED: set[Any] = set()
@@ -23,8 +23,8 @@ _PREAMBLE = ("if stream and is_capturing(): keep(kernel)",)
 
 
 def load(
-    program: Program, code: bytes, metadata: dict[str, Any], device: Device, index: int
-) -> Launch:
+    module: TritonModule, code: bytes, metadata: dict[str, Any], device: Device, index: int
+) -> Launcher:
     # Triton makes a kernel only from files, but reads them at once.
     with tempfile.TemporaryDirectory() as folder:
         files = {
@@ -34,7 +34,7 @@ def load(
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
         paths = {name: str(Path(folder, name)) for name in files}
-        kernel = CompiledKernel(ast_source(program), paths, metadata["hash"])
+        kernel = CompiledKernel(ast_source(module), paths, metadata["hash"])
     with torch.cuda.device(index):
         run = kernel.run  # Loads the binary onto the current device.
     place = torch.device("cuda", index)
@@ -47,4 +47,4 @@ def load(
         "keep": _CAPTURED.add,
         "allocate": lambda size: torch.empty(size, dtype=torch.uint8, device=place),
     }
-    return launch_function(program, _CALL, namespace, _PREAMBLE)
+    return launch_function(module, _CALL, namespace, _PREAMBLE)

@@ -1,4 +1,4 @@
-"""Runs a program's source, to get its kernel as a Python object."""
+"""Runs a module's source, to get its kernel as a Python object."""
 
 import ast
 import hashlib
@@ -8,24 +8,24 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from codegen.triton.program import Program
+from codegen.triton.module import TritonModule
 
 _LINECACHE_LOCK = threading.Lock()
 
 
-def define(program: Program, jit: Callable[[Any], Any], tl: Any, libdevice: Any) -> Any:
+def define(module: TritonModule, jit: Callable[[Any], Any], tl: Any, libdevice: Any) -> Any:
     """The kernel, with the given objects in place of what its source imports."""
-    source = program.source
+    source = module.source
     file = f"<fuser kernel {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    module = ast.parse(source, file)
-    module.body = [node for node in module.body if isinstance(node, ast.FunctionDef)]
+    tree = ast.parse(source, file)
+    tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
     names = {"triton": SimpleNamespace(jit=jit), "tl": tl, "libdevice": libdevice}
     namespace = {"__name__": "fuser_kernel", **names}
     with _LINECACHE_LOCK:
         # Triton reads a function's text through `inspect`, once, as it decorates it.
         linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
         try:
-            exec(compile(module, file, "exec"), namespace)
+            exec(compile(tree, file, "exec"), namespace)
         finally:
             linecache.cache.pop(file, None)
-    return namespace[program.name]
+    return namespace[module.name]

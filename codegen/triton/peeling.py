@@ -33,7 +33,7 @@ class Peel(NamedTuple):
             for term, position in _terms(analysis, access).items():
                 factor = analysis.kernel.body[position]
                 is_size = factor.op == "size"
-                parts[term] = arguments.sizes[factor.attr] if is_size else constant(factor.attr)
+                parts[term] = arguments.sizes[factor.number] if is_size else constant(factor.number)
             return parts
 
         first, tests, zero = phases(self.accesses[0]), [], constant(0)
@@ -73,7 +73,7 @@ def _runs_along(analysis: Analysis, access: int, axis: int) -> bool:
         moving == [("axis", "const", 1)]
         and not analysis.depth[instr.args[0]]
         and not any(analysis.axes[mask] & bit for mask in masks)
-        and not (instr.op == "store" and instr.attr.accumulate)
+        and not (instr.op == "store" and instr.store.accumulate)
     )
 
 
@@ -81,7 +81,7 @@ def find_peel(analysis: Analysis, axis: int, length: int) -> Peel | None:
     """None unless every access that takes a new element at each point can be a vector. The others,
     such as a bias, stay narrow: they come from the cache."""
     kernel = analysis.kernel
-    if kernel.inner > 1 or analysis.find("scan"):
+    if kernel.inner > 1 or not kernel.is_flat or analysis.find("scan"):
         return None
     spans = {p: analysis.axes[kernel.body[p].args[0]] for p in analysis.find("load", "store")}
     along = {p: span.bit_count() for p, span in spans.items() if span >> axis & 1}
@@ -90,7 +90,7 @@ def find_peel(analysis: Analysis, axis: int, length: int) -> Peel | None:
         return None
     # Rows add in different orders, so they would disagree about a sum that they all repeat.
     row = spans[large[0]] & ~analysis.inner_axes if large else 0
-    if any(analysis.axes[reduction] != row for reduction in analysis.find("reduce")):
+    if any(analysis.axes[reduction] != row for reduction in analysis.reductions):
         return None
     leaders = [p for p in large if _itemsize(analysis, p) * length == VECTOR_BYTES]
     if not leaders:

@@ -7,7 +7,7 @@ from codegen.kernel.ir import Type
 from codegen.triton.alignment import VECTOR_BYTES, pointer_of
 from codegen.triton.peeling import Peel
 from codegen.triton.schedule import Group, Schedule
-from codegen.triton.writer import Shape, Value, Writer
+from codegen.triton.writer import Shape, TileCode, Writer, broadcast
 
 
 def product(factors: Iterable[str]) -> str:
@@ -22,24 +22,29 @@ class Points:
     def __init__(self, writer: Writer, schedule: Schedule) -> None:
         self._writer, self._schedule = writer, schedule
         kernel = writer.analysis.kernel
-        self.outer_axes = tuple(range(kernel.outer))
-        self.inner_axes = tuple(range(kernel.outer, kernel.outer + kernel.inner))
+        self.outer_axes, self.inner_axes = kernel.outer_axes, kernel.inner_axes
         self.widen = ".to(tl.int64)" if writer.index_type is Type.INT64 else ""
 
     def count(self, axes: Sequence[int]) -> str:
         return product(self._writer.parameters.sizes[axis] for axis in axes)
 
-    def lanes(self, block: int, dimension: int) -> Value:
+    def lanes(self, block: int, dimension: int) -> TileCode:
         rank = len(self._writer.tile)
         shape: Shape = tuple(block if d == dimension else 1 for d in range(rank))
         subscript = "" if rank == 1 else "[None, :]" if dimension else "[:, None]"
-        return Value(f"tl.arange(0, {block}){subscript}", shape)
+        return TileCode(f"tl.arange(0, {block}){subscript}", shape)
 
-    def place_program(self) -> str:
+    @property
+    def tile_count(self) -> str:
+        return product(
+            tiles(self.count(group.axes), group.block) for group in self._schedule.groups
+        )
+
+    def place_program(self, number_of_tile: str = "tl.program_id(0)") -> str:
         """Places the outer axes, but for one that is peeled. Gives which tile of the last group
         this program has."""
         writer, groups, peel = self._writer, self._schedule.groups, self._schedule.peel
-        writer.assign("program", f"tl.program_id(0){self.widen}")
+        writer.assign("program", number_of_tile + self.widen)
         dimensions = list(range(len(writer.tile)))
         if self.inner_axes:
             dimensions.remove(writer.inner_dimension)
@@ -61,19 +66,22 @@ class Points:
 
     def place_inner(self, start: str) -> None:
         group = Group(self.inner_axes, self._schedule.inner_block)
-        self._place("inner", start, group, self._writer.inner_dimension)
+        self._place("inner", start, group, self._writer.inner_dimension, self._writer.row_length)
 
-    def _place(self, name: str, start: str, group: Group, dimension: int) -> None:
+    def _place(
+        self, name: str, start: str, group: Group, dimension: int, count: TileCode | None = None
+    ) -> None:
         """Spreads a group's points, from `start`, along a dimension of the tile."""
         writer = self._writer
         lanes = self.lanes(group.block, dimension)
         code = f"{start} + {lanes.code}" if start else lanes.code + self.widen
         point = writer.assign(name, code, lanes.shape)
-        in_range = f"{name} < {self.count(group.axes)}"
-        writer.in_range[dimension] = writer.assign(f"{name}_mask", in_range, lanes.shape)
+        count = count or TileCode(self.count(group.axes), ())
+        shape = broadcast([lanes.shape, count.shape])
+        writer.in_range[dimension] = writer.assign(f"{name}_mask", f"{name} < {count.code}", shape)
         self._unravel(point, group.axes)
 
-    def _unravel(self, point: Value, axes: Sequence[int]) -> None:
+    def _unravel(self, point: TileCode, axes: Sequence[int]) -> None:
         writer = self._writer
         for axis in reversed(axes[1:]):
             extent = writer.parameters.sizes[axis]
@@ -88,7 +96,7 @@ class Points:
         writer, leader, extent = self._writer, peel.accesses[0], self.count([peel.axis])
         address = writer.body[leader].args[0]
         with writer.scope("_first"):
-            writer.axes[peel.axis] = Value("0", ())
+            writer.axes[peel.axis] = TileCode("0", ())
             writer.compute([address])
             pointer = writer.parameters.pointers[pointer_of(writer.analysis, leader)]
             writer.assign("first", f"({pointer} + {writer.values[address].code}).to(tl.int64)")

@@ -5,11 +5,12 @@ as a tree, but a lane of a loop adds one tile after another, so there a float su
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from codegen.kernel.ir import Type, identity
 from codegen.triton.primitives import COMBINERS, literal, type_name
-from codegen.triton.writer import Shape, Value, Writer, broadcast, widened
+from codegen.triton.writer import Shape, TileCode, Writer, broadcast, widened
 
 
 class State(NamedTuple):
@@ -57,15 +58,15 @@ class Fold(NamedTuple):
         return f"tl.reshape({state}, {list(self._around(self.lanes))})"
 
 
-class Reduction:
+class Reducer:
     """A sum, a product, a maximum or a minimum."""
 
     def __init__(self, writer: Writer, position: int) -> None:
         instr = writer.body[position]
         self.writer = writer
         self.positions = [position]
-        self.operand = instr.args[0]
-        self._kind = kind = "sum" if instr.op == "scan" else instr.attr
+        self.operands = list(instr.args)
+        self._kind = kind = instr.reduction.kind
         self._is_bool = instr.type is Type.BOOL
         type = Type.INT32 if self._is_bool else writer.type_of(position)
         initial = identity(kind, Type.BOOL if self._is_bool else type)
@@ -75,8 +76,11 @@ class Reduction:
 
     def element(self, tile: Shape) -> str:
         """A tile of the operand, with the identity in the lanes past the end."""
-        writer, state = self.writer, self.states[0]
-        operand, mask = writer.values[self.operand], writer.in_range[writer.inner_dimension]
+        return self._masked(self.operands[0], self.states[0], tile)
+
+    def _masked(self, position: int, state: State, tile: Shape) -> str:
+        writer = self.writer
+        operand, mask = writer.values[position], writer.in_range[writer.inner_dimension]
         code = operand.code + ".to(tl.int32)" * self._is_bool
         code = f"tl.where({mask.code}, {code}, {literal(state.initial, state.type)})"
         return widened(code, broadcast([operand.shape, mask.shape]), tile)
@@ -96,7 +100,7 @@ class Reduction:
 
     def publish(self) -> None:
         for position, state in zip(self.positions, self.states):
-            self.writer.values[position] = Value(state.name, self.writer.reduced)
+            self.writer.values[position] = TileCode(state.name, self.writer.reduced)
 
     def finish_splits(self, parts: list[str]) -> None:
         """Brings the result into scope, given each state's partial results."""
@@ -104,7 +108,7 @@ class Reduction:
         self.publish()
 
 
-class ScanTotal(Reduction):
+class ScanTotal(Reducer):
     """The total of one split of a running sum, from which the later splits go on."""
 
     def finish_splits(self, parts: list[str]) -> None:
@@ -113,22 +117,25 @@ class ScanTotal(Reduction):
         writer.assign(f"carry_{scan}", writer.reduce(f"tl.where(part < split, {wide}, 0)", "add"))
 
 
-class OnlineSoftmax(Reduction):
-    """`amax(x)` and `sum(exp(x - amax(x)))` at once.
+class OnlineSoftmax(Reducer):
+    """`amax(x)` and its `exp_sum`s at once.
 
     A lane sums `exp(x - base)`. Moving the base rescales the sum, which rounds, so it moves only
     when an element is well above it: the earlier roundings then fade rather than add up.
     """
 
-    def __init__(self, writer: Writer, peak: int, total: int) -> None:
+    def __init__(self, writer: Writer, peak: int, sums: Sequence[int]) -> None:
         super().__init__(writer, peak)
         type = self.states[0].type
-        self.positions.append(total)
-        self.states = [State(f"amax_{peak}", type, -math.inf), State(f"sum_{total}", type, 0)]
-        self.aids = [State(f"lost_{total}", type, 0), State(f"base_{total}", type, -math.inf)]
+        self.positions += sums
+        self.operands += [weight for total in sums for weight in writer.body[total].args[1:]]
+        self.states += [State(f"sum_{total}", type, 0) for total in sums]
+        self.aids = [State(f"lost_{total}", type, 0) for total in sums]
+        self.aids.append(State(f"base_{sums[0]}", type, -math.inf))
 
     def update(self, lanes: list[str], fold: Fold) -> None:
-        peak, total, lost, base = lanes
+        peak, *totals = lanes[: len(self.states)]
+        *losses, base = lanes[len(self.states) :]
         assign = self.writer.assign
 
         def define(name: str, code: str) -> str:
@@ -142,18 +149,33 @@ class OnlineSoftmax(Reduction):
         origin = define("origin", f'tl.where({moved} == float("-inf"), 0.0, {moved})')
         # The short exponential errs by as much as the subtraction before it has already.
         exp = "tl.exp" if self.states[0].type is Type.FLOAT32 else "libdevice.exp"
-        part = define("part", fold.combine(f"{exp}({new} - {origin})", "add"))
-        assign(f"{total}, {lost}", f"add_compensated({total} * {scale}, {lost} * {scale}, {part})")
+        powers = f"{exp}({new} - {origin})"
+        if len(totals) > 1:
+            powers = define("powers", powers)
+        for position, state, total, lost in zip(
+            self.positions[1:], self.states[1:], totals, losses
+        ):
+            weights = (
+                self._masked(w, state, fold.tile) for w in self.writer.body[position].args[1:]
+            )
+            part = define(
+                "part", fold.combine(" * ".join([powers, *map(fold.spread, weights)]), "add")
+            )
+            scaled = f"{total} * {scale}, {lost} * {scale}"
+            assign(f"{total}, {lost}", f"add_compensated({scaled}, {part})")
         assign(base, moved)
         assign(peak, f"maximum({peak}, {top})")
 
     def merge(self, lanes: list[str], final: bool) -> None:
-        peaks, totals, *aids = lanes
-        bases = aids[-1] if aids else peaks  # a partial result is relative to its own maximum
-        peak, total = (state.name for state in self.states)
-        self.writer.assign(peak, self.writer.reduce(peaks, "maximum"))
+        writer, (peaks, *totals) = self.writer, lanes[: len(self.states)]
+        # A partial result is relative to its own maximum.
+        bases = lanes[-1] if len(lanes) > len(self.states) else peaks
+        peak, *sums = (state.name for state in self.states)
+        writer.assign(peak, writer.reduce(peaks, "maximum"))
         # An infinite maximum makes the sum NaN, but only if it is the whole row's.
         distance = f"{bases} - {peak}" if final else f"gap({bases}, {peak})"
-        self.writer.assign(
-            total, self.writer.reduce(f"{totals} * libdevice.exp({distance})", "add")
-        )
+        for name, total in zip(sums, totals):
+            code = writer.reduce(f"{total} * libdevice.exp({distance})", "add")
+            if final and writer.row_length:
+                code = f"tl.where({writer.row_length.code} > 0, {code}, 0.0)"
+            writer.assign(name, code)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from codegen.kernel.analysis import Analysis, Stride
 from codegen.kernel.ir import Kernel
+from codegen.kernel.partials import partition
 from codegen.triton.alignment import Alignment, alignment_levels, pointer_of, vector_length
 from codegen.triton.peeling import Peel, find_peel
 from concretize.symbolic.expr import TRUE, Expr, constant, given, where
@@ -130,6 +131,9 @@ class Family:
     """The variants of one kernel on one device."""
 
     def __init__(self, kernel: Kernel, device: Device) -> None:
+        self.pieces = partition(kernel)
+        """If the kernel has column reductions. The rest then describes the piece for its rows."""
+        kernel = self.pieces.rows.kernel if self.pieces else kernel
         self.analysis = analysis = Analysis(kernel)
         self._device = device
         self._outer = tuple(range(kernel.outer))
@@ -226,6 +230,8 @@ class Family:
         ]
         looped = self._reduction("rows", Sweep.LOOPED, 1, min(4096, 4 * tile))
         split = self._reduction("rows", Sweep.SPLIT, 1, min(4096, 2 * tile))
+        if self.pieces:  # a program keeps a part's rows in order, so it takes them whole
+            return [*buckets, Bucket(LOOPED, TRUE, looped)]
         few = outer_points < self._device.processors
         return [
             *buckets,

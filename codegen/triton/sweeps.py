@@ -1,19 +1,23 @@
 """Lays a kernel's passes out as a schedule says: on one tile, in loops, or in several launches."""
 
-from codegen.kernel.analysis import Analysis, Pass
+from codegen.kernel.analysis import Analysis, Pass, bit_set
 from codegen.kernel.ir import Kernel, Type
-from codegen.triton.passes import OnlineAnalysis, SplitScanAnalysis
+from codegen.kernel.online import online_sums, with_online_softmax
+from codegen.kernel.verify import verify
 from codegen.triton.points import Points, tiles
 from codegen.triton.primitives import constant, literal
-from codegen.triton.reductions import Fold, OnlineSoftmax, Reduction, ScanTotal, State
+from codegen.triton.reductions import Fold, OnlineSoftmax, Reducer, ScanTotal, State
 from codegen.triton.schedule import Schedule, Sweep
-from codegen.triton.writer import Writer, widened
+from codegen.triton.writer import TileCode, Writer, widened
 
 
 def _analyze(kernel: Kernel, sweep: Sweep) -> Analysis:
-    if sweep is Sweep.SPLIT and any(instr.op == "scan" for instr in kernel.body):
-        return SplitScanAnalysis(kernel)
-    return OnlineAnalysis(kernel) if sweep in (Sweep.LOOPED, Sweep.SPLIT) else Analysis(kernel)
+    """A pass over a row that is not in registers reads it from memory again."""
+    analysis = Analysis(kernel)
+    if sweep in (Sweep.NONE, Sweep.PERSISTENT):
+        return analysis
+    online = verify(with_online_softmax(analysis), rewritten=True)
+    return Analysis(online, scans_take_a_pass=sweep is Sweep.SPLIT)
 
 
 class Sweeps:
@@ -24,20 +28,38 @@ class Sweeps:
         self.writer = writer = Writer(analysis, schedule, index_type)
         self.points = Points(writer, schedule)
         self._scans = analysis.find("scan")
-        self.reductions = {
-            p: (ScanTotal if p in self._scans else Reduction)(writer, p)
-            for p in analysis.find(*analysis.TAKE_A_PASS)
-        }
-        if isinstance(analysis, OnlineAnalysis):
-            for peak, total in analysis.online.items():
-                self.reductions[peak] = OnlineSoftmax(writer, peak, total)
-                del self.reductions[total]
+        online = online_sums(analysis)
+        self.reductions: dict[int, Reducer] = {}
+        for p in analysis.reductions:
+            if p in online:
+                self.reductions[p] = OnlineSoftmax(writer, p, online[p])
+            elif writer.body[p].reduction.kind != "exp_sum":
+                self.reductions[p] = (ScanTotal if p in self._scans else Reducer)(writer, p)
+        self._length = "middle" if schedule.peel else self.points.count(self.points.inner_axes)
+        """Of what the loops run over."""
         self.partials = [state for r in self.reductions.values() for state in r.states]
         self.stages = [True] * len(analysis.passes) + [False] * bool(analysis.epilogue)
 
     def write(self) -> None:
+        writer, points = self.writer, self.points
+        if not self.analysis.find("part"):
+            self._write_tile(points.place_program())
+            return
+        # Each row of a program's tile is a part, and takes every `parts`-th row of the kernel.
+        outputs, first = self.schedule.outputs, f"tl.program_id(0){points.widen}"
+        lanes = points.lanes(outputs, 0) if outputs > 1 else TileCode("0", ())
+        writer.part = writer.assign("part", f"{first} * {outputs} + {lanes.code}", lanes.shape)
+        with writer.block(
+            f"for tile in tl.range({first}, {points.tile_count}, parts // {outputs}):"
+        ):
+            self._write_tile(points.place_program("tile"))
+            # The next row may load a partial result in another thread than the one that stored it.
+            writer.line("tl.debug_barrier()")
+
+    def _write_tile(self, tile: str) -> None:
         writer = self.writer
-        tile = self.points.place_program()
+        if self.analysis.bound is not None:
+            writer.row_length, self._length = writer.length(self.analysis.kernel.loops[1], "length")
         if self.schedule.peel:
             self.points.find_ends(self.schedule.peel)
         for scan in self._scans:
@@ -63,18 +85,20 @@ class Sweeps:
         with writer.block(f"if {tile} == 0:"), self.points.on_the_ends(peel, 2 * peel.length):
             writer.perform(self.analysis.epilogue)
 
-    def _reductions_of(self, sweep: Pass) -> list[Reduction]:
+    def _reductions_of(self, sweep: Pass) -> list[Reducer]:
         return [self.reductions[p] for p in sweep.reductions if p in self.reductions]
 
     def _roots(self, sweep: Pass) -> list[int]:
-        operands = [reduction.operand for reduction in self._reductions_of(sweep)]
+        operands = [p for reduction in self._reductions_of(sweep) for p in reduction.operands]
         return operands + [arg for p in sweep.effects for arg in self.writer.body[p].args]
 
     def _persistent(self) -> None:
         writer = self.writer
         self.points.place_inner("")
         # Loads go first where they can: one that follows a reduction would wait for its barrier.
-        writer.compute(p for p in self.analysis.find("load") if not self.analysis.depth[p])
+        analysis = self.analysis
+        nested = {position for loop in analysis.nested.values() for position in loop.inside}
+        writer.compute(p for p in analysis.find("load") if not (analysis.depth[p] or p in nested))
         for sweep in self.analysis.passes:
             writer.compute(self._roots(sweep))
             for reduction in self._reductions_of(sweep):
@@ -83,11 +107,6 @@ class Sweeps:
             writer.perform(sweep.effects)
         del writer.in_range[writer.inner_dimension]
         writer.perform(self.analysis.epilogue)
-
-    @property
-    def _length(self) -> str:
-        """Of what the loops run over."""
-        return "middle" if self.schedule.peel else self.points.count(self.points.inner_axes)
 
     def _looped(self) -> None:
         for sweep in self.analysis.passes:
@@ -106,11 +125,12 @@ class Sweeps:
         beside = max(1, schedule.outputs // self._vector)
         return max(1, min(schedule.inner_block, schedule.threads // beside))
 
-    def _fold(self, reduction: Reduction) -> Fold:
-        schedule, analysis, operand = self.schedule, self.analysis, reduction.operand
+    def _fold(self, reduction: Reducer) -> Fold:
+        schedule, analysis = self.schedule, self.analysis
         block, dimension = schedule.inner_block, schedule.inner_dimension
-        across = sum(1 << axis for axis in schedule.groups[-1].axes)
-        if not (dimension or analysis.axes[operand] & across or analysis.depth[operand]):
+        across = bit_set(schedule.groups[-1].axes)
+        varies = any(analysis.axes[position] & across for position in reduction.positions)
+        if not (dimension or varies or analysis.depth[reduction.operands[0]]):
             return Fold(1, dimension, 1, block, 1)  # it is the same in every column
         vector = self._vector if dimension else 1
         return Fold(
@@ -202,7 +222,10 @@ class Sweeps:
     def _merge_partials(self, roots: list[int]) -> None:
         """Finishes the reductions that `roots` need. The order is fixed, and so are the bits."""
         writer = self.writer
-        used = {*roots, *(arg for p in self.analysis.needed(roots) for arg in writer.body[p].args)}
+        used = {
+            *roots,
+            *(arg for p in self.analysis.needed(roots) for arg in self.analysis.operands(p)),
+        }
         reductions = [r for r in self.reductions.values() if not used.isdisjoint(r.positions)]
         if reductions:
             parts = self.points.lanes(self.schedule.max_splits, writer.inner_dimension)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from codegen.kernel.ir import Kernel
+from codegen.kernel.verify import verify
 from codegen.target import (
     Arguments,
     CompiledKernel,
@@ -22,7 +23,7 @@ from codegen.target import (
 )
 from codegen.triton.autotune import Tuner, tunable
 from codegen.triton.facts import Choice, facts
-from codegen.triton.program import Program, emit
+from codegen.triton.module import TritonModule, emit
 from codegen.triton.schedule import Device, Family, Schedule, alternatives
 from concretize.errors import CompileError
 from concretize.symbolic.expr import Expr
@@ -64,31 +65,30 @@ class _TritonTarget:
 
     def _emit(
         self, kernel: Kernel, variant: Variant, schedule: Schedule, about: Description
-    ) -> Program:
+    ) -> TritonModule:
         choice = Choice(*variant)
-        alignment = _family(kernel, self.device).alignments[choice.alignment]
-        return emit(kernel, schedule, alignment, bool(choice.wide), self.device, about)
+        family = _family(verify(kernel), self.device)
+        alignment = family.alignments[choice.alignment]
+        return emit(family, schedule, alignment, bool(choice.wide), self.device, about)
 
 
-def _stored(program: Program) -> dict[str, Any]:
-    """A program without what `CompiledKernel` has fields for."""
-    stored = {k: v for k, v in program._asdict().items() if k not in ("name", "source")}
+def _stored(module: TritonModule) -> dict[str, Any]:
+    """A module without what `CompiledKernel` has fields for."""
+    stored = {k: v for k, v in module._asdict().items() if k not in ("name", "source")}
     # As pairs, since their order matters and a JSON writer may sort keys.
-    return stored | {"signature": [list(pair) for pair in program.signature.items()]}
+    return stored | {"signature": [list(pair) for pair in module.signature.items()]}
 
 
-def program_of(compiled: CompiledKernel) -> Program:
-    stored = dict(compiled.metadata["program"])
+def module_of(compiled: CompiledKernel) -> TritonModule:
+    stored = dict(compiled.metadata["module"])
     stored["signature"] = dict(stored["signature"])
-    return Program(compiled.name, compiled.source, **stored)
+    return TritonModule(compiled.name, compiled.source, **stored)
 
 
 class InterpreterTarget(_TritonTarget):
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
-        program = self._emit(kernel, variant, self.schedule(kernel, variant), about)
-        return CompiledKernel(
-            program.name, program.source, b"", self, {"program": _stored(program)}
-        )
+        module = self._emit(kernel, variant, self.schedule(kernel, variant), about)
+        return CompiledKernel(module.name, module.source, b"", self, {"module": _stored(module)})
 
     def assembly(self, compiled: CompiledKernel) -> str:
         return ""
@@ -96,7 +96,7 @@ class InterpreterTarget(_TritonTarget):
     def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
         from codegen.triton import interpreter
 
-        return interpreter.load(program_of(compiled))
+        return interpreter.load(module_of(compiled))
 
     def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
         return [], {"stream": None}
@@ -117,16 +117,16 @@ class GpuTarget(_TritonTarget):
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
         return self._build(self._emit(kernel, variant, self.schedule(kernel, variant), about))
 
-    def _build(self, program: Program) -> CompiledKernel:
+    def _build(self, module: TritonModule) -> CompiledKernel:
         from codegen.triton import compiler
 
-        binary = compiler.build(program, self.device)
+        binary = compiler.build(module, self.device)
         metadata = {
-            "program": _stored(program),
+            "module": _stored(module),
             "assembly": binary.assembly,
             "triton": binary.metadata,
         }
-        return CompiledKernel(program.name, program.source, binary.code, self, metadata)
+        return CompiledKernel(module.name, module.source, binary.code, self, metadata)
 
     def assembly(self, compiled: CompiledKernel) -> str:
         return str(compiled.metadata["assembly"])
@@ -134,8 +134,8 @@ class GpuTarget(_TritonTarget):
     def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
         from codegen.triton import launcher
 
-        program, metadata = program_of(compiled), compiled.metadata["triton"]
-        return launcher.load(program, compiled.binary, metadata, self.device, self.index)
+        module, metadata = module_of(compiled), compiled.metadata["triton"]
+        return launcher.load(module, compiled.binary, metadata, self.device, self.index)
 
     def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
         index = self.index if device_index is None else device_index

@@ -1,14 +1,14 @@
 """Writes a kernel's instructions as Triton statements on tiles."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from codegen.kernel.analysis import Analysis
-from codegen.kernel.ir import Instr, Type
+from codegen.kernel.ir import Instr, Loop, Type, identity
 from codegen.triton import primitives
 from codegen.triton.alignment import pointer_of
-from codegen.triton.primitives import constant, literal, type_name
+from codegen.triton.primitives import COMBINERS, constant, literal, type_name
 from codegen.triton.schedule import Schedule
 
 Shape = tuple[int, ...]
@@ -17,7 +17,9 @@ Shape = tuple[int, ...]
 CHECK_MESSAGE = "fuser: an index is out of range or a divisor is zero; check "
 
 
-class Value(NamedTuple):
+class TileCode(NamedTuple):
+    """The name or the expression that gives a value."""
+
     code: str
     shape: Shape
 
@@ -32,13 +34,13 @@ class Parameters(NamedTuple):
     @staticmethod
     def of(analysis: Analysis) -> "Parameters":
         kernel, body = analysis.kernel, analysis.kernel.body
-        written = {body[store].attr.pointer for store in analysis.find("store")}
+        written = {store.pointer for store in kernel.stores}
         roles = {
-            body[arg].attr: "stride" if number else "offset"
+            body[arg].number: "stride" if number else "offset"
             for position in analysis.find("affine")
             for number, arg in enumerate(body[position].args[::2])
             if body[arg].op == "size"
-        } | dict.fromkeys(range(kernel.outer + kernel.inner), "extent")
+        } | dict.fromkeys(range(kernel.rank), "extent")
         return Parameters(
             [f"{'out' if n in written else 'in'}{n}" for n in range(len(kernel.pointers))],
             [f"{roles.get(n, 'size')}{n}" for n in range(kernel.sizes)],
@@ -67,10 +69,15 @@ class Writer:
         """The shape of a reduction's result."""
         self.index_type = index_type
         self.lines: list[str] = []
-        self.values: dict[int, Value] = {}
-        self.axes: dict[int, Value] = {}
-        self.in_range: dict[int, Value] = {}
+        self.values: dict[int, TileCode] = {}
+        self.axes: dict[int, TileCode] = {}
+        self.in_range: dict[int, TileCode] = {}
         """For each dimension of the tile, which of its lanes are points of the kernel."""
+        self.part = TileCode("part", ())
+        self.row_length: TileCode | None = None
+        """Of each row in the tile, if the inner loop has a bound."""
+        self._guards: list[TileCode] | None = None
+        """Inside nested loops: the lanes that have not yet reached each loop's bound."""
         self.eviction = ""
         """The cache policy of loads that sweep the inner axes."""
         self.promised: dict[int, int] = {}
@@ -80,18 +87,19 @@ class Writer:
         self._approximate: set[int] = set()
         """Exponentials and sums of them. Dividing by one need not be correctly rounded."""
         for position, instr in enumerate(self.body):
-            adds = instr.op == "add" or (instr.op, instr.attr) == ("reduce", "sum")
-            if instr.op == "exp" or (adds and not self._approximate.isdisjoint(instr.args)):
+            kind = instr.reduction.kind if instr.op == "reduce" else instr.op
+            adds = kind in ("add", "sum") and not self._approximate.isdisjoint(instr.args)
+            if adds or (kind in ("exp", "exp_sum") and len(instr.args) == 1):
                 self._approximate.add(position)
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._indent + text if text else "")
 
-    def assign(self, name: str, code: str, shape: Shape = ()) -> Value:
+    def assign(self, name: str, code: str, shape: Shape = ()) -> TileCode:
         self.line(f"{name} = {code}")
-        return Value(name, shape)
+        return TileCode(name, shape)
 
-    def define(self, name: str, code: str, shape: Shape = ()) -> Value:
+    def define(self, name: str, code: str, shape: Shape = ()) -> TileCode:
         """Assigns a name that belongs to the current scope."""
         return self.assign(name + self._suffix, code, shape)
 
@@ -100,11 +108,11 @@ class Writer:
         """What is computed inside is forgotten after it. Triton lets no loop or branch change the
         shape of a variable, so a scope with tiles of another shape needs a suffix for its names."""
         tables = dict(self.values), dict(self.axes), dict(self.in_range)
-        settings = self.tile, self.promised, self._suffix
+        settings = self.tile, self.promised, self._suffix, self._guards
         self._suffix += suffix
         yield
         self.values, self.axes, self.in_range = tables
-        self.tile, self.promised, self._suffix = settings
+        self.tile, self.promised, self._suffix, self._guards = settings
 
     @contextmanager
     def block(self, opening: str) -> Iterator[None]:
@@ -146,35 +154,41 @@ class Writer:
         stores = [p for p in effects if self.body[p].op == "store"]
         for check in checks:
             ok = [self.values[check.args[0]].code, *(f"~{mask.code}" for mask in ranges)]
-            self.line(f'tl.device_assert({" | ".join(ok)}, "{CHECK_MESSAGE}{check.attr}")')
-        if any(self.body[store].attr.in_place for store in stores):
+            self.line(f'tl.device_assert({" | ".join(ok)}, "{CHECK_MESSAGE}{check.number}")')
+        if any(self.body[store].store.in_place for store in stores):
             # An element may be loaded by one thread and stored by another.
             self.line("tl.debug_barrier()")
         for store in stores:
             self._store(store, ranges)
 
-    def _value(self, position: int) -> Value:
+    def _value(self, position: int) -> TileCode:
         instr = self.body[position]
         match instr.op:
             case "axis":
-                return self.axes[instr.attr]
+                return self.axes[instr.number]
             case "size":
-                return Value(self.parameters.sizes[instr.attr], ())
+                return TileCode(self.parameters.sizes[instr.number], ())
             case "scalar":
-                return Value(self.parameters.scalars[instr.attr], ())
+                return TileCode(self.parameters.scalars[instr.number], ())
             case "const":
-                return Value(constant(instr.literal, self.type_of(position)), ())
+                return TileCode(constant(instr.literal, self.type_of(position)), ())
             case "scan":
                 return self._scan(position)
+            case "part":
+                return self.part
+            case "reduce":
+                return self._nested(position)
         shape = broadcast(self.values[arg].shape for arg in instr.args)
         name = "index" if instr.op == "affine" else instr.op.removeprefix("bitwise_")
         if instr.op != "load":
             return self.define(f"{name}_{position}", self._expression(instr), shape)
         fills_tile = self.analysis.per_element(position) or not self.analysis.inner_axes
-        if fills_tile and shape and shape[-1] > 1:
+        if fills_tile and shape and shape[-1] > 1 and self._guards is None:
             # Loaded as one row, a bias would reach the tile's other rows through shared memory.
             shape = self.tile
-        return self.define(f"{name}_{position}", self._load(position, shape), shape)
+        masks = self._masks(broadcast(self.values[arg].shape for arg in instr.args))
+        shape = broadcast([shape, *(mask.shape for mask in masks)])
+        return self.define(f"{name}_{position}", self._load(position, shape, masks), shape)
 
     def _expression(self, instr: Instr) -> str:
         typed = [self.values[arg].code for arg in instr.args]
@@ -190,7 +204,7 @@ class Writer:
             case "within":
                 return f"({typed[0]} >= 0) & ({bare[0]} < {bare[1]})"
             case "narrow":
-                return f"{typed[0]}.to({type_name(instr.attr)}).to(tl.float32)"
+                return f"{typed[0]}.to({type_name(instr.half)}).to(tl.float32)"
             case "cast":
                 # An index from data is not yet checked, so it must keep all of its bits.
                 result = Type.INT64 if instr.type is Type.INDEX else instr.type
@@ -202,11 +216,11 @@ class Writer:
 
     def _affine(self, instr: Instr) -> str:
         start, *pairs = instr.args
-        terms = [] if self.beside(start) == "0" else [Value(self.beside(start), ())]
+        terms = [] if self.beside(start) == "0" else [TileCode(self.beside(start), ())]
         for term, factor in zip(pairs[::2], pairs[1::2]):
             code, shape = self.values[term]
             step = self.beside(factor)
-            terms.append(Value(code if step == "1" else f"{code} * {step}", shape))
+            terms.append(TileCode(code if step == "1" else f"{code} * {step}", shape))
         if not pairs:
             return self.values[start].code
         # Scalars first, so that fewer of the additions are on whole tiles.
@@ -220,34 +234,37 @@ class Writer:
             return f"tl.multiple_of({code}, {[*shape[:-1], self.promised[access]]})"
         return widened(code, self.values[address].shape, shape)
 
-    def _load(self, position: int, shape: Shape) -> str:
+    def _masks(self, shape: Shape) -> list[TileCode]:
+        """Which lanes of a value of this shape are points of the kernel."""
+        masks = [mask for d, mask in self.in_range.items() if shape and shape[d] > 1]
+        return masks + (self._guards or []) if shape else masks
+
+    def _load(self, position: int, shape: Shape, ranges: list[TileCode]) -> str:
         instr = self.body[position]
         address, *given = instr.args
-        own = broadcast(self.values[arg].shape for arg in instr.args)
-        masks = [mask for d, mask in self.in_range.items() if own and own[d] > 1]
-        masks += [self.values[mask] for mask in given]
+        masks = ranges + [self.values[mask] for mask in given]
         arguments = [self._pointer(position, shape)]
         if masks:
             arguments.append("mask=" + " & ".join(mask.code for mask in masks))
         if given:
             arguments.append("other=0")
-        if self.eviction and self.analysis.per_element(address):
+        if self.eviction and self.analysis.per_element(address) and self._guards is None:
             arguments.append(f'eviction_policy="{self.eviction}"')
         code = f"tl.load({', '.join(arguments)})"
-        stored = self.analysis.kernel.pointers[instr.attr]
+        stored = self.analysis.kernel.pointers[instr.pointer]
         if stored is Type.BOOL:
             return f"{code} != 0"
         return f"{code}.to(tl.float32)" if stored.is_half else code
 
-    def _store(self, position: int, ranges: list[Value]) -> None:
+    def _store(self, position: int, ranges: list[TileCode]) -> None:
         instr = self.body[position]
         address, data, *given = instr.args
         value = self.values[data]
         masks = ranges + [self.values[mask] for mask in given]
         shape = broadcast(v.shape for v in (self.values[address], value, *masks))
         pointer = self._pointer(position, shape)
-        stored = self.analysis.kernel.pointers[instr.attr.pointer]
-        accumulate, code = instr.attr.accumulate, value.code
+        stored = self.analysis.kernel.pointers[instr.pointer]
+        accumulate, code = instr.store.accumulate, value.code
         if stored is Type.BOOL:
             if accumulate:  # Every writer stores True, so their order does not matter.
                 masks, accumulate = [*masks, value], False
@@ -265,7 +282,57 @@ class Writer:
             mask = mask or constant(1, Type.BOOL)
             self.line(f"atomic_add_narrow({pointer}, {code}, {mask}, {bits})")
 
-    def _scan(self, position: int) -> Value:
+    def length(self, loop: Loop, name: str) -> tuple[TileCode, str]:
+        """A bounded loop's number of points in each lane, and the largest of those."""
+        assert loop.bound is not None
+        self.compute([loop.bound])
+        bound, extent = self.values[loop.bound], self.parameters.sizes[loop.axes[0]]
+        code = f"tl.minimum(tl.maximum({bound.code}, 0), {extent}).to({type_name(self.index_type)})"
+        masks = self._masks(bound.shape)
+        if masks:
+            code = f"tl.where({' & '.join(mask.code for mask in masks)}, {code}, 0)"
+        length = self.define(name, code, broadcast(value.shape for value in (bound, *masks)))
+        if not length.shape:
+            return length, length.code
+        return length, self.define(
+            f"longest_{name}", f"tl.reduce({length.code}, None, maximum)"
+        ).code
+
+    def _nested(self, position: int) -> TileCode:
+        """A nested loop takes one point at a time, for all the lanes of the tile at once."""
+        instr, nested = self.body[position], self.analysis.nested[position]
+        loop, kind, is_bool = nested.loop, instr.reduction.kind, instr.type is Type.BOOL
+        type = Type.INT32 if is_bool else self.type_of(position)
+        initial = identity(kind, Type.BOOL if is_bool else type)
+        shape = broadcast(self.values[capture].shape for capture in nested.captures)
+        shape = broadcast([shape, *(mask.shape for mask in self._masks(shape))])
+        names = [f"{kind}_{position}", *[f"lost_{position}"] * (kind == "sum" and type.is_float)]
+        states = [self.define(name, constant(initial, type, shape)).code for name in names]
+        length, stops = None, [self.parameters.sizes[axis] for axis in loop.axes]
+        if loop.bound is not None:
+            length, stops[0] = self.length(loop, f"length_{position}")
+        with ExitStack() as loops:
+            for axis, stop in zip(loop.axes, stops):
+                loops.enter_context(self.block(f"for i{axis} in tl.range(0, {stop}):"))
+                self.axes[axis] = TileCode(f"i{axis}", ())
+            guards = []
+            if length and length.shape:
+                running = f"i{loop.axes[0]} < {length.code}"
+                guards = [self.define(f"running_{position}", running, length.shape)]
+            self._guards = [*(self._guards or []), *guards]
+            self.compute(instr.args)
+            term = self.values[instr.args[0]].code + ".to(tl.int32)" * is_bool
+            for guard in guards:
+                term = f"tl.where({guard.code}, {term}, {literal(initial, type)})"
+            combiner, listed = COMBINERS[kind], ", ".join(states)
+            self.assign(
+                listed, f"{'add_compensated' if states[1:] else combiner}({listed}, {term})"
+            )
+        if is_bool:
+            return self.define(f"reduce_{position}", f"{states[0]} != 0", shape)
+        return TileCode(states[0], shape)
+
+    def _scan(self, position: int) -> TileCode:
         """A running sum that goes on from `carry`, which holds the sum of the earlier tiles."""
         operand = self.values[self.body[position].args[0]]
         code = widened(operand.code, operand.shape, self.tile)

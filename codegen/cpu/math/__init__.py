@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from codegen.cpu.llvm import Function, Value
+from codegen.cpu.llvm import Function, Register
 from codegen.cpu.math import (
     arithmetic,
     error_function,
@@ -13,15 +13,15 @@ from codegen.cpu.math import (
     logarithm,
     trigonometric,
 )
+from codegen.cpu.math.formula import Formula
 from codegen.cpu.math.integer import integer_pow
 from codegen.cpu.math.libm import LIBM_SYMBOLS, call_libm
-from codegen.cpu.math.term import Term
 
 __all__ = ["LIBM_SYMBOLS", "call_math", "is_inlined"]
 
 
 class _Inline(NamedTuple):
-    emit: Callable[..., Term]
+    emit: Callable[..., Formula]
     float32_only: bool = False
     needs_fma: bool = False
 
@@ -63,11 +63,11 @@ def is_inlined(name: str, element: str, features: frozenset[str]) -> bool:
     return not row.needs_fma or "fma" in features or "neon" in features
 
 
-def call_math(f: Function, name: str, args: Sequence[Value]) -> Value:
+def call_math(f: Function, name: str, args: Sequence[Register]) -> Register:
     """Emits one of `MATH_FUNCTIONS` on operands of one type. It may start new basic blocks."""
     if not args[0].is_float:
         assert name == "pow", name
         return integer_pow(f, *args)
     if is_inlined(name, args[0].element, f.features):
-        return _INLINE[name].emit(*(Term(f, arg) for arg in args)).value
+        return _INLINE[name].emit(*(Formula(f, arg) for arg in args)).value
     return call_libm(f, name, args)

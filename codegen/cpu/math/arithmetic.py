@@ -4,16 +4,16 @@ import math
 
 from codegen.cpu.math.coefficients import LOG2_RATIO_SHORT
 from codegen.cpu.math.exponential import exp2_short
+from codegen.cpu.math.formula import Formula, fma, polynomial
 from codegen.cpu.math.libm import libm_where
 from codegen.cpu.math.logarithm import reduce, with_special_values
-from codegen.cpu.math.term import Term, fma, polynomial
 
 
-def _is_whole(x: Term) -> Term:
+def _is_whole(x: Formula) -> Formula:
     return x.intrinsic("trunc").equals(x)
 
 
-def power(x: Term, y: Term) -> Term:
+def power(x: Formula, y: Formula) -> Formula:
     """On float32 only: y magnifies the error of log(x), so both steps run in float64."""
     size = abs(x)
     k, u = reduce(size)
@@ -28,11 +28,11 @@ def power(x: Term, y: Term) -> Term:
     return result.where(y.equals(0) | x.equals(1) | size.equals(1) & whole & even, 1)
 
 
-def _norm(a: Term, b: Term) -> Term:
+def _norm(a: Formula, b: Formula) -> Formula:
     return fma(a, a, b * b).intrinsic("sqrt")
 
 
-def hypot(x: Term, y: Term) -> Term:
+def hypot(x: Formula, y: Formula) -> Formula:
     if x.element == "float":
         result = _norm(x.widen(), y.widen()).narrow()
     else:
@@ -42,7 +42,7 @@ def hypot(x: Term, y: Term) -> Term:
     return result.where(abs(x).equals(math.inf) | abs(y).equals(math.inf), math.inf)
 
 
-def fmod(x: Term, y: Term) -> Term:
+def fmod(x: Formula, y: Formula) -> Formula:
     """With FMA the remainder is exact, as long as the quotient is off by one at most."""
     a, b = abs(x), abs(y)
     quotient = (a / b).intrinsic("trunc")

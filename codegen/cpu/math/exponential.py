@@ -3,12 +3,12 @@
 import math
 
 from codegen.cpu.math.coefficients import EXP, EXP2, EXP2_SHORT, EXPM1, LN_2
-from codegen.cpu.math.term import Term, fma, keep_tiny, polynomial
+from codegen.cpu.math.formula import Formula, fma, keep_tiny, polynomial
 
 _LN_2 = math.log(2)
 
 
-def reduce(x: Term, offset: int = 0, precise: bool = True) -> tuple[Term, Term]:
+def reduce(x: Formula, offset: int = 0, precise: bool = True) -> tuple[Formula, Formula]:
     """Returns 2^(n + offset), which wraps outside the normal range, and r."""
     rounder = x.format.rounder + x.format.bias + offset
     shifted = fma(x, 1 / _LN_2, rounder)
@@ -19,25 +19,25 @@ def reduce(x: Term, offset: int = 0, precise: bool = True) -> tuple[Term, Term]:
     return _power_of_two(shifted), x
 
 
-def exp_reduced(r: Term) -> Term:
+def exp_reduced(r: Formula) -> Formula:
     return fma(fma(polynomial(r, EXP), r, 1), r, 1)
 
 
-def expm1_reduced(r: Term) -> Term:
+def expm1_reduced(r: Formula) -> Formula:
     return fma(polynomial(r, EXPM1), r * r, r)
 
 
-def _power_of_two(shifted: Term) -> Term:
+def _power_of_two(shifted: Formula) -> Formula:
     return (shifted.bitcast() << shifted.format.fraction).bitcast()
 
 
-def _clamp(x: Term, unit: float) -> Term:
+def _clamp(x: Formula, unit: float) -> Formula:
     """Limits n to the range of `_scale`, whose ends give 0 and infinity."""
     fraction, bias = x.format
     return x.at_least(-(bias + fraction + 1) * unit).at_most((bias + 1.25) * unit)
 
 
-def _scale(value: Term, power: Term, x: Term) -> Term:
+def _scale(value: Formula, power: Formula, x: Formula) -> Formula:
     """value * 2^n, given the wrapped `power` 2^(n + bias).
 
     It takes two factors to reach both the subnormals and infinity. At the lowest n the second is
@@ -48,31 +48,31 @@ def _scale(value: Term, power: Term, x: Term) -> Term:
     return value * first * second
 
 
-def exp(x: Term) -> Term:
+def exp(x: Formula) -> Formula:
     x = _clamp(x, _LN_2)
     power, r = reduce(x, x.format.bias)
     return _scale(exp_reduced(r), power, x)
 
 
-def _reduce_base_2(x: Term, offset: int = 0) -> tuple[Term, Term]:
+def _reduce_base_2(x: Formula, offset: int = 0) -> tuple[Formula, Formula]:
     rounder = x.format.rounder + x.format.bias + offset
     shifted = x + rounder
     return _power_of_two(shifted), x - (shifted - rounder)
 
 
-def exp2(x: Term) -> Term:
+def exp2(x: Formula) -> Formula:
     x = _clamp(x, 1)
     power, r = _reduce_base_2(x, x.format.bias)
     return _scale(fma(polynomial(r, EXP2), r, 1), power, x)
 
 
-def exp2_short(x: Term) -> Term:
+def exp2_short(x: Formula) -> Formula:
     """2^x in float64, but only to the range and precision that a float32 result needs."""
     power, r = _reduce_base_2(x.at_least(-200).at_most(200))
     return fma(polynomial(r, EXP2_SHORT), r, 1) * power
 
 
-def expm1(x: Term) -> Term:
+def expm1(x: Formula) -> Formula:
     fraction, bias = x.format
     # Half the result is computed, since 2^n itself may overflow.
     half, r = reduce(x.at_least(-fraction).at_most((bias + 1.25) * _LN_2), -1)

@@ -1,9 +1,9 @@
 """Powers of integers."""
 
-from codegen.cpu.llvm import Function, Value, constant
+from codegen.cpu.llvm import Function, Register, constant
 
 
-def integer_pow(f: Function, base: Value, exponent: Value) -> Value:
+def integer_pow(f: Function, base: Register, exponent: Register) -> Register:
     """Squares and multiplies, wrapping, until no lane has an exponent bit left."""
     result = f.variable(constant(base.element, 1, base.lanes), "power")
     square, bits = f.variable(base, "square"), f.variable(exponent, "bits")

@@ -1,10 +1,10 @@
 """asin, acos, atan and atan2. Each is a multiple of pi/2, plus or minus an odd polynomial."""
 
 from codegen.cpu.math.coefficients import ASIN, ATAN, HALF_PI
-from codegen.cpu.math.term import Term, fma, polynomial
+from codegen.cpu.math.formula import Formula, fma, polynomial
 
 
-def _turned(quarter_turns: Term, factor: Term, x: Term, tail: Term) -> Term:
+def _turned(quarter_turns: Formula, factor: Formula, x: Formula, tail: Formula) -> Formula:
     """quarter_turns * pi/2 + factor * (x + tail). All the products are exact."""
     high, low, _ = HALF_PI[x.element]
     start = quarter_turns * high
@@ -13,7 +13,7 @@ def _turned(quarter_turns: Term, factor: Term, x: Term, tail: Term) -> Term:
     return total + fma(factor, tail, fma(quarter_turns, low, lost))
 
 
-def _arcsine(size: Term) -> tuple[Term, Term, Term]:
+def _arcsine(size: Formula) -> tuple[Formula, Formula, Formula]:
     """Whether size > 1/2, then two terms: of asin(size), or if so of acos(size) / 2."""
     far = size > 0.5
     square = (size * size).where(far, fma(size, -0.5, 0.5))
@@ -21,12 +21,12 @@ def _arcsine(size: Term) -> tuple[Term, Term, Term]:
     return far, root, polynomial(square, ASIN) * square * root
 
 
-def asin(x: Term) -> Term:
+def asin(x: Formula) -> Formula:
     far, root, tail = _arcsine(abs(x))
     return _turned(x.either(far, 1, 0), x.either(far, -2, 1), root, tail).with_sign_of(x)
 
 
-def acos(x: Term) -> Term:
+def acos(x: Formula) -> Formula:
     far, root, tail = _arcsine(abs(x))
     negative = x < 0
     quarter_turns = x.either(negative, 2, 0).where(far ^ 1, 1)
@@ -34,12 +34,12 @@ def acos(x: Term) -> Term:
     return _turned(quarter_turns, factor.where(negative, -factor), root, tail)
 
 
-def _arctangent_tail(ratio: Term) -> Term:
+def _arctangent_tail(ratio: Formula) -> Formula:
     square = ratio * ratio
     return polynomial(square, ATAN) * square * ratio
 
 
-def atan(x: Term) -> Term:
+def atan(x: Formula) -> Formula:
     size = abs(x)
     steep = size > 1
     ratio = size.where(steep, 1 / size)
@@ -47,7 +47,7 @@ def atan(x: Term) -> Term:
     return angle.with_sign_of(x)
 
 
-def atan2(y: Term, x: Term) -> Term:
+def atan2(y: Formula, x: Formula) -> Formula:
     rise, run = abs(y), abs(x)
     steep, left = rise > run, x.signbit()
     ratio = rise.where(steep, run) / run.where(steep, rise)

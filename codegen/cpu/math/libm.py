@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from codegen.cpu.llvm import Function, Value
-from codegen.cpu.math.term import Term
+from codegen.cpu.llvm import Function, Register
+from codegen.cpu.math.formula import Formula
 from concretize.graph.pointwise import MATH_FUNCTIONS
 
 
@@ -21,7 +21,7 @@ LIBM_SYMBOLS = frozenset(
 """Every C function that the generated code may refer to."""
 
 
-def call_libm(f: Function, name: str, args: Sequence[Value]) -> Value:
+def call_libm(f: Function, name: str, args: Sequence[Register]) -> Register:
     """Loops over the lanes rather than unrolling them, to keep the IR small."""
     element, lanes = args[0].element, args[0].lanes
     if not lanes:
@@ -36,11 +36,11 @@ def call_libm(f: Function, name: str, args: Sequence[Value]) -> Value:
     return f.load(slots[0], element, lanes, name)
 
 
-def libm_where(condition: Term, name: str, args: Sequence[Term], result: Term) -> Term:
+def libm_where(condition: Formula, name: str, args: Sequence[Formula], result: Formula) -> Formula:
     """Replaces `result` by libm's in the lanes, expected to be rare, where the condition holds."""
     f = result.f
     merged = f.variable(result.value, name)
     with f.when(f.any(condition.value), rarely=True):
-        slow = Term(f, call_libm(f, name, [arg.value for arg in args]))
+        slow = Formula(f, call_libm(f, name, [arg.value for arg in args]))
         merged.set(result.where(condition, slow).value)
-    return Term(f, merged.get())
+    return Formula(f, merged.get())

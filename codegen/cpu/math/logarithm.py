@@ -4,14 +4,14 @@ import math
 import struct
 
 from codegen.cpu.math.coefficients import LN_2, LOG, LOG2_E, LOG10_2, LOG10_E, LOG_RATIO
-from codegen.cpu.math.term import Term, fma, keep_tiny, polynomial
+from codegen.cpu.math.formula import Formula, fma, keep_tiny, polynomial
 
 
 def _bits(number: float, element: str) -> int:
     return int.from_bytes(struct.pack(">f" if element == "float" else ">d", number))
 
 
-def _reduce_normal(x: Term) -> tuple[Term, Term]:
+def _reduce_normal(x: Formula) -> tuple[Formula, Formula]:
     fraction, bias = x.format
     lowest = _bits(math.sqrt(0.5), x.element)
     moved = x.bitcast() + (_bits(1, x.element) - lowest)
@@ -21,7 +21,7 @@ def _reduce_normal(x: Term) -> tuple[Term, Term]:
     return exponent - (x.format.rounder + bias), significand - 1
 
 
-def reduce(x: Term) -> tuple[Term, Term]:
+def reduce(x: Formula) -> tuple[Formula, Formula]:
     """Returns k and u, both exact, for a positive and finite x."""
     fraction, bias = x.format
     subnormal = x < 2.0 ** (1 - bias)
@@ -29,7 +29,7 @@ def reduce(x: Term) -> tuple[Term, Term]:
     return k - x.either(subnormal, fraction, 0), u
 
 
-def _tail(u: Term) -> Term:
+def _tail(u: Formula) -> Formula:
     """log(1 + u) - u."""
     if u.element == "float":
         return polynomial(u, LOG) * (u * u)
@@ -39,29 +39,29 @@ def _tail(u: Term) -> Term:
     return fma(polynomial(square, LOG_RATIO), square, -u) * s
 
 
-def _natural(k: Term, u: Term, tail: Term) -> Term:
+def _natural(k: Formula, u: Formula, tail: Formula) -> Formula:
     high, low = LN_2[u.element]
     return fma(k, high, u + fma(k, low, tail))
 
 
-def with_special_values(x: Term, result: Term) -> Term:
+def with_special_values(x: Formula, result: Formula) -> Formula:
     """Corrects a logarithm where x is not positive and finite."""
     result = result.where(x.compare("ueq", math.inf), x)
     return result.where(x.compare("ole", 0), x.either(x.equals(0), -math.inf, math.nan))
 
 
-def log(x: Term) -> Term:
+def log(x: Formula) -> Formula:
     k, u = reduce(x)
     return with_special_values(x, _natural(k, u, _tail(u)))
 
 
-def log2(x: Term) -> Term:
+def log2(x: Formula) -> Formula:
     k, u = reduce(x)
     high, low = LOG2_E[x.element]
     return with_special_values(x, k + fma(u, high, fma(_tail(u), high, u * low)))
 
 
-def log10(x: Term) -> Term:
+def log10(x: Formula) -> Formula:
     k, u = reduce(x)
     high, low = LOG10_E[x.element]
     two_high, two_low = LOG10_2[x.element]
@@ -69,7 +69,7 @@ def log10(x: Term) -> Term:
     return with_special_values(x, fma(k, two_high, fma(u, high, small)))
 
 
-def log_of_sum(x: Term, rest: Term, doublings: Term | None = None) -> Term:
+def log_of_sum(x: Formula, rest: Formula, doublings: Formula | None = None) -> Formula:
     """log((x + rest) * 2^doublings), where `rest` is a rounding error and x is not subnormal."""
     k, u = _reduce_normal(x)
     if doublings is not None:
@@ -77,6 +77,6 @@ def log_of_sum(x: Term, rest: Term, doublings: Term | None = None) -> Term:
     return with_special_values(x, _natural(k, u, _tail(u) + rest / x))
 
 
-def log1p(x: Term) -> Term:
+def log1p(x: Formula) -> Formula:
     total = x + 1
     return keep_tiny(x, log_of_sum(total, x - (total - 1)))

@@ -5,28 +5,28 @@ from typing import NamedTuple
 
 from codegen.cpu.llvm import BITS
 from codegen.cpu.math.coefficients import COS, HALF_PI, SIN, TAN
+from codegen.cpu.math.formula import Formula, fma, keep_tiny, polynomial
 from codegen.cpu.math.libm import libm_where
-from codegen.cpu.math.term import Term, fma, keep_tiny, polynomial
 
 _LIMIT = {"float": 2.0**17, "double": 2.0**30}
 
 
 class _Reduced(NamedTuple):
-    quadrant: Term
+    quadrant: Formula
     """An integer whose low bits are those of n."""
-    r: Term
-    rest: Term
+    r: Formula
+    rest: Formula
     """What r lacks."""
 
-    def bit(self, position: int) -> Term:
+    def bit(self, position: int) -> Formula:
         """A bit of n, moved to the place of the sign."""
         return self.quadrant << BITS[self.quadrant.element] - 1 - position
 
-    def is_odd(self) -> Term:
+    def is_odd(self) -> Formula:
         return self.bit(0).compare("slt", 0)
 
 
-def _reduce(x: Term, quarter_turns: int = 0) -> _Reduced:
+def _reduce(x: Formula, quarter_turns: int = 0) -> _Reduced:
     first, second, third = HALF_PI[x.element]
     rounder = x.format.rounder + quarter_turns
     shifted = fma(x, 2 / math.pi, rounder)
@@ -38,7 +38,7 @@ def _reduce(x: Term, quarter_turns: int = 0) -> _Reduced:
     return _Reduced(shifted.bitcast(), r, fma(n, -third, rest))
 
 
-def _sine(x: Term, quarter_turns: int) -> Term:
+def _sine(x: Formula, quarter_turns: int) -> Formula:
     reduced = _reduce(x, quarter_turns)
     _, r, rest = reduced
     square = r * r
@@ -48,19 +48,19 @@ def _sine(x: Term, quarter_turns: int) -> Term:
     return (sine.where(reduced.is_odd(), cosine).bitcast() ^ sign).bitcast()
 
 
-def _libm_if_huge(name: str, x: Term, result: Term) -> Term:
+def _libm_if_huge(name: str, x: Formula, result: Formula) -> Formula:
     return libm_where(abs(x) > _LIMIT[x.element], name, [x], result)
 
 
-def sin(x: Term) -> Term:
+def sin(x: Formula) -> Formula:
     return _libm_if_huge("sin", x, keep_tiny(x, _sine(x, 0)))
 
 
-def cos(x: Term) -> Term:
+def cos(x: Formula) -> Formula:
     return _libm_if_huge("cos", x, _sine(x, 1))
 
 
-def tan(x: Term) -> Term:
+def tan(x: Formula) -> Formula:
     reduced = _reduce(x)
     _, r, rest = reduced
     square = r * r

@@ -2,18 +2,23 @@
 each column's accumulator and results in scratch memory. Where tiles are few, the threads split
 the rows."""
 
+import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
+from codegen.cpu.access import Step
 from codegen.cpu.accumulate import Fold
 from codegen.cpu.frame import SPLIT, THREAD, THREADS, Frame, Scope, product
-from codegen.cpu.llvm import Function, Value
+from codegen.cpu.llvm import Function, Register, constant
+from codegen.cpu.math import call_math
 from codegen.cpu.primitives import IN_MEMORY, cast, pack, widen
 from codegen.cpu.reuse import pass_roots, plan_reuse
 from codegen.cpu.schedules.passes import PassSweep
-from codegen.cpu.sweep import Hook, Step, Sweep
+from codegen.cpu.sweep import Hook, Sweep
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Type
+from codegen.kernel.online import online_sums, takes_a_loop, with_online_softmax
+from codegen.kernel.verify import verify
 
 TILE = 1024
 _ARRAY = (TILE + 24) * 8  # a tail may touch a whole vector past the end
@@ -32,41 +37,62 @@ def _per_column(analysis: Analysis, number: int) -> list[int]:
 
     roots = pass_roots(analysis, number)
     readers = [p for p in analysis.needed(roots) if not is_derived(p)]
-    read = {*roots, *(arg for p in readers for arg in body[p].args)}
-    return sorted(p for p in read if is_derived(p) and body[p].op != "reduce")
+    read = {*roots, *(arg for p in readers for arg in analysis.operands(p))}
+    return sorted(p for p in read if is_derived(p) and p not in analysis.reductions)
+
+
+def _online(analysis: Analysis) -> Analysis:
+    """Scores that take a loop, and that all columns share, are computed in one pass only."""
+
+    def pays(peak: int) -> bool:
+        is_shared = analysis.depth[peak] == 1 and not analysis.varies(
+            peak, analysis.kernel.outer - 1
+        )
+        return is_shared and takes_a_loop(analysis, analysis.kernel.body[peak].args[0])
+
+    if not analysis.nested:
+        return analysis
+    return Analysis(verify(with_online_softmax(analysis, pays), rewritten=True))
 
 
 class Columns:
     def __init__(self, analysis: Analysis) -> None:
-        self.analysis, self.axis = analysis, analysis.kernel.outer - 1
+        self.analysis = analysis = _online(analysis)
+        self.axis, self.online = analysis.kernel.outer - 1, online_sums(analysis)
         self.kept = plan_reuse(analysis, self.axis, has_scratch=False)
         self.derived = [_per_column(analysis, number) for number in range(len(analysis.passes))]
-        names = [("total", p) for p in analysis.find("reduce", "scan")]
+        names = [("total", p) for p in (*analysis.reductions, *analysis.find("scan"))]
         body = analysis.kernel.body
-        names += [("lost", p) for p in analysis.find("reduce") if body[p].type is Type.FLOAT64]
+        names += [("lost", p) for p in analysis.reductions if body[p].type is Type.FLOAT64]
         names += [
-            ("value", p) for p in (*analysis.find("reduce"), *(p for d in self.derived for p in d))
+            ("value", p) for p in (*analysis.reductions, *(p for d in self.derived for p in d))
         ]
         self.arrays = {name: number * _ARRAY for number, name in enumerate(dict.fromkeys(names))}
 
-    def _grid(self, f: Function, extents: Sequence[Value]) -> list[Value]:
+    def _grid(self, f: Function, extents: Sequence[Register]) -> list[Register]:
         return [*extents[: self.axis], f.binary("udiv", f.add(extents[self.axis], TILE - 1), TILE)]
 
-    def units(self, f: Function, extents: Sequence[Value]) -> Value | None:
-        return None if self.analysis.find("scan") else product(f, self._grid(f, extents))
+    def units(self, f: Function, extents: Sequence[Register]) -> Register | None:
+        is_sequential = self.analysis.find("scan") or self.online
+        return None if is_sequential else product(f, self._grid(f, extents))
 
-    def room(self, f: Function, extents: Sequence[Value]) -> int:
+    def room(self, f: Function, extents: Sequence[Register]) -> int:
         return len(self.arrays) * _ARRAY
 
     def write(self, frame: Frame) -> None:
         f, analysis = frame.f, self.analysis
         grid = self._grid(f, frame.extents)
         inner = frame.extents[self.axis + 1 :]
-        rows = frame.share(product(f, inner), SPLIT)
+
+        def own_rows(scope: Scope) -> tuple[Register, Register]:
+            return frame.share(frame.points(frame.kernel.loops[1], scope), SPLIT)
+
+        in_every_tile = own_rows(frame.scope) if analysis.bound is None else None
         with frame.count(grid, *frame.share(product(f, grid), f.binary("xor", SPLIT, 1))) as at:
             left = f.mul(at[-1], TILE)
             right = f.intrinsic("smin", f.add(left, TILE), frame.extents[self.axis])
             tile = _Tile(self, frame, frame.bind(frame.scope, range(self.axis), at), left, right)
+            rows = in_every_tile or own_rows(tile.scope)
             for number in range(len(analysis.passes)):
                 tile.derive(self.derived[number])
                 tile.sweep_rows(number, inner, rows)
@@ -79,22 +105,22 @@ class Columns:
 
 class _Tile:
     def __init__(
-        self, schedule: Columns, frame: Frame, scope: Scope, left: Value, right: Value
+        self, schedule: Columns, frame: Frame, scope: Scope, left: Register, right: Register
     ) -> None:
         self.schedule, self.frame, self.f, self.scope = schedule, frame, frame.f, scope
         self.left, self.right, self.length = left, right, frame.f.sub(right, left)
         self.arrays = {name: frame.own_scratch(offset) for name, offset in schedule.arrays.items()}
         self.leaves: dict[int, Hook] = {}
 
-    def _at(self, kind: str, position: int, element: str, column: Value) -> Value:
+    def _at(self, kind: str, position: int, element: str, column: Register) -> Register:
         return self.f.offset(self.arrays[kind, position], element, column)
 
-    def _read(self, position: int, step: Step) -> Value:
+    def _read(self, position: int, step: Step) -> Register:
         type = self.frame.body[position].type
         address = self._at("value", position, IN_MEMORY[type], self.f.sub(step.position, self.left))
         return widen(self.f, self.f.load(address, IN_MEMORY[type], step.width), type)
 
-    def _write(self, position: int, column: Value, value: Value) -> None:
+    def _write(self, position: int, column: Register, value: Register) -> None:
         packed = pack(self.f, value, self.frame.body[position].type)
         self.f.store(self._at("value", position, packed.element, column), packed)
 
@@ -113,10 +139,12 @@ class _Tile:
             position: partial(self._read, position) for position in missing
         }
 
-    def _accumulate(self, position: int, fold: Fold, step: Step) -> Value:
+    def _accumulate(
+        self, position: int, fold: Fold, step: Step, elements: Register | None = None
+    ) -> Register:
         f, column = self.f, self.f.sub(step.position, self.left)
         address = self._at("total", position, fold.element, column)
-        new, old = fold.operand(step), f.load(address, fold.element, step.width)
+        new, old = fold.operand(step, elements), f.load(address, fold.element, step.width)
         total = fold.combine(new, old)
         f.store(address, total)
         if fold.compensates:
@@ -125,10 +153,32 @@ class _Tile:
             f.store(address, f.add(lost, fold.rounding_error(new, old, total)))
         return total
 
-    def _scan(self, position: int, fold: Fold, step: Step) -> Value:
+    def _scan(self, position: int, fold: Fold, step: Step) -> Register:
         return fold.result(self._accumulate(position, fold, step))
 
-    def sweep_rows(self, number: int, inner: Sequence[Value], rows: tuple[Value, Value]) -> None:
+    def _rescale(self, sums: Sequence[int], scale: Register) -> None:
+        f, width = self.f, self.frame.width
+        with f.loop(0, self.length, width, "rescale") as column:
+            for name in [(kind, position) for kind in ("total", "lost") for position in sums]:
+                if name in self.arrays:
+                    address = self._at(*name, "double", column)
+                    f.store(address, f.mul(f.load(address, "double", width), scale))
+
+    def _power(self, sums: Sequence[int], value: Register, peak: Register) -> Register:
+        """`exp(value - the largest so far)`. The sums follow if `value` is a new largest."""
+        f = self.f
+        rises = f.compare("ogt", value, peak)
+        with f.when(rises):
+            gap = f.sub(*(f.convert("fpext", x, "double") for x in (peak, value)))
+            self._rescale(sums, call_math(f, "exp", [gap]))
+        top = f.select(rises, value, peak)
+        # While every value is -inf, the sums stay 0.
+        origin = f.select(f.compare("oeq", top, -math.inf), 0, top)
+        return call_math(f, "exp", [f.sub(value, origin)])
+
+    def sweep_rows(
+        self, number: int, inner: Sequence[Register], rows: tuple[Register, Register]
+    ) -> None:
         frame, f, axis = self.frame, self.f, self.schedule.axis
         analysis, width = frame.analysis, frame.width
         reductions = {p: Fold(f, frame.body[p]) for p in analysis.passes[number].reductions}
@@ -140,28 +190,41 @@ class _Tile:
         sweep = PassSweep(frame, number, self.schedule.kept, {})
         frame.hoist(self.scope, sweep.roots, [*self.leaves, *sweep.leaves])
 
+        online = {p: sums for p, sums in self.schedule.online.items() if p in reductions}
+        powers: dict[int, Register] = {}
         # A reduction that is the same in every column is computed once.
         shared = {
             position: f.variable(fold.identity())
             for position, fold in reductions.items()
-            if not (analysis.axes[position] >> axis & 1 or fold.compensates or number)
+            if not (analysis.varies(position, axis) or fold.compensates or number)
+            and fold.instr.reduction.kind != "exp_sum"
         }
 
         def visit(step: Step) -> None:
             sweep.save(step)
             for position, fold in reductions.items():
-                if position not in shared:
+                if position in powers:
+                    terms = reduce(f.mul, map(step.get, fold.instr.args[1:]), powers[position])
+                    self._accumulate(position, fold, step, step.vector(terms))
+                elif position not in shared:
                     self._accumulate(position, fold, step)
 
         hooks = {position: partial(self._scan, position, fold) for position, fold in scans.items()}
         with frame.count(inner, *rows) as at:
             scope = frame.bind(self.scope, range(axis + 1, axis + 1 + len(inner)), at)
             row = sweep.sweep(scope, axis, self.leaves, hooks)
+            for peak, sums in online.items():
+                value = row.scope[frame.body[peak].args[0]]
+                powers |= dict.fromkeys(sums, self._power(sums, value, shared[peak].get()))
             row.run(self.left, self.right, visit)
             for position, total in shared.items():
                 fold = reductions[position]
                 new = cast(f, row.scope[fold.instr.args[0]], fold.instr.type, fold.type)
                 total.set(fold.combine(new, total.get()))
+        for peak, sums in online.items():
+            all_hidden = f.compare("oeq", shared[peak].get(), -math.inf)
+            with f.when(f.binary("and", all_hidden, f.compare("slt", *rows)), rarely=True):
+                self._rescale(sums, constant("double", math.nan))  # as -inf - -inf is
         for position, total in shared.items():
             with f.loop(0, self.length, width, "share") as column:
                 address = self._at("total", position, reductions[position].element, column)
@@ -169,7 +232,9 @@ class _Tile:
         if reductions:
             self._join(reductions)
 
-    def _part_of(self, thread: Value, kind: str, position: int, fold: Fold, column: Value) -> Value:
+    def _part_of(
+        self, thread: Register, kind: str, position: int, fold: Fold, column: Register
+    ) -> Register:
         array = self.frame.own_scratch(self.schedule.arrays[kind, position], thread)
         address = self.f.offset(array, fold.element, column)
         return self.f.load(address, fold.element, self.frame.width)

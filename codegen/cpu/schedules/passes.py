@@ -3,17 +3,21 @@
 from collections.abc import Mapping
 from functools import partial
 
-from codegen.cpu.access import Linear
+from codegen.cpu.access import Linear, Step
 from codegen.cpu.frame import ZERO, Frame, Scope
-from codegen.cpu.llvm import Value
+from codegen.cpu.llvm import Register
 from codegen.cpu.reuse import Kept, pass_roots
-from codegen.cpu.sweep import Hook, Step, Sweep
+from codegen.cpu.sweep import Hook, Sweep
 from codegen.kernel.ir import Type
 
 
 class PassSweep:
     def __init__(
-        self, frame: Frame, number: int, kept: Mapping[int, Kept], scratch_rows: Mapping[int, Value]
+        self,
+        frame: Frame,
+        number: int,
+        kept: Mapping[int, Kept],
+        scratch_rows: Mapping[int, Register],
     ) -> None:
         self.frame, self.kept, self.scratch_rows = frame, kept, scratch_rows
         self.saved = [value for value, how in kept.items() if how.saved_in == number]
@@ -26,14 +30,14 @@ class PassSweep:
         addresses = [frame.body[store].args[0] for store in stores if store is not None]
         self.roots = [*pass_roots(frame.analysis, number), *self.saved, *addresses]
 
-    def _place(self, value: int, step: Step) -> tuple[Value, Value | Linear, Type]:
+    def _place(self, value: int, step: Step) -> tuple[Register, Register | Linear, Type]:
         frame, store = self.frame, self.kept[value].store
         if store is None:
             return self.scratch_rows[value], Linear(ZERO, 1), frame.body[value].type
-        pointer, type = frame.tensor(frame.body[store].attr.pointer)
+        pointer, type = frame.tensor(frame.body[store].pointer)
         return pointer, step.values[frame.body[store].args[0]], type
 
-    def _read(self, value: int, step: Step) -> Value:
+    def _read(self, value: int, step: Step) -> Register:
         return step.load(*self._place(value, step))
 
     def save(self, step: Step) -> None:

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 from codegen.cpu.frame import Frame, product
-from codegen.cpu.llvm import Function, Value
+from codegen.cpu.llvm import Function, Register
 from codegen.cpu.sweep import Sweep
 
 _BLOCK = 256
 
 
 class Pointwise:
-    def units(self, f: Function, extents: Sequence[Value]) -> None:
+    def units(self, f: Function, extents: Sequence[Register]) -> None:
         return None
 
-    def room(self, f: Function, extents: Sequence[Value]) -> int:
+    def room(self, f: Function, extents: Sequence[Register]) -> int:
         return 0
 
     def write(self, frame: Frame) -> None:

@@ -3,12 +3,12 @@ the passes; where rows are few and long, the threads split each one."""
 
 from collections.abc import Sequence
 
-from codegen.cpu.accumulate import FLOAT32_RUN, Fold, RowAccumulator, RowScan
+from codegen.cpu.access import Step
+from codegen.cpu.accumulate import FLOAT32_RUN, Accumulator, Fold, RowScan
 from codegen.cpu.frame import SPLIT, THREADS, Frame, Scope, product
-from codegen.cpu.llvm import Function, Value
+from codegen.cpu.llvm import Function, Register
 from codegen.cpu.reuse import plan_reuse
 from codegen.cpu.schedules.passes import PassSweep
-from codegen.cpu.sweep import Step
 from codegen.kernel.analysis import Analysis
 
 
@@ -19,21 +19,23 @@ class Rows:
         self.inner = range(kernel.outer, kernel.outer + kernel.inner)
         self.kept = plan_reuse(analysis, self.inner[-1], has_scratch=kernel.inner == 1)
         self.in_scratch = [value for value, how in self.kept.items() if how.store is None]
-        self.partials = -(-len(analysis.find("reduce")) // 8) * 64
+        self.partials = -(-len(analysis.reductions) // 8) * 64
 
-    def units(self, f: Function, extents: Sequence[Value]) -> Value | None:
+    def units(self, f: Function, extents: Sequence[Register]) -> Register | None:
         return None if self.analysis.find("scan") else product(f, extents[: self.inner[0]])
 
-    def _scratch_row(self, f: Function, extents: Sequence[Value], count: int) -> Value | int:
+    def _scratch_row(self, f: Function, extents: Sequence[Register], count: int) -> Register | int:
         """Where the scratch row after the first `count` begins."""
         body = self.analysis.kernel.body
         bytes = sum(body[value].type.dtype.itemsize for value in self.in_scratch[:count])
         return f.add(f.mul(f.binary("and", f.add(extents[-1], 63), -64), bytes), self.partials)
 
-    def room(self, f: Function, extents: Sequence[Value]) -> Value | int:
+    def room(self, f: Function, extents: Sequence[Register]) -> Register | int:
         return self._scratch_row(f, extents, len(self.in_scratch))
 
-    def _join(self, frame: Frame, folds: Sequence[Fold], totals: Sequence[Value]) -> list[Value]:
+    def _join(
+        self, frame: Frame, folds: Sequence[Fold], totals: Sequence[Register]
+    ) -> list[Register]:
         """Every thread combines the threads' totals, in one order."""
         f = frame.f
         joined = [f.variable(total, "joined") for total in totals]
@@ -55,12 +57,12 @@ class Rows:
         scope: Scope,
         sweep: PassSweep,
         reductions: Sequence[int],
-        span: tuple[Value, Value],
+        span: tuple[Register, Register],
     ) -> None:
         f, body = frame.f, frame.body
         frame.hoist(scope, sweep.roots, sweep.leaves)
         folds = [Fold(f, body[position]) for position in reductions]
-        accumulators = [RowAccumulator(fold, frame.width) for fold in folds]
+        accumulators = [Accumulator(fold, frame.width) for fold in folds]
         scans = {
             position: RowScan(Fold(f, body[position])) for position in self.analysis.find("scan")
         }
@@ -87,7 +89,7 @@ class Rows:
             frame.scope,
             [
                 *analysis.find("check", "store"),
-                *(frame.body[p].args[0] for p in analysis.find("reduce")),
+                *(frame.body[p].args[0] for p in analysis.reductions),
             ],
         )
         scratch_rows = {
@@ -95,9 +97,14 @@ class Rows:
             for count, value in enumerate(self.in_scratch)
         }
         rows = frame.share(product(f, frame.extents[:outer]), f.binary("xor", SPLIT, 1))
-        span = frame.share(product(f, frame.extents[outer:]), SPLIT, frame.width)
+
+        def own_span(scope: Scope) -> tuple[Register, Register]:
+            return frame.share(frame.points(frame.kernel.loops[1], scope), SPLIT, frame.width)
+
+        in_every_row = own_span(frame.scope) if analysis.bound is None else None
         with frame.count(frame.extents[:outer], *rows) as positions:
             scope = frame.bind(frame.scope, range(outer), positions)
+            span = in_every_row or own_span(scope)
             for number, sweep in enumerate(analysis.passes):
                 self._pass(
                     frame,

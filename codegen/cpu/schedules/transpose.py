@@ -4,11 +4,11 @@ registers into scratch memory, and then read as rows."""
 from collections.abc import Sequence
 from functools import partial
 
-from codegen.cpu.access import Linear
+from codegen.cpu.access import Linear, Step
 from codegen.cpu.frame import Frame, Scope, product
-from codegen.cpu.llvm import Function, Value
+from codegen.cpu.llvm import Function, Register
 from codegen.cpu.primitives import IN_MEMORY
-from codegen.cpu.sweep import Step, Sweep
+from codegen.cpu.sweep import Sweep
 from codegen.kernel.analysis import Analysis, Stride
 
 TILE_ROWS, TILE_COLUMNS = 64, 128
@@ -43,7 +43,7 @@ def transposed_loads(analysis: Analysis) -> tuple[int, list[int]] | None:
     return None
 
 
-def _transpose_block(f: Function, vectors: list[Value]) -> list[Value]:
+def _transpose_block(f: Function, vectors: list[Register]) -> list[Register]:
     for distance, low, high in _SHUFFLES:
         for a in (a for a in range(_BLOCK) if not a & distance):
             pair = vectors[a], vectors[a + distance]
@@ -57,30 +57,36 @@ class Transpose:
     def __init__(self, row_axis: int, loads: list[int]) -> None:
         self.row_axis, self.loads = row_axis, loads
 
-    def units(self, f: Function, extents: Sequence[Value]) -> None:
+    def units(self, f: Function, extents: Sequence[Register]) -> None:
         return None
 
-    def room(self, f: Function, extents: Sequence[Value]) -> int:
+    def room(self, f: Function, extents: Sequence[Register]) -> int:
         return len(self.loads) * TILE_ROWS * _PITCH * 8
 
     def _fill(
-        self, frame: Frame, load: int, corner: Scope, tile: Value, rows: Value, columns: Value
+        self,
+        frame: Frame,
+        load: int,
+        corner: Scope,
+        tile: Register,
+        rows: Register,
+        columns: Register,
     ) -> None:
         f, instr = frame.f, frame.body[load]
-        element = IN_MEMORY[frame.kernel.pointers[instr.attr]]
+        element = IN_MEMORY[frame.kernel.pointers[instr.pointer]]
         address = frame.body[instr.args[0]]
         last = frame.axis_values[frame.kernel.outer - 1]
         stride = corner[dict(zip(address.args[1::2], address.args[2::2]))[last]]
         origin = f.offset(
-            frame.pointers[instr.attr],
+            frame.pointers[instr.pointer],
             element,
             frame.compute(instr.args[0], [corner[a] for a in address.args]),
         )
 
-        def source(row: Value, column: Value) -> Value:
+        def source(row: Register, column: Register) -> Register:
             return f.offset(origin, element, f.add(f.mul(column, stride), row))
 
-        def target(row: Value, column: Value) -> Value:
+        def target(row: Register, column: Register) -> Register:
             return f.offset(tile, element, f.add(f.mul(row, _PITCH), column))
 
         whole_rows, whole_columns = (f.binary("and", n, -_BLOCK) for n in (rows, columns))
@@ -119,9 +125,9 @@ class Transpose:
             with f.loop(0, rows, hint="row") as row:
                 index = Linear(f.sub(f.mul(row, _PITCH), left), 1)
 
-                def read(load: int, step: Step) -> Value:
+                def read(load: int, step: Step) -> Register:
                     return step.load(
-                        tiles[load], index, frame.kernel.pointers[frame.body[load].attr]
+                        tiles[load], index, frame.kernel.pointers[frame.body[load].pointer]
                     )
 
                 leaves = {load: partial(read, load) for load in tiles}

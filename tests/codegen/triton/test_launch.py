@@ -92,7 +92,7 @@ class StubGpu:
     def on_launch(self, config, image, parameters):
         config = config.contents
         compiled = next(c for c in self.compiled if self.holds(image, c.binary))
-        program = targets.program_of(compiled)
+        program = targets.module_of(compiled)
         entry = compiled.assembly.partition(".entry")[2].partition(")")[0]
         declared = [PTX_TYPES[bits] for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
         values = [
