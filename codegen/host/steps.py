@@ -165,8 +165,8 @@ class StepWriter:
 
     def _call(self, position: int) -> None:
         node = self.nodes[position]
-        function = self._constant("function", node.attrs[0].function)
-        self.lines.append(f"results = {function}({', '.join(map(self._operand, node.args))})")
+        operands = list(map(self._operand, node.args))
+        self.lines.append(f"results = {node.attrs[0].python(operands, self._constant)}")
         for result in self._results.get(position, ()):
             declared, tensor = self.nodes[result], f"t{result}"
             self.lines.append(f"{tensor} = results[{declared.attrs[0]}]")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from concretize.graph.ir import Call
+from concretize.graph.calls import Call
 
 Axes = tuple[int, ...]
 

@@ -1,7 +1,6 @@
 """The dynamic graph. It is a flat tuple whose operands are positions, so nothing done to it
 (hashing, printing, pickling, freeing) recurses."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -79,20 +78,6 @@ class Write(NamedTuple):
     input: int
     node: int
     source: Source
-
-
-@dataclass(frozen=True)
-class Call:
-    """A function that fuser runs but cannot see into. It must not change or return a view of
-    its operands, and returns a sequence that `result` nodes pick from."""
-
-    name: str
-    function: Callable[..., Any]
-    pure: bool = True
-    """Whether it may be dropped or moved. Other calls run in the order of their definition."""
-
-    def __repr__(self) -> str:
-        return self.name
 
 
 @dataclass(frozen=True)

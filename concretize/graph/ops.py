@@ -12,10 +12,10 @@ import torch
 
 from concretize.errors import DefinitionError, IndexTypeError
 from concretize.graph import attributes
+from concretize.graph.calls import Call
 from concretize.graph.ir import (
     DTYPES,
     OPAQUE,
-    Call,
     Device,
     Graph,
     Node,

@@ -9,7 +9,7 @@ from concretize.concrete.attributes import Returned
 from concretize.concrete.key import Kind
 from concretize.concrete.layout import Order
 from concretize.graph.attributes import Called
-from concretize.graph.ir import Call
+from concretize.graph.calls import PythonCall
 from concretize.symbolic.conditions import eq, ne
 from concretize.symbolic.poly import ONE
 from concretize.symbolic.symbols import Definition
@@ -39,7 +39,7 @@ def in_order(
 ) -> Tensor:
     """A call whose result is like its first operand."""
     x, name = operands[0], walk.dynamic.nodes[walk.position].op
-    call = Call(f"deterministic {name}", lambda *given: [function(*given)])
+    call = PythonCall(f"deterministic {name}", lambda *given: [function(*given)])
     node = walk.fresh(
         "call", [operand.node for operand in operands], x.dtype, (), attrs=Called(call)
     )

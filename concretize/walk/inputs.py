@@ -12,7 +12,7 @@ from concretize.concrete.layout import Layout, Order, complete_order, dense, row
 from concretize.errors import InputError, located
 from concretize.graph.ir import OPAQUE, Graph, dtype_name
 from concretize.symbolic.conditions import Clause, eq, ge, gt, ne
-from concretize.symbolic.overlap import overlapping
+from concretize.symbolic.overlap import address_space, overlapping
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.symbolic.symbols import Definition
 from concretize.walk.state import Number, Tensor, Walk
@@ -74,7 +74,9 @@ def _tensor_problem(given: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> s
         return f"must have rank {len(shape)}, but has rank {given.ndim}: {list(given.shape)}"
     if any(size not in (-1, actual) for size, actual in zip(shape, given.shape)):
         return f"must have shape {list(shape)}, but has {list(given.shape)}"
-    if not torch._C._has_storage(given):
+    try:
+        given.untyped_storage()
+    except NotImplementedError:
         return "has no memory of its own, as inside vmap"
     if given.numel() and not given.is_meta and not given.data_ptr():
         return "has elements but no memory"
@@ -199,9 +201,7 @@ def decide_overlap(walk: Walk, tensors: dict[int, Tensor]) -> frozenset[int]:
         tensor, given = walk.current(tensors[number]), walk.inputs[number]
         reaches = (stride * (n - 1) for n, stride in zip(tensor.shape, walk.layout(tensor).strides))
         spans.append((sum(reaches, ZERO) + 1) * tensor.dtype.itemsize)
-        # Meta tensors all start at 0, so tell their storages apart by identity.
-        base = given.untyped_storage()._cdata << 64 if given.is_meta else 0
-        starts.append(base + given.data_ptr())
+        starts.append(address_space(given) + given.data_ptr())
     found = overlapping(starts, walk.sizes(spans), written)
     definition = Definition("overlap", tuple(spans), (numbers, written))
     symbol = walk.symbols.define(definition, found, "overlapping inputs")

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from concretize.symbolic.overlap import overlapping_pairs, shared_storages
 from concretize.walk.inputs import PLAIN_TENSORS
-from fuser.aten.overlap import overlapping_pairs
 from fuser.service.service import SERVICE
 
 Runner = Callable[..., Any]
@@ -23,11 +23,11 @@ def _with_memory(inputs: Sequence[Any]) -> list[int]:
 
 def sharing(inputs: Sequence[Any]) -> list[list[tuple[int, int]]]:
     """For each storage that several inputs lie in, their numbers and offsets."""
-    groups: dict[torch.UntypedStorage, list[tuple[int, int]]] = {}
-    for number in _with_memory(inputs):
-        x = inputs[number]
-        groups.setdefault(x.untyped_storage(), []).append((number, x.storage_offset()))
-    return [group for group in groups.values() if len(group) > 1]
+    numbers = _with_memory(inputs)
+    return [
+        [(numbers[at], inputs[numbers[at]].storage_offset()) for at in group]
+        for group in shared_storages([inputs[number] for number in numbers])
+    ]
 
 
 def checked(
@@ -38,12 +38,12 @@ def checked(
     numbers, traced = _with_memory(examples), sharing(examples)
     if written is not None and (not written or len(numbers) < 2):
         return run
+    targets = sum(1 << at for at, number in enumerate(numbers) if number in (written or ()))
 
     def holds(inputs: Sequence[Any]) -> bool:
         if written is None:
             return sharing(inputs) == traced
-        pairs = overlapping_pairs([inputs[number] for number in numbers])
-        return not pairs or not any(numbers[a] in written for a, _ in pairs)
+        return not overlapping_pairs([inputs[number] for number in numbers], targets)
 
     def run_or_eager(*inputs: Any) -> Any:
         if holds(inputs):

@@ -10,7 +10,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from concretize.errors import DefinitionError
-from concretize.graph.ir import OPAQUE, Call, Device
+from concretize.graph.calls import PythonCall
+from concretize.graph.ir import OPAQUE, Device
 from concretize.graph.scalars import SCALAR_OPS
 from fuser.aten import Unsupported, lower
 from fuser.aten.devices import Devices
@@ -189,7 +190,7 @@ class Fusion:
         tensors = {target: p for target, p in results if isinstance(example(target), torch.Tensor)}
         shapes = [[self.extent(size) for size in example(target).shape] for target in tensors]
         call = self.ops.recorder.scalar(
-            "call", operands, Call(str(node.target), _forward(node, many), pure)
+            "call", operands, PythonCall(str(node.target), _forward(node, many), pure)
         )
         self.defined.update(dict.fromkeys(target for target, _ in results))
         self.defined.update(lengths)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from concretize.symbolic.overlap import address_space
+
 _ALIGNMENT = 64
 
 
@@ -18,11 +20,7 @@ class Block(NamedTuple):
 
 def blocks(inputs: Sequence[Any]) -> list[Block]:
     tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
-    # Meta tensors all start at 0, so tell their storages apart by identity.
-    starts = {
-        n: x.untyped_storage()._cdata << 64 if x.is_meta else x.untyped_storage().data_ptr()
-        for n, x in tensors.items()
-    }
+    starts = {n: address_space(x) + x.untyped_storage().data_ptr() for n, x in tensors.items()}
     found: list[Block] = []
     base = end = 0
     for number in sorted(tensors, key=starts.__getitem__):

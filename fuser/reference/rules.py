@@ -206,7 +206,7 @@ def apply(
         case "transfer", (x,):
             return x.to(device, copy=True)
         case "call", _:
-            return attrs[0].function(*operands)
+            return attrs[0].run(operands)
         case "result", (results, *_):
             return _in_order(results[attrs[0]], attrs[2], False)
     raise NotImplementedError(f"the reference has no rule for `{node.op}`")

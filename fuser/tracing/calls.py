@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from concretize.graph.ir import OPAQUE, Call, Device
+from concretize.graph.calls import PythonCall
+from concretize.graph.ir import OPAQUE, Device
 from concretize.graph.ops import OPS
+from concretize.symbolic.overlap import overlaps_itself
 from fuser.aten.corrections import SHAPE_RULES
 from fuser.aten.devices import Devices, opaque_results
 from fuser.aten.matrices import is_library_call
@@ -25,7 +27,6 @@ from fuser.tracing.layouts import (
     Layouts,
     channels_last,
     has_channels_inside,
-    may_overlap,
 )
 from fuser.tracing.private import OpOverload, pytree
 from fuser.tracing.sizes import Shape, Sizes
@@ -74,7 +75,7 @@ class _Invocation:
     def _cloned(self, strides: Sequence[int], x: torch.Tensor) -> torch.Tensor:
         """A random kernel draws in another way for a tensor with gaps."""
         strides = strides or x.stride()
-        if not is_random(self._op) or may_overlap(x.shape, strides):
+        if not is_random(self._op) or overlaps_itself(x.shape, strides):
             return x.clone()
         return x.new_empty_strided(x.shape, strides).copy_(x)
 
@@ -173,7 +174,9 @@ class Calls(Devices):
 
     def _kept(self, tensor: torch.Tensor, device: torch.device) -> Tensor:
         placed = cache(lambda: tensor.to(device))
-        call = self._ops.recorder.scalar("call", [], Call("constant", lambda: [placed().clone()]))
+        call = self._ops.recorder.scalar(
+            "call", [], PythonCall("constant", lambda: [placed().clone()])
+        )
         with private.untraced():
             value = self._result(call, 0, tensor, tensor.shape, self.in_graph(device))
         self._constants[value.position] = tensor
@@ -236,7 +239,9 @@ class Calls(Devices):
         if is_random(op):
             self.seeds.add(torch.initial_seed())
         pure = not is_random(op) and any(leaf is not None for leaf in leaves)
-        call = ops.recorder.scalar("call", [*operands, *strides], Call(str(op), invocation, pure))
+        call = ops.recorder.scalar(
+            "call", [*operands, *strides], PythonCall(str(op), invocation, pure)
+        )
         for position, (leaf, shape) in enumerate(zip(leaves, shapes)):
             if isinstance(leaf, torch.Tensor):
                 sizes = [self._sizes.operand(size) for size in shape]

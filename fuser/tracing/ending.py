@@ -1,20 +1,19 @@
 """The end of a trace: its outputs and writes, and the statements that run its fusion."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fuser.aten.overlap import any_overlap
+from concretize.symbolic.overlap import overlapping_pairs, overlaps_itself, shared_storages
 from fuser.builder.values import GraphValue, Tensor
 from fuser.service.plans import PlanCache
 from fuser.tracing import private
 from fuser.tracing.effects import unmade
 from fuser.tracing.entry import Entry
 from fuser.tracing.gradients import Differentiated, differentiate
-from fuser.tracing.layouts import may_overlap
 from fuser.tracing.numbers import SYMBOLIC, number, numpy_type
 from fuser.tracing.places import Family, Place
 from fuser.tracing.state import Link, State
@@ -232,16 +231,17 @@ class Ending:
         """Each holds for calls that the fusion cannot serve."""
         if self._is_eager:
             return ["True"]
-        repeats, inputs = entry.constant(may_overlap), self._tracer.inputs
+        repeats, inputs = entry.constant(overlaps_itself), self._tracer.inputs
         tests = [
             f"not {v}.is_contiguous() and {repeats}({v}.shape, {v}.stride())"
             for v in (link.variable for link in self._written)
         ]
         if self._hazards:
             involved = sorted({node for pair in self._hazards for node in pair})
-            pairs = entry.constant({tuple(map(involved.index, pair)) for pair in self._hazards})
+            position = {node: number for number, node in enumerate(involved)}
+            shows = _write_shows({(position[a], position[b]) for a, b in self._hazards})
             tensors = "".join(f"{links[node].variable}, " for node in involved)
-            tests.append(f"{entry.constant(any_overlap)}(({tensors}), {pairs})")
+            tests.append(f"{entry.constant(shows)}(({tensors}))")
         if self._copies and len(inputs) > 1:
             written = "".join(f"{link.variable}, " for link in self._copies)
             others = "".join(f"{x.variable}, " for x in inputs if x not in self._copies)
@@ -255,7 +255,12 @@ def _may_be_picked(place: Place) -> bool:
     return place.picked
 
 
+def _write_shows(hazards: set[tuple[int, int]]) -> Callable[[Sequence[torch.Tensor]], bool]:
+    """Of each pair of positions, the second tensor is used after the first is written."""
+    written = sum({1 << first for first, _ in hazards})
+    return lambda tensors: not hazards.isdisjoint(overlapping_pairs(tensors, written))
+
+
 def _share_storage(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """To autograd, a write changes every view of the same base, even one that it does not touch."""
-    storages = {x.untyped_storage() for x in written}
-    return len(storages) < len(written) or any(x.untyped_storage() in storages for x in others)
+    return any(group[0] < len(written) for group in shared_storages([*written, *others]))

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from concretize.graph.attributes import Called
-from concretize.graph.ir import CPU, Call
+from concretize.graph.calls import PythonCall
+from concretize.graph.ir import CPU
 from fuser.tracing import private
 from fuser.tracing.places import Family, Place
 from fuser.tracing.state import State
@@ -35,7 +36,9 @@ class Generators:
         """Whether each state that the function sets is one that it saved."""
 
     def _call(self, name: str, function: Callable[..., Any], *operands: Any) -> Any:
-        call = self._tracer.recorder.scalar("call", operands, Call(name, function, pure=False))
+        call = self._tracer.recorder.scalar(
+            "call", operands, PythonCall(name, function, pure=False)
+        )
         self._calls.append(call.position)
         return call
 

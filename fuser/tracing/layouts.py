@@ -8,6 +8,7 @@ import torch
 
 from concretize.concrete.ir import ConcreteGraph
 from concretize.graph.ir import Graph
+from concretize.symbolic.overlap import overlaps_itself
 from concretize.walk.walk import concretize
 from fuser.builder.ops import Ops
 from fuser.builder.values import Tensor
@@ -35,15 +36,6 @@ def _strides(graph: ConcreteGraph) -> tuple[int, ...]:
 
 def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], form: Any) -> bool:
     return torch.empty_strided(shape, strides, device="meta").is_contiguous(memory_format=form)
-
-
-def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(strides, shape)) if all(shape) else ():
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -105,7 +97,7 @@ class Layouts:
     def may_overlap(self, tensor: Tensor) -> bool:
         """Whether two of its elements may be one in memory."""
         operands = [self._terms.packed(self._sizes.of(tensor)), self.strides(tensor)]
-        return bool(self._terms.decide(self._terms.python(may_overlap, operands, "overlaps")))
+        return bool(self._terms.decide(self._terms.python(overlaps_itself, operands, "overlaps")))
 
     def is_contiguous(self, tensor: Tensor, form: torch.memory_format) -> bool:
         terms, known = self._terms, self._known_contiguous(tensor)

@@ -143,3 +143,10 @@ def test_a_graph_past_the_limit_is_refused_as_it_is_defined(monkeypatch):
         x = fd.from_pytorch(X)
         for _ in range(100):
             x = -x
+
+
+def test_a_tensor_inside_vmap_is_refused_by_name():
+    with fuser.FusionDefinition() as fd:
+        fd.add_output(fd.define_tensor([-1], name="row") * 2)
+    with pytest.raises(fuser.FuserError, match=r"(?s)`row`.*no memory of its own"):
+        torch.vmap(lambda row: fd.execute([row])[0])(torch.ones(2, 3))
