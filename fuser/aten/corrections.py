@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from fuser.torch_private.schemas import stock_attention_rule
+
 
 def _attention_on_cpu(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch 2.11 says that the logsumexp is float32, even for float64 operands."""
-    from torch._meta_registrations import meta__scaled_dot_product_flash_attention_for_cpu as stock
-
-    attention, logsumexp = stock(query, *args, **kwargs)
+    attention, logsumexp = stock_attention_rule()(query, *args, **kwargs)
     return attention, logsumexp.to(torch.promote_types(query.dtype, torch.float32))
 
 

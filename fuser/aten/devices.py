@@ -1,17 +1,17 @@
 """Ops whose tensors are not all on one device, by eager's rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from concretize.graph.ir import CPU, OPAQUE, Device, device_name
 from concretize.graph.pointwise import POINTWISE
 from fuser.aten.table import LOWERINGS, Decide, Unsupported, lower
 from fuser.builder.ops import Ops
 from fuser.builder.values import Tensor
+from fuser.torch_private.schemas import OpOverload, Schema, name_of, schema_of
 
 aten = torch.ops.aten
 
@@ -28,32 +28,28 @@ _CPU_SCALARS: dict[str, Sequence[int]] = {
 """Which operands may be CPU tensors of rank 0. In other pointwise ops, any may."""
 
 
-def _name(op: OpOverload) -> str:
-    return str(op.overloadpacket.__name__)
-
-
-def _seeds_among(op: Any, part: str) -> dict[int, str]:
-    if not isinstance(op, OpOverload) or op.namespace != "aten" or "attention" not in _name(op):
+def _seeds_among(op: object, part: Callable[[Schema], Sequence[str]]) -> dict[int, str]:
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or "attention" not in name_of(op):
         return {}
-    names = (item.name for item in getattr(op._schema, part))
+    names = part(schema_of(op))
     return {position: name for position, name in enumerate(names) if name in _SEEDS}
 
 
 @cache
-def opaque_results(op: Any) -> dict[int, str]:
+def opaque_results(op: object) -> dict[int, str]:
     """The seeds that attention hands to its backward op, by position. Whatever tracing says, some
     kernels keep them on the CPU, except while a CUDA graph is captured."""
-    return _seeds_among(op, "returns")
+    return _seeds_among(op, lambda schema: schema.results)
 
 
 @cache
-def opaque_arguments(op: Any) -> dict[int, str]:
-    return _seeds_among(op, "arguments")
+def opaque_arguments(op: object) -> dict[int, str]:
+    return _seeds_among(op, lambda schema: schema.names)
 
 
 def follows_first(op: OpOverload) -> bool:
     """Whether its result is on its first operand's device, even if that is the CPU."""
-    return _name(op).removesuffix("_") in ("copy", *_INDEXING, *_FILLS)
+    return name_of(op).removesuffix("_") in ("copy", *_INDEXING, *_FILLS)
 
 
 class Devices:
@@ -94,7 +90,7 @@ class Devices:
             same_type = kwargs.get("dtype") in (None, args[0].dtype)
             if same_type and kwargs.get("memory_format") in (None, torch.preserve_format):
                 return args[0]
-        elif found - {device} and op in LOWERINGS and not _name(op).startswith("new_"):
+        elif found - {device} and op in LOWERINGS and not name_of(op).startswith("new_"):
             if "device" in kwargs:
                 raise Unsupported("its result is on another device than its operand")
             args = [self._joined(op, n, args, device) for n in range(len(args))]
@@ -107,7 +103,7 @@ class Devices:
         self, op: OpOverload, number: int, args: Sequence[Any], device: torch.device
     ) -> Any:
         """Argument `number`, with its tensors on `device`."""
-        name, given = _name(op), args[number]
+        name, given = name_of(op), args[number]
 
         def joined(x: Any) -> Any:
             if not isinstance(x, Tensor) or self.of(x) == device:

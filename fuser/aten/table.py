@@ -1,15 +1,14 @@
 """The table of lowerings, and how a call is matched to its row."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch._ops import OpOverload
 
 from concretize.graph.ir import DTYPES, dtype_name
 from fuser.builder.ops import Ops
 from fuser.builder.values import Scalar, Tensor
+from fuser.torch_private.schemas import OpOverload, schema_of
 
 Decide = Callable[[Scalar], int]
 """Gives the value that a scalar has in this trace. The front end must guard on it."""
@@ -47,11 +46,6 @@ def lowers(*names: str, decides: bool = False) -> Callable[[Function], Function]
     return register
 
 
-@cache
-def _positional(op: OpOverload) -> tuple[tuple[str, Any], ...]:
-    return tuple((a.name, a.default_value) for a in op._schema.arguments if not a.kwarg_only)
-
-
 def _check_type(argument: Any) -> None:
     dtype = argument.dtype if isinstance(argument, Tensor) else argument
     if isinstance(dtype, torch.dtype) and dtype not in DTYPES:
@@ -80,7 +74,7 @@ def lower(
     if kwargs.get("pin_memory") or kwargs.get("layout") not in (None, torch.strided):
         raise Unsupported("kernels write only plain, strided tensors")
     keywords = {name: value for name, value in kwargs.items() if name not in _PLACEMENT}
-    rest = [keywords.pop(name, default) for name, default in _positional(op)[len(args) :]]
+    rest = [keywords.pop(name, default) for name, default in schema_of(op).positional[len(args) :]]
     if row.decides:
         if decide is None:
             raise Unsupported("the shape of its result depends on sizes")
