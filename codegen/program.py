@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from codegen.fuse.families import merge_families
 from codegen.fuse.grouping import Refusal, Segment, Segmentation, segment
 from codegen.fuse.lower import Launch
 from codegen.fuse.memory import Memory
@@ -44,9 +43,7 @@ def verify_devices(program: Program) -> Program:
 def lower_all(segments: Segmentation) -> Program:
     memory = segments.memory
     spaces = [step.space for step in segments.steps if isinstance(step, Segment)]
-    launches = iter(
-        merge_families(lower_each(memory, spaces, segments.kept()), memory.graph.symbols)
-    )
+    launches = iter(lower_each(memory, spaces, segments.kept()))
     steps = tuple(next(launches) if isinstance(s, Segment) else s for s in segments.steps)
     return Program(memory.graph, memory, steps, tuple(segments.refusals))
 

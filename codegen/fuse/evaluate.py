@@ -4,7 +4,9 @@ Each rule is a generator: it yields the elements that it needs and is sent their
 costs a list entry rather than a stack frame.
 """
 
-from collections.abc import Callable, Container, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+
+import torch
 
 from codegen.fuse.draft import Argument, Draft, Failure, Mask
 from codegen.fuse.elementwise import Emitter
@@ -21,14 +23,16 @@ Point = tuple[Index, ...]
 Request = tuple[int, Point, Mask]
 Steps = Generator[Request, int, int]
 Reader = Callable[[Location, Type, Index, Mask], int]
+Passed = Mapping[int, Type]
+"""The scalar nodes that become arguments even if they are constants, and the type of each argument.
+An integer is a FLOAT64 only where that holds it exactly, and only for readers that want a float."""
 
 _EXACT = frozenset(("where", "maximum", "minimum", "neg", "abs", "relu"))
 """Ops that give back an operand, perhaps with another sign, so a half needs no rounding."""
 
 
 class Evaluator:
-    def __init__(self, memory: Memory, draft: Draft, read: Reader, passed: Container[int]) -> None:
-        """The scalar nodes in `passed` become arguments, even if they are constants."""
+    def __init__(self, memory: Memory, draft: Draft, read: Reader, passed: Passed) -> None:
         self.memory, self.nodes, self.draft, self.read = memory, memory.graph.nodes, draft, read
         self.algebra, self.passed = draft.algebra, passed
         self.covered: set[int] = set()
@@ -88,8 +92,16 @@ class Evaluator:
         return steps
 
     def _converted(self, position: int, point: Point, mask: Mask, type: Type) -> Steps:
+        node = self.nodes[position]
+        if (
+            type.is_float
+            and self.passed.get(position) is Type.FLOAT64
+            and node.dtype is torch.int64
+        ):
+            argument = Argument(node.params[0], position)
+            return self.draft.cast(self.draft.add("scalar", Type.FLOAT64, attr=argument), type)
         value = yield from self.fetch(position, point, mask)
-        same = Type.of(self.nodes[position].dtype) is type
+        same = Type.of(node.dtype) is type
         return value if same else self.draft.cast(value, type)
 
     def _scalar(self, node: Node, passed: int | None) -> Steps:
@@ -122,18 +134,18 @@ class Evaluator:
         return draft.cast(value, Type.of(node.dtype))
 
     def _pointwise(self, node: Node, point: Point, mask: Mask) -> Steps:
-        row, type = POINTWISE[node.op], Type.of(node.attrs[0])
+        row, type = POINTWISE[node.op], Type.of(node.attrs.dtype)
         values = []
         for number, arg in enumerate(node.args):
             wanted = Type.BOOL if node.op == "where" and not number else type
             if (
                 row.exact_scalars
                 and not self.nodes[arg].shape
-                and self.nodes[arg].dtype is not node.attrs[0]
+                and self.nodes[arg].dtype is not node.attrs.dtype
             ):
                 wanted = type.computed
             values.append((yield from self._converted(arg, point, mask, wanted)))
-        emitter = Emitter(self.draft, node.attrs[0], mask, node.source)
+        emitter = Emitter(self.draft, node.attrs.dtype, mask, node.source)
         last = self.nodes[node.args[-1]]
         if node.op == "pow" and last.op == "scalar":
             literal = self.draft.symbols.literal(last.params[0])
@@ -150,13 +162,13 @@ class Evaluator:
         return self.fetch(node.args[0], moved, mask)
 
     def _permute(self, node: Node, point: Point, mask: Mask) -> Steps:
-        by_source = dict(zip(node.attrs[0], point))
+        by_source = dict(zip(node.attrs.order, point))
         return self.fetch(node.args[0], tuple(by_source[a] for a in range(len(point))), mask)
 
     def _reshape(self, node: Node, point: Point, mask: Mask) -> Steps:
         shape = self.nodes[node.args[0]].shape
         moved = [ORIGIN] * len(shape)
-        for old, new in node.attrs[1]:
+        for old, new in node.attrs.groups:
             flat = self.algebra.flatten([point[a] for a in new], [node.shape[a] for a in new])
             for axis in reversed(old[1:]):
                 quotient = self.draft.divide(flat, shape[axis])
@@ -190,7 +202,7 @@ class Evaluator:
         return (yield from self._overlay(node.args[0], moved, mask, axes, fill))
 
     def _cat(self, node: Node, point: Point, mask: Mask) -> Steps:
-        (axis,) = node.attrs
+        axis = node.attrs.axis
         moved, value = list(point), -1
         for part in node.args:
             rest = None if value < 0 else value
@@ -204,14 +216,14 @@ class Evaluator:
     ) -> Generator[Request, int, tuple[Point, Mask]]:
         """The point that a gather reads or an update writes, and the lanes where it is valid."""
         draft, picks, valid = self.draft, [], mask
-        for axis, (pick, extent) in enumerate(zip(node.attrs[0], extents)):
+        for axis, (pick, extent) in enumerate(zip(node.attrs.picks, extents)):
             if pick.kind != "index":
                 picks.append(point[pick.which] if pick.kind == "axis" else ORIGIN)
                 continue
             raw = yield from self._converted(indices[pick.which], point, mask, Type.INT64)
             size = draft.add("scalar", Type.INT64, attr=Argument(extent))
             zero = draft.const(0, Type.INT64)
-            if node.attrs[1]:
+            if node.attrs.wraps:
                 negative = draft.add("lt", Type.BOOL, raw, zero)
                 raw = draft.add(
                     "where", Type.INT64, negative, draft.add("add", Type.INT64, raw, size), raw

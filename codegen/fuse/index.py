@@ -1,4 +1,9 @@
-"""Indices: sums of loop variables and other kernel values, with factors that the host computes."""
+"""Indices: sums of loop variables and other kernel values, with factors that the host computes.
+
+An `Index` is an address that the device computes, where a `Poly` or an `Expr` is a number that the
+host does. It is kept grouped by kernel value because that is where the work divides: each factor is
+one `Poly`, and becomes one parameter of the kernel.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import inf
 
 from codegen.fuse.draft import Draft, Write
+from codegen.fuse.evaluate import Passed
 from codegen.fuse.finish import Bound, finish
 from codegen.fuse.index import Index
 from codegen.fuse.memory import Memory
@@ -83,7 +84,7 @@ def _describe(nodes: list[Node]) -> Description:
     return Description("fused_" + name, tuple(header))
 
 
-def lower(memory: Memory, space: Space, kept: Container[int], passed: Container[int]) -> Launch:
+def lower(memory: Memory, space: Space, kept: Container[int], passed: Passed) -> Launch:
     """The stages in `kept` reach memory, and the scalars in `passed` become arguments."""
     lowering = lower_stages(memory, space, kept, passed)
     for _ in range(_MAX_SPLITS):

@@ -1,16 +1,24 @@
-"""Lowers repeated structure once. Segments repeat each other if they differ only in which buffers
-they use, where in those they start, and the values of their scalars."""
+"""Lowers repeated structure once, and decides which constants become arguments.
+
+Segments *repeat* each other if they differ only in which buffers they use, where in those they
+start, and the values of their scalars. Those of one *family* may also differ in their extents,
+strides and source lines, which a kernel does not hold either. Where a family's scalars take many
+values, as an unrolled loop's do, they are passed, so that the family shares a kernel.
+"""
 
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
-from itertools import compress
 
-from codegen.fuse.families import MAX_SPECIALIZED
 from codegen.fuse.lower import Launch, lower
 from codegen.fuse.memory import Memory
 from codegen.fuse.space import Space
 from codegen.fuse.storing import computed_operands
-from concretize.symbolic.poly import Poly
+from codegen.kernel.ir import Type
+from concretize.symbolic.poly import ONE, ZERO, Poly
+
+MAX_SPECIALIZED = 3
+"""Up to this many sets of values stay constants, which LLVM and Triton can fold."""
+_LARGEST_EXACT_FLOAT = 2**53
 
 
 class _Outline:
@@ -44,6 +52,23 @@ class _Outline:
                 entries.append(self._computed(position))
         self.pattern = tuple(entries)
         self.scalars = {position: self._nodes[position].params[0] for position in scalars}
+
+    def family(self) -> Hashable:
+        """The part of the pattern that shapes the kernel's code."""
+        entries: list[Hashable] = [tuple(self.space.stages.values()), self.space.inner]
+        for number, position in enumerate(self.positions):
+            node, location = self._nodes[position], self.memory.locations.get(position)
+            if position in self.scalars:
+                entries.append(None)
+                continue
+            entries.append((node.dtype, tuple(extent == ONE for extent in node.shape)))
+            if location:
+                entries.append(
+                    tuple(s if s in (ZERO, ONE) else None for s in location.layout.strides)
+                )
+            if not location or number < len(self._stages):
+                entries.append((node.op, node.attrs, *map(self._number, computed_operands(node))))
+        return tuple(entries)
 
     def _number(self, operand: int) -> int:
         if operand not in self._operands:
@@ -104,10 +129,19 @@ def _moved(launch: Launch, old: _Outline, new: _Outline) -> Launch:
     )
 
 
-def _varying(repeats: Sequence[_Outline]) -> list[bool]:
-    """Which scalars become arguments. In a few variants, each keeps its own as constants."""
-    variants = {tuple(outline.scalars.values()) for outline in repeats}
-    return [len(variants) > MAX_SPECIALIZED and len(set(values)) > 1 for values in zip(*variants)]
+def _argument_types(memory: Memory, family: Sequence[_Outline]) -> list[Type | None]:
+    """For each of the family's scalars, the type that it is passed in, or None if it is not."""
+    variants = {tuple(outline.scalars.values()) for outline in family}
+    types: list[Type | None] = []
+    for positions in zip(*(outline.scalars for outline in family)):
+        nodes = [memory.graph.nodes[position] for position in positions]
+        if len(variants) <= MAX_SPECIALIZED or len({node.params for node in nodes}) == 1:
+            types.append(None)
+            continue
+        integers = [node.params[0].constant for node in nodes if not node.dtype.is_floating_point]
+        are_exact = all(n is not None and abs(n) <= _LARGEST_EXACT_FLOAT for n in integers)
+        types.append(Type.FLOAT64 if are_exact and len(integers) < len(nodes) else Type.INT64)
+    return types
 
 
 def lower_each(memory: Memory, spaces: Sequence[Space], kept: Container[int]) -> list[Launch]:
@@ -115,15 +149,22 @@ def lower_each(memory: Memory, spaces: Sequence[Space], kept: Container[int]) ->
     by_pattern: dict[Hashable, list[_Outline]] = {}
     for outline in outlines:
         by_pattern.setdefault(outline.pattern, []).append(outline)
-    launches: dict[_Outline, Launch] = {}
+    families: dict[Hashable, list[list[_Outline]]] = {}
     for repeats in by_pattern.values():
-        varying, lowered = _varying(repeats), dict[tuple[Poly, ...], _Outline]()
-        for outline in repeats:
-            passed = set(compress(outline.scalars, varying))
-            fixed = tuple(value for node, value in outline.scalars.items() if node not in passed)
-            first = lowered.setdefault(fixed, outline)
-            if first is outline:
-                launches[outline] = lower(memory, outline.space, kept, passed)
-            else:
-                launches[outline] = _moved(launches[first], first, outline)
+        families.setdefault(repeats[0].family(), []).append(repeats)
+    launches: dict[_Outline, Launch] = {}
+    for family in families.values():
+        types = _argument_types(memory, [outline for repeats in family for outline in repeats])
+        for repeats in family:
+            lowered: dict[tuple[Poly, ...], _Outline] = {}
+            for outline in repeats:
+                passed = {node: type for node, type in zip(outline.scalars, types) if type}
+                fixed = tuple(
+                    value for node, value in outline.scalars.items() if node not in passed
+                )
+                first = lowered.setdefault(fixed, outline)
+                if first is outline:
+                    launches[outline] = lower(memory, outline.space, kept, passed)
+                else:
+                    launches[outline] = _moved(launches[first], first, outline)
     return [launches[outline] for outline in outlines]

@@ -26,10 +26,10 @@ class Domain:
         node = graph.nodes[stage]
         if node.op in REDUCE or node.op == "cumsum":
             operand = graph.nodes[node.args[0]]
-            return Domain(operand.shape, operand.order, node.attrs[0])
+            return Domain(operand.shape, operand.order, node.attrs.axes)
         if node.op != "update":
             return Domain(node.shape, node.order)
-        shape, picks = graph.nodes[node.args[1]].shape, node.attrs[0]
+        shape, picks = graph.nodes[node.args[1]].shape, node.attrs.picks
         if len(node.args) > 2:  # of several writes to one element, the last must win
             return Domain(shape, row_major(len(shape)))
         return Domain(shape, tuple(picks[a].which for a in node.order if picks[a].kind == "axis"))

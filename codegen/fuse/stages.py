@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from codegen.fuse.draft import Buffer, Draft, Mask, Write
-from codegen.fuse.evaluate import Evaluator, Point, Steps
+from codegen.fuse.evaluate import Evaluator, Passed, Point, Steps
 from codegen.fuse.index import ORIGIN, Index
 from codegen.fuse.memory import Location, Memory
 from codegen.fuse.space import Space
@@ -14,7 +14,7 @@ from concretize.symbolic.poly import ONE, Poly
 
 
 class StageLowering:
-    def __init__(self, memory: Memory, space: Space, passed: Container[int] = ()) -> None:
+    def __init__(self, memory: Memory, space: Space, passed: Passed) -> None:
         self.memory, self.space, self.nodes = memory, space, memory.graph.nodes
         self.draft = Draft(memory.graph.symbols)
         self.evaluator = Evaluator(memory, self.draft, self._read, passed)
@@ -48,7 +48,7 @@ class StageLowering:
     def _own_address(self, stage: int) -> Index:
         node, point = self.nodes[stage], self._point(stage)
         if node.op in REDUCE:
-            axes, keepdim = node.attrs
+            axes, keepdim = node.attrs.axes, node.attrs.keepdim
             point = tuple(
                 ORIGIN if a in axes else i for a, i in enumerate(point) if keepdim or a not in axes
             )
@@ -98,7 +98,9 @@ class StageLowering:
             self.conflict = "it overwrites elements that other points still have to read"
         in_place = self.nodes[location.storage].op == "input"
         buffer = Buffer(location.storage, address.offset, Type.of(node.dtype))
-        write = Write(buffer, self._per_element(stage), node.attrs[2], bool(indices), in_place)
+        write = Write(
+            buffer, self._per_element(stage), node.attrs.accumulate, bool(indices), in_place
+        )
         self.draft.store(write, address, value, valid)
         return value
 
@@ -134,7 +136,7 @@ def find_conflict(memory: Memory, space: Space, stage: int) -> str | None:
     )
     if not writes_input and _reads_at_own_point(memory, space, stage):
         return None
-    lowering = StageLowering(memory, space)
+    lowering = StageLowering(memory, space, {})
     for member in space.stages:
         if writes_input or member == stage:
             lowering.produce(member, kept=False)
@@ -144,7 +146,7 @@ def find_conflict(memory: Memory, space: Space, stage: int) -> str | None:
 
 
 def lower_stages(
-    memory: Memory, space: Space, kept: Container[int], passed: Container[int]
+    memory: Memory, space: Space, kept: Container[int], passed: Passed
 ) -> StageLowering:
     lowering = StageLowering(memory, space, passed)
     for stage in space.stages:
@@ -153,7 +155,7 @@ def lower_stages(
 
 
 def lower_unrolled(
-    memory: Memory, space: Space, kept: Container[int], passed: Container[int], loop: int
+    memory: Memory, space: Space, kept: Container[int], passed: Passed, loop: int
 ) -> StageLowering:
     """`loop` must have a constant extent."""
     lowering = StageLowering(memory, space, passed)

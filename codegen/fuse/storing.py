@@ -117,7 +117,7 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         recomputed = costs[position] * (readers[position] - 1)
         if position in stages or node.op in REDUCE or node.op in ("cumsum", "update"):
             store(position, "it is a reduction" if node.op != "update" else "it is an update")
-        elif node.op == "copy" and node.attrs[0]:
+        elif node.op == "copy" and node.attrs.stored:
             store(position, "it needs memory of its own")
         elif last_use.get(position, 0) > deadlines[position]:
             store(position, "it reads an input that is overwritten before its last use")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from codegen.program import build_program
-from tests.eager import check
+from tests.eager import check, define
 
 X, ROW = torch.randn(6, 40), torch.randn(40)
 
@@ -120,6 +120,25 @@ def test_steps_that_differ_only_in_a_constant_share_a_kernel(dtype, device):
 
     inputs = [(X * 9).to(dtype) for _ in constants]
     assert len(check(program, *inputs, device=device).compile(inputs, target="cpu")) == 1
+
+
+def test_constants_are_passed_across_lines_and_sizes_but_a_few_stay_in_the_code():
+    def program(o, *xs):
+        first = [x * (n + 2) for n, x in enumerate(xs[:2])]
+        return first + [x * (n + 0.5) for n, x in enumerate(xs[2:])]
+
+    for count, scalars in ((3, 0), (4, 1)):
+        inputs = [torch.randn(5 + n) for n in range(count)]
+        kernels = {launch.bound.kernel for launch in launches(check(program, *inputs), inputs)}
+        assert [len(kernel.scalars) for kernel in kernels] == ([1] if scalars else [0] * count)
+
+
+def test_an_integer_that_no_float_holds_is_passed_as_an_integer(device):
+    def program(o, *xs):  # rounded to float64 first, the integer would then round down
+        return [x * c for x, c in zip(xs, (0.5, 1.5, 2.5, 2**60 + 2**36 + 1))]
+
+    inputs = [torch.ones(3, device=device) for _ in range(4)]
+    assert define(program, *inputs).execute(inputs)[-1][0].item() == 2**60 + 2**37
 
 
 def test_a_value_that_is_rounded_for_one_reader_is_rounded_for_all(device):
