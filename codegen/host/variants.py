@@ -1,20 +1,31 @@
-"""The variant that a launch needs in the call at hand, found without running the plan."""
+"""A launch's tuning facts over the plan's inputs, and their values in one call."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from codegen.fuse.lower import Launch
 from codegen.program import Program
-from codegen.target import Arguments, Target, Variant
+from codegen.target import Arguments, Fact, Target, Variant
+from concretize.symbolic.expr import evaluate, read
 
 
-def variant_for(program: Program, launch: Launch, inputs: Sequence[Any], target: Target) -> Variant:
-    bound, value = launch.bound, program.graph.symbols.value
+def facts_of(program: Program, launch: Launch, target: Target) -> tuple[Fact, ...]:
+    bound, expr = launch.bound, program.graph.symbols.expr
     addresses = []
-    for storage, offset, element, _ in bound.pointers:
-        node = program.graph.nodes[storage]
-        start = inputs[node.attrs[0]].data_ptr() if node.op == "input" else 0
-        addresses.append(start + value(offset) * element.dtype.itemsize)
-    columns = addresses, map(value, bound.sizes), map(value, bound.scalars)
-    arguments = Arguments(*(tuple(f"({number})" for number in column) for column in columns))
-    return tuple(int(eval(fact.expression, {})) for fact in target.facts(bound.kernel, arguments))
+    for buffer in bound.pointers:
+        node = program.graph.nodes[buffer.storage]
+        offset = expr(buffer.offset * buffer.element.dtype.itemsize)
+        addresses.append(
+            read("address", node.attrs.number) + offset if node.op == "input" else offset
+        )
+    sizes, scalars = (tuple(map(expr, part)) for part in (bound.sizes, bound.scalars))
+    return target.tuning_facts(bound.kernel, Arguments(tuple(addresses), sizes, scalars))
+
+
+def variant_of(facts: Sequence[Fact], inputs: Sequence[object]) -> Variant:
+    return tuple(map(int, evaluate([fact.expression for fact in facts], inputs)))
+
+
+def variant_for(
+    program: Program, launch: Launch, inputs: Sequence[object], target: Target
+) -> Variant:
+    return variant_of(facts_of(program, launch, target), inputs)

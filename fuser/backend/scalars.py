@@ -3,14 +3,15 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import sympy
 import torch
 
-from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic.expr import Expr, fold, given
+from concretize.symbolic.operations import SCALAR_OPS
 from fuser.aten import Unsupported
+from fuser.backend.expressions import UnknownSymbol, read_sympy
 from fuser.builder.ops import Ops
 
 _OPERATORS: dict[Any, str] = {
@@ -44,25 +45,6 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     torch.sym_sum: lambda *terms: sum(terms[0] if isinstance(terms[0], Sequence) else terms),
 }
 
-_FUNCTIONS = {
-    "Add": "add",
-    "Mul": "mul",
-    "Min": "minimum",
-    "Max": "maximum",
-    "FloorDiv": "floor_divide",
-    "CleanDiv": "floor_divide",
-    "Mod": "remainder",
-    "PythonMod": "remainder",
-    "IntTrueDiv": "div",
-    "FloatTrueDiv": "div",
-    "Abs": "abs",
-    "ToFloat": "float",
-    "TruncToInt": "trunc",
-    "FloorToInt": "floor",
-    "CeilToInt": "ceil",
-}
-"""By the names of SymPy's classes, and of those that torch adds."""
-
 
 def is_arithmetic(target: Any) -> bool:
     return target in _OPERATORS or target in _FORMULAS
@@ -76,30 +58,21 @@ def lower_arithmetic(ops: Ops, target: Any, args: Sequence[Any]) -> Any:
 
 def lower_expression(ops: Ops, expression: sympy.Expr, known: Callable[[sympy.Expr], Any]) -> Any:
     """`known` gives the value of any part that the fusion has already, or else None."""
-    values: dict[sympy.Expr, Any] = {}
-    pending = [expression]
-    while pending:
-        part = pending.pop()
-        if part.is_Integer or part.is_Float:
-            values[part] = int(part) if part.is_Integer else float(part)
-        elif (value := known(part)) is not None:
-            values[part] = value
-        elif missing := [arg for arg in part.args if arg not in values]:
-            pending += [part, *missing]
-        else:
-            values[part] = _combine(ops, part, [values[arg] for arg in part.args])
-    return values[expression]
+    found: dict[Expr, object] = {}
 
+    def as_input(part: sympy.Basic) -> Expr | None:
+        if (value := known(part)) is None:
+            return None
+        number = given(len(found))
+        found[number] = value
+        return number
 
-def _combine(ops: Ops, part: sympy.Expr, operands: list[Any]) -> Any:
-    if part.is_Pow and type(operands[1]) is int and 0 <= operands[1] <= 8:
-        return ops.pow(*operands)
-    if type(part).__name__ == "SliceLength":
-        start, stop, extent = operands
-        return ops.recorder.pointwise("slice_length", start, stop, 1, extent)
-    name = _FUNCTIONS.get(type(part).__name__)
-    if name is None:
-        raise Unsupported(f"the size {part} is not known before it runs")
-    if len(operands) == 1:
-        return ops.recorder.pointwise(name, operands[0])
-    return reduce(lambda a, b: ops.recorder.pointwise(name, a, b), operands)
+    def lowered(part: Expr, operands: list[Any]) -> Any:
+        if part.op == "python":
+            raise Unsupported(f"the size {part.attr} is not known before it runs")
+        return part.attr if part.op == "constant" else ops.recorder.pointwise(part.op, *operands)
+
+    try:
+        return fold([read_sympy(expression, as_input)], lowered, found)[0]
+    except UnknownSymbol as error:
+        raise Unsupported(f"the size {error} is not known before it runs") from None

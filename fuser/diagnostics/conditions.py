@@ -1,20 +1,48 @@
 """A plan's conditions as Python over the user's names, written as a person would write them."""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from concretize.graph.ir import Graph
-from concretize.graph.scalars import NAMESPACE, SCALAR_OPS
 from concretize.symbolic.conditions import Clause, Condition, Test
+from concretize.symbolic.expr import Expr, parts
+from concretize.symbolic.operations import GLOBALS, NAMESPACE, TENSOR_READS, Binding
 from concretize.symbolic.poly import Poly
-from concretize.symbolic.symbols import FLAGS, Symbols
+from concretize.symbolic.printing import Printer, Text
+from concretize.symbolic.symbols import Symbols
 from fuser.diagnostics.events import Reuse
 
-_LONGEST_INLINE = 60
-_IS_CALL = re.compile(r"[\w.]+\(.*\)")
-_GLOBAL = re.compile(r"(?<![\w.])[a-z]+(?=[(.])")
-"""A built-in function or a module, in a scalar op's template."""
+_LONGEST_INLINE = 80
+
+
+def _past_an_argument(name: str) -> str:
+    """Python that reaches a global even though an argument has its name, as `len` or `max` may."""
+    return f"__import__({name!r})" if name in NAMESPACE else f"__import__('builtins').{name}"
+
+
+class _UsersPrinter(Printer):
+    def __init__(self, graph: Graph) -> None:
+        self._inputs = [spec.name for spec in graph.inputs]
+        taken = {re.split(r"\W", name)[0] for name in self._inputs}
+        names = {name: _past_an_argument(name) if name in taken else name for name in GLOBALS}
+        super().__init__(self._inputs.__getitem__, names=names)
+        self.where: dict[str, str] = {}
+
+    def text(self, expr: Expr) -> str:
+        for part in parts([expr], self.known):
+            if part.op == "overlap":  # whose spans would say nothing to a user
+                tensors = (self._inputs[start.args[0].attr] for start in part.args[0].args)
+                self.bind(part, f"overlapping({', '.join(tensors)})")
+        return super().text(expr)
+
+    def combine(self, part: Expr, operands: list[Text]) -> Text:
+        text = super().combine(part, operands)
+        is_plain = part.op == "input" or part.op in TENSOR_READS or part.is_test
+        if is_plain or len(text.code) <= _LONGEST_INLINE:
+            return text
+        name = f"_e{len(self.where)}"
+        self.where[name] = text.code
+        return Text(name)
 
 
 class _Bound(NamedTuple):
@@ -28,53 +56,18 @@ class _Bound(NamedTuple):
 
 class Writer:
     def __init__(self, graph: Graph, symbols: Symbols) -> None:
-        self._graph, self._symbols = graph, symbols
-        self._names: dict[int, str] = {}
-        self._taken = {re.split(r"\W", spec.name)[0] for spec in graph.inputs}
-        self.where: dict[str, str] = {}
+        self._symbols, self._printer = symbols, _UsersPrinter(graph)
+        self.where = self._printer.where
         """The expressions that were too long to repeat, in the order in which to compute them."""
 
-    def _format(self, poly: Poly) -> str:
-        return poly.format(self._names.__getitem__)
+    def expression(self, expr: Expr, within: Binding = Binding.NOT) -> str:
+        """By default, it can be joined to others with `and`."""
+        self._printer.text(expr)
+        return self._printer.known[expr].within(within)
 
-    def _atom(self, poly: Poly) -> str:
-        text = self._format(poly)
-        return text if poly.as_symbol is not None or text.isdigit() else f"({text})"
-
-    def _global(self, found: re.Match[str]) -> str:
-        """Python that reaches it even if an argument has its name, as `len` or `max` may."""
-        name = found[0]
-        if name not in self._taken:
-            return name
-        return f"__import__({name!r})" if name in NAMESPACE else f"__import__('builtins').{name}"
-
-    def _applied(self, op: str, args: Sequence[Poly]) -> str:
-        template = _GLOBAL.sub(self._global, SCALAR_OPS[op].template)
-        if _IS_CALL.fullmatch(SCALAR_OPS[op].template):
-            return template.format(*map(self._format, args))
-        return f"({template.format(*map(self._atom, args))})"
-
-    def _define(self, symbol: int) -> str:
-        op, args, attr = self._symbols.definitions[symbol]
-        if op == "overlap":
-            return f"overlapping({', '.join(self._graph.inputs[n].name for n in attr[0])})"
-        if not args:
-            return self._symbols.names[symbol]
-        text = self._atom(args[0]) if op == "alias" else self._applied(op, args)
-        if len(text) <= _LONGEST_INLINE:
-            return text
-        self.where[f"_e{symbol}"] = text
-        return f"_e{symbol}"
-
-    def _name_symbols(self, polys: list[Poly]) -> None:
-        for symbol in self._symbols.needed(polys):
-            if symbol not in self._names:
-                self._names[symbol] = self._define(symbol)
-
-    def atom(self, poly: Poly) -> str:
-        """Safe to use as an operand."""
-        self._name_symbols([poly])
-        return self._atom(poly)
+    def _side(self, poly: Poly) -> str:
+        """Of a comparison."""
+        return self.expression(self._symbols.expr(poly), Binding.BIT_OR)
 
     def _solve(self, poly: Poly) -> tuple[int, int, Poly] | None:
         """`poly` as `sign * (symbol - rest)`. A bound reads better than a size as the subject."""
@@ -95,20 +88,18 @@ class Writer:
             return None
         symbol, sign, rest = solved
         strict = rest.split_constant()[1] * sign > 0
-        text = self._format(rest - sign if strict else rest)
+        text = self._side(rest - sign if strict else rest)
         return _Bound(symbol, sign > 0, "<" if strict else "<=", text)
 
     def _test(self, test: Test) -> str:
         if bound := self._bound(test):
             relation = bound.relation.replace("<", ">") if bound.is_lower else bound.relation
-            return f"{self._names[bound.symbol]} {relation} {bound.text}"
+            return f"{self._side(Poly.symbol(bound.symbol))} {relation} {bound.text}"
         solved = self._solve(test.poly)
-        if solved is None:
-            return test.format(self._format)
+        if solved is None or self._symbols.expr(Poly.symbol(solved[0])).is_test:
+            return self.expression(self._symbols.test(test))
         symbol, _, rest = solved
-        if self._symbols.definitions[symbol].op in FLAGS:
-            return "not " * (test.relation == "==") + self._names[symbol]
-        return f"{self._names[symbol]} {test.relation} {self._format(rest)}"
+        return f"{self._side(Poly.symbol(symbol))} {test.relation} {self._side(rest)}"
 
     def _clause(self, clause: Clause) -> str:
         text = " or ".join(map(self._test, clause))
@@ -116,7 +107,6 @@ class Writer:
 
     def clauses(self, condition: Condition) -> list[str]:
         """In order, with a lower bound and the upper bound that follows it as one chain."""
-        self._name_symbols([test.poly for clause in condition for test in clause])
         texts: list[str] = []
         lower: _Bound | None = None
         for clause in condition:

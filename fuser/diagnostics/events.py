@@ -84,7 +84,7 @@ class Place(Model):
         return f"{self.short}  {self.text}".rstrip()
 
 
-class Value(Model):
+class NamedValue(Model):
     """An argument, or one of its sizes, in this call and in the closest earlier one."""
 
     name: str
@@ -105,7 +105,7 @@ class Change(Model):
     old: str
     new: str
     source: Place
-    values: list[Value] = Field(default_factory=list)
+    values: list[NamedValue] = Field(default_factory=list)
     reuse: str = ""
     """This change's part of the event's condition."""
     advice: str = ""

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from codegen.fuse.lower import Launch
+from codegen.host.variants import facts_of
 from codegen.program import Program, build_program
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.printing import node_lines
@@ -17,7 +17,7 @@ from fuser.diagnostics.conditions import Writer
 from fuser.diagnostics.events import Cause, Graphs, Model, Place, counted, printable
 from fuser.diagnostics.keys import explain_plan
 from fuser.diagnostics.pictures import picture, step_name
-from fuser.diagnostics.variants import LaunchFacts, explain_variant
+from fuser.diagnostics.variants import explain_variant
 from fuser.service.plans import PlanCache
 from fuser.service.service import SERVICE
 from fuser.service.targets import placement_on
@@ -132,7 +132,7 @@ def _refusals(program: Program, input_names: Sequence[str]) -> list[Item]:
     return [_item(nodes[p].source, f"{names[p]} ({nodes[p].op}) {why}") for p, why in sorted(found)]
 
 
-def explain(plans: PlanCache, inputs: Sequence[Any]) -> Explanation:
+def explain(plans: PlanCache, inputs: Sequence[object]) -> Explanation:
     graph, inputs = plans.graph, plain_inputs(plans.graph, inputs)
     call = concretize(graph, inputs)
     is_meta = call.device is not None and call.device.type == "meta"
@@ -154,8 +154,8 @@ def explain(plans: PlanCache, inputs: Sequence[Any]) -> Explanation:
     if hit:
         cause = Cause(reuse=cause.reuse)
     elif plan:
-        facts = LaunchFacts(record, program, lacking[0], placement.target(program, lacking[0]))
-        cause = explain_variant(plan.record, facts, record.calls[0])
+        facts = facts_of(program, lacking[0], placement.target(program, lacking[0]))
+        cause = explain_variant(plan.record, lacking[0], facts, record.calls[0])
     library = [step for step in program.steps if isinstance(step, int)]
     return Explanation(
         function=plans.name,

@@ -8,7 +8,7 @@ import re
 
 from concretize.errors import Source
 from fuser.diagnostics import advice
-from fuser.diagnostics.events import Cause, Change, Place, Value, shortened
+from fuser.diagnostics.events import Cause, Change, NamedValue, Place, shortened
 from fuser.diagnostics.traces import mentions
 from fuser.events.needs import Arguments, NewFrame
 
@@ -43,7 +43,7 @@ def _single(name: str, old: str, new: str, place: Place, template: str, about: s
         old=old,
         new=new,
         source=place,
-        values=[Value(name=name, old=old, new=new)],
+        values=[NamedValue(name=name, old=old, new=new)],
         advice=template.format(about),
     )
 
@@ -88,7 +88,7 @@ def _guard_change(reason: str, old: Arguments, frame: NewFrame) -> Change:
         return change
     guard = _users_names(guard)
     values = [
-        Value(name=name, old=shortened(old[name]), new=shortened(new))
+        NamedValue(name=name, old=shortened(old[name]), new=shortened(new))
         for name, new in frame.arguments.items()
         if mentions(guard, name.replace(".stride()", ".stride")) and old.get(name, new) != new
     ]

@@ -8,9 +8,9 @@ from concretize.concrete.key import Field, Kind
 from concretize.errors import UNKNOWN_SOURCE, Source
 from concretize.graph.ir import Graph
 from fuser.diagnostics import advice
-from fuser.diagnostics.calls import Measure, compare, measures
+from fuser.diagnostics.calls import compare
 from fuser.diagnostics.conditions import Writer
-from fuser.diagnostics.events import Cause, Change, Place, Value
+from fuser.diagnostics.events import Cause, Change, NamedValue, Place
 from fuser.events.needs import NewPlan
 from fuser.events.records import PlanRecord
 
@@ -65,16 +65,14 @@ def _differing(old: PlanRecord, new: PlanRecord) -> list[tuple[Field | None, Fie
 
 def _values(
     old: PlanRecord, new: PlanRecord, before: Field | None, after: Field | None
-) -> list[Value]:
+) -> list[NamedValue]:
     if before and after and after.kind is Kind.OVERLAP:
         inputs = new.graph.inputs
         shared = [_overlapping(record, field) for record, field in ((old, before), (new, after))]
         old_names, new_names = (f"[{', '.join(inputs[n].name for n in ns)}]" for ns in shared)
-        return [Value(name="overlapping inputs", old=old_names, new=new_names)]
-    wanted: list[Measure] = []
-    for record, field in ((old, before), (new, after)):
-        tests = [test for clause in field.condition for test in clause] if field else []
-        wanted += measures(record.key.symbols, [test.poly for test in tests])
+        return [NamedValue(name="overlapping inputs", old=old_names, new=new_names)]
+    sides = (old, before), (new, after)
+    wanted = [record.key.symbols.condition(field.condition) for record, field in sides if field]
     return compare(new.graph, wanted, old.calls[0], new.calls[0])
 
 
@@ -84,7 +82,9 @@ def _overlapping(record: PlanRecord, field: Field) -> list[int]:
     return [n for bit, n in enumerate(numbers) if symbols.values[symbol] >> bit & 1]
 
 
-def _advice(graph: Graph, field: Field, outcomes: Iterable[str], values: Sequence[Value]) -> str:
+def _advice(
+    graph: Graph, field: Field, outcomes: Iterable[str], values: Sequence[NamedValue]
+) -> str:
     name = "` or `".join(value.name for value in values[:2])
     template = advice.FOR_FIELD[field.kind]
     if field.kind is Kind.LAYOUT:

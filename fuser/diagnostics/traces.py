@@ -5,7 +5,7 @@ import re
 
 from concretize.errors import Source
 from fuser.diagnostics import advice
-from fuser.diagnostics.events import Cause, Change, Place, Reuse, Value, shortened
+from fuser.diagnostics.events import Cause, Change, NamedValue, Place, Reuse, shortened
 from fuser.events.needs import Demands, Difference, FailedBranch, FailedDemand, NewTrace, NotKept
 
 _MAX_CHANGES = 8
@@ -38,7 +38,7 @@ def _signature_change(difference: Difference, source: Source) -> Change:
         old=old,
         new=new,
         source=Place.of(source),
-        values=[Value(name=label, old=old, new=new)],
+        values=[NamedValue(name=label, old=old, new=new)],
         advice=_advice(difference, old, new),
     )
 
@@ -47,7 +47,7 @@ def _branch_change(branch: FailedBranch) -> Change:
     text, value, source, before, now = branch
     used = [name for name in now if mentions(text, name.removesuffix(".shape"))]
     values = [
-        Value(name=name, old=repr(before[name]), new=repr(now[name]))
+        NamedValue(name=name, old=repr(before[name]), new=repr(now[name]))
         for name in used
         if name in before and before[name] != now[name]
     ]

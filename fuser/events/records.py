@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,13 +13,21 @@ _MAX_CALLS = 32
 
 
 class Geometry(NamedTuple):
+    """It has a tensor's methods, so that an `Expr` can be evaluated on it."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     misalignment: int
     """Its address, modulo 16."""
 
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
 
-Call = tuple[Any, ...]
+    def data_ptr(self) -> int:
+        return self.misalignment
+
+
+Call = tuple[object, ...]
 """A `Geometry` or a number for each input."""
 
 

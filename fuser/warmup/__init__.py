@@ -1,17 +1,20 @@
 """Compiles, ahead of any call, all that given ranges of sizes and ints can reach.
 
 A key's guard is exactly the set of calls that its plan serves. So a solver picks a point of the
-ranges that no known guard covers, that point is concretized, and so on until there is none.
+ranges that no known guard covers, that point is concretized, and so on until there is none. Sizes,
+guards and tuning facts are all `Expr`s here, whose inputs are the ranges.
 
 ranges      what the user writes in place of inputs
 arguments   where a call holds them
-inputs      a call's inputs at one point of the ranges
-quantities  numbers as formulas over the ranges
-space       the solver
-regions     a concretization's guard and tuning facts, as formulas
-survey      the keys and variants of some fusions, and their compilation
-subjects    `warm_up`'s steps, for each kind of subject
-traced      from a `jit` function to its fusions
-compiled    from a `torch.compile` model to its fusions
-symbols     Dynamo's expressions, as formulas
+inputs      a fusion's inputs and outputs, over the ranges
+formulas    an `Expr` for z3
+space       the points of the ranges, and the search for one that is not covered
+routes      the protocol: which fusions a call runs, and which other calls run the same
+defined     that protocol for a `FusionDefinition`
+traced      for a `jit` function
+compiled    for a `torch.compile` model
+symbols     the symbols of that model's traces, over the ranges
+survey      the keys that the routes reach
+variants    the kernel variants that the keys reach
+steps       `warm_up`, from its arguments to the linked plans
 """

@@ -1,31 +1,35 @@
 """The arguments of `warm_up`, with ranges and specs anywhere in their lists, tuples and dicts."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch.utils import _pytree as pytree
 
 from concretize.errors import ArgumentError, InputError
-from fuser.warmup.inputs import Geometry, Input, device_of, exists, input_at, ranges_in
-from fuser.warmup.quantities import Formula, all_of
-from fuser.warmup.ranges import TensorSpec, Varying
-from fuser.warmup.space import Point, Search, Space
+from concretize.symbolic.expr import Expr, all_of, evaluate
+from fuser.warmup.inputs import Geometry, device_of, exists, input_of
+from fuser.warmup.ranges import Point, Range, TensorSpec, Varying, expr_of, ranges_of
+from fuser.warmup.space import Search, Space
+
+T = TypeVar("T")
+Leaves = Mapping[str, object]
+"""What a call's lists, tuples and dicts hold, by the Python that reaches each: `pair[0]`."""
 
 
-def _is_placeholder(leaf: Any) -> bool:
+def _is_placeholder(leaf: object) -> bool:
     return isinstance(leaf, TensorSpec | Varying)
 
 
-def _fields(leaf: Any) -> Iterable[Any]:
+def _fields(leaf: object) -> Iterable[object]:
     if isinstance(leaf, slice):
         return leaf.start, leaf.stop, leaf.step
     return [*getattr(leaf, "__dict__", {}).values()]
 
 
-def named_leaves(named: Mapping[str, Any]) -> dict[str, Any]:
+def named_leaves(named: Mapping[str, object]) -> Leaves:
     """By the Python that reaches each, given the Python that reaches each argument."""
     return {
         name + pytree.keystr(path): leaf
@@ -34,7 +38,9 @@ def named_leaves(named: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def by_parameter(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def by_parameter(
+    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
     signature = inspect.signature(function, follow_wrapped=False)
     try:
         return dict(signature.bind(*args, **kwargs).arguments)
@@ -44,7 +50,7 @@ def by_parameter(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 @contextmanager
-def noting_hidden_ranges(leaves: Mapping[str, Any]) -> Iterator[None]:
+def noting_hidden_ranges(leaves: Leaves) -> Iterator[None]:
     """An object may hold a range for reasons of its own, so that is only said after a failure."""
     try:
         yield
@@ -58,42 +64,50 @@ def noting_hidden_ranges(leaves: Mapping[str, Any]) -> Iterator[None]:
         raise
 
 
-def space_of(leaves: Mapping[str, Any]) -> Space:
-    names: dict[Any, str] = {}
+def ranges_in(name: str, leaf: object) -> Iterator[tuple[Range, str]]:
+    """Each with the name of its place."""
+    places: dict[str, Varying | int] = {name: leaf} if isinstance(leaf, Varying) else {}
+    if isinstance(leaf, TensorSpec):
+        places |= {f"{name}.size({axis})": n for axis, n in enumerate(leaf.shape)}
+        places |= {f"{name}.stride({axis})": n for axis, n in enumerate(leaf.strides or ())}
+    for place, item in places.items():
+        yield from ((varying, place) for varying in ranges_of([expr_of(item)]))
+
+
+def all_ranges(leaves: Leaves) -> set[Range]:
+    return {varying for name, leaf in leaves.items() for varying, _ in ranges_in(name, leaf)}
+
+
+def space_of(leaves: Leaves) -> Space:
+    names: dict[Range, str] = {}
     for name, leaf in leaves.items():
         for varying, place in ranges_in(name, leaf):
             names.setdefault(varying, place)
     return Space(names)
 
 
-def inputs_at(leaves: Mapping[str, Any], space: Space, point: Point) -> dict[str, Input]:
-    """Of those leaves that stand for something."""
-    return {n: input_at(x, space, point) for n, x in leaves.items() if _is_placeholder(x)}
-
-
-def possible(leaves: Mapping[str, Any], space: Space) -> Formula:
+def possible(leaves: Leaves, space: Space) -> Expr:
     """The points at which no size is negative."""
-    point = {varying: varying.low for varying in space.names}
-    within = all_of(map(exists, inputs_at(leaves, space, point).values())).truth
+    within = all_of(exists(input_of(leaf)) for leaf in leaves.values() if _is_placeholder(leaf))
     if next(iter(Search(space, within)), None) is None:
         raise ArgumentError("a TensorSpec has a negative size or stride all through these ranges.")
     return within
 
 
-def realize(arguments: Any, space: Space, point: Point) -> Any:
+def realize(arguments: T, point: Point) -> T:
     """With a number for each range, and a tensor that nothing has written for each spec."""
 
-    def real(leaf: Any) -> Any:
-        if not _is_placeholder(leaf):
+    def real(leaf: object) -> object:
+        if isinstance(leaf, Varying):
+            return evaluate([leaf.expr], point)[0]
+        if not isinstance(leaf, TensorSpec):
             return leaf
-        given = input_at(leaf, space, point)
-        if not isinstance(given, Geometry):
-            return given.value
-        assert isinstance(leaf, TensorSpec)
-        options: dict[str, Any] = {"dtype": leaf.dtype, "device": device_of(leaf)}
-        sizes, strides = given.values
+        sizes, strides, _ = Geometry.of_spec(leaf).at(point)
         if leaf.strides is None:  # torch has its own strides for a tensor with no elements
-            return torch.empty(sizes, **options).requires_grad_(leaf.requires_grad)
-        return torch.empty_strided(sizes, strides, **options).requires_grad_(leaf.requires_grad)
+            made = torch.empty(sizes, dtype=leaf.dtype, device=device_of(leaf))
+        else:
+            made = torch.empty_strided(sizes, strides, dtype=leaf.dtype, device=device_of(leaf))
+        return made.requires_grad_(leaf.requires_grad)
 
-    return pytree.tree_map(real, arguments)
+    realized: T = pytree.tree_map(real, arguments)
+    return realized

@@ -1,40 +1,47 @@
 """What `warm_up` takes in place of inputs."""
 
 import operator
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import SupportsIndex
 
 import torch
 
 from concretize.errors import ArgumentError
+from concretize.symbolic.expr import Expr, constant, parts
 
 
-def _integer(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+def _integer(value: object, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise ArgumentError(f"{what} must be an int, but is {value!r}.")
     return operator.index(value)
 
 
-class Varying:
+class Varying(ABC):
     """An int that varies between calls: a `Range`, or arithmetic on ranges and ints."""
 
+    @property
+    @abstractmethod
+    def expr(self) -> Expr:
+        """Its inputs are the ranges themselves."""
+
     def __add__(self, other: "Varying | int") -> "Varying":
-        return Arithmetic("add", self, other)
+        return Arithmetic(self.expr + _operand(other))
 
     def __sub__(self, other: "Varying | int") -> "Varying":
-        return Arithmetic("sub", self, other)
+        return Arithmetic(self.expr - _operand(other))
 
     def __rsub__(self, other: int) -> "Varying":
-        return Arithmetic("sub", other, self)
+        return Arithmetic(_operand(other) - self.expr)
 
     def __mul__(self, other: "Varying | int") -> "Varying":
-        return Arithmetic("mul", self, other)
+        return Arithmetic(self.expr * _operand(other))
 
     def __floordiv__(self, other: int) -> "Varying":
         if _integer(other, "the divisor of a range") == 0:
             raise ArgumentError("a range cannot be divided by zero.")
-        return Arithmetic("floor_divide", self, other)
+        return Arithmetic(self.expr // _operand(other))
 
     def __neg__(self) -> "Varying":
         return 0 - self
@@ -42,14 +49,25 @@ class Varying:
     __radd__, __rmul__ = __add__, __mul__
 
 
-def _operand(value: Any, what: str) -> "Varying | int":
+def _checked(value: object, what: str) -> Varying | int:
     return value if isinstance(value, Varying) else _integer(value, what)
 
 
+def expr_of(value: Varying | int) -> Expr:
+    return value.expr if isinstance(value, Varying) else constant(value)
+
+
+def _operand(value: object) -> Expr:
+    return expr_of(_checked(value, "an operand of a range"))
+
+
 class Arithmetic(Varying):
-    def __init__(self, op: str, left: Varying | int, right: Varying | int) -> None:
-        self.op = op
-        self.operands = [_operand(x, "an operand of a range") for x in (left, right)]
+    def __init__(self, expr: Expr) -> None:
+        self._expr = expr
+
+    @property
+    def expr(self) -> Expr:
+        return self._expr
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,8 +84,19 @@ class Range(Varying):
         if self.low > self.high:
             raise ArgumentError(f"{self} is empty: `low` must not be above `high`.")
 
+    @property
+    def expr(self) -> Expr:
+        return Expr("input", (), self)
+
     def __repr__(self) -> str:
         return f"Range({self.low}, {self.high})"
+
+
+Point = Mapping[Range, int]
+
+
+def ranges_of(roots: Iterable[Expr]) -> list[Range]:
+    return [part.attr for part in parts(roots) if part.op == "input"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +130,7 @@ class TensorSpec:
         given, what = getattr(self, field), f"a TensorSpec's `{field}`"
         if not isinstance(given, Sequence):
             raise ArgumentError(f"{what} must be a list, but is {given!r}.")
-        items = tuple(_operand(item, f"each item of {what}, if it is no Range,") for item in given)
+        items = tuple(_checked(item, f"each item of {what}, if it is no Range,") for item in given)
         for item in items:
             low = item.low if isinstance(item, Range) else item
             if isinstance(low, int) and low < 0:

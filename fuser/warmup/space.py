@@ -1,14 +1,19 @@
 """The points of the ranges, and the search for one that nothing covers yet."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 from math import prod
 
 import z3
 
-from fuser.warmup.quantities import Formula, Quantity
-from fuser.warmup.ranges import Range
+from concretize.errors import LimitError
+from concretize.symbolic.expr import Expr, all_of, constant, substitute
+from fuser.warmup.formulas import Formula, Formulas
+from fuser.warmup.ranges import Point, Range
 
-Point = dict[Range, int]
+MAX_POINTS = 16_384
+"""The most points that are tried one by one, where the solver cannot follow the program."""
+
 _Box = dict[Range, tuple[int, int]]
 
 _SMALL = 64
@@ -20,30 +25,54 @@ class Space:
     def __init__(self, names: Mapping[Range, str]) -> None:
         self.names = names
         """What the user would call each range: where it is first used."""
-        self.variables = {r: z3.Int(f"r{number}") for number, r in enumerate(names)}
+        self.formulas = Formulas(names)
 
-    def at(self, point: Point, ranges: Iterable[Range]) -> Formula:
+    def at(self, point: Point, ranges: Collection[Range]) -> Expr:
         """That these ranges are as at `point`."""
-        chosen = set(ranges)
-        return z3.And([v == point[r] for r, v in self.variables.items() if r in chosen])
+        return all_of(r.expr.eq(point[r]) for r in self.names if r in ranges)
 
-    def region(self, condition: Quantity, point: Point) -> Formula:
-        """Points where `condition` is sure to hold."""
-        return z3.And(condition.truth, self.at(point, condition.held))
+    def hold(
+        self, roots: Sequence[Expr], point: Point, why: str | None, also: Iterable[Range] = ()
+    ) -> tuple[list[Expr], Expr]:
+        """Makes `roots` fit for the solver, by *holding* at `point` each range that it cannot
+        follow, and `also` these. That is slower, and still complete. Gives the new roots, and the
+        condition under which they equal the old. With `why`, too many points are refused."""
+        held = {*self.formulas.unfollowed(roots, point), *also}
+        if not held:
+            return list(roots), self.at(point, held)
+        if why is not None:
+            self.limit_points(held, why)
+        return substitute(roots, {r.expr: constant(point[r]) for r in held}), self.at(point, held)
 
-    def typical(self) -> list[Formula]:
+    def region(
+        self, condition: Expr, point: Point, why: str | None, also: Iterable[Range] = ()
+    ) -> Expr:
+        """Points at which `condition` is sure to be true, as it is at `point`."""
+        (followed,), here = self.hold([condition], point, why, also)
+        return followed & here
+
+    def limit_points(self, held: Collection[Range], why: str) -> None:
+        if (count := prod(r.high - r.low + 1 for r in held)) > MAX_POINTS:
+            listed = " and ".join(f"`{name}`" for r, name in self.names.items() if r in held)
+            raise LimitError(
+                f"warm_up must try each value of {listed}, since {why}. That is {count:,} calls, "
+                f"and the limit is {MAX_POINTS:,}. Narrow these ranges."
+            )
+
+    def typical(self) -> list[Expr]:
         """Where to trace, best first: small values that are neither 0, 1 nor equal by chance."""
-        variables = self.variables
-        small = z3.And([v <= max(r.low, 2) + _SMALL for r, v in variables.items()])
-        plain = z3.And(small, *(v >= min(r.high, 2) for r, v in variables.items()))
-        return [z3.And(plain, z3.Distinct(z3.IntVal(0), *variables.values())), plain, small]
+        small = all_of(r.expr <= max(r.low, 2) + _SMALL for r in self.names)
+        plain = small & all_of(r.expr >= min(r.high, 2) for r in self.names)
+        pairs = combinations([constant(0), *(r.expr for r in self.names)], 2)
+        return [plain & all_of(a.ne(b) for a, b in pairs), plain, small]
 
     def describe(self, point: Point) -> str:
         return ", ".join(f"{self.names[r]} = {value}" for r, value in point.items())
 
-    @staticmethod
-    def size(ranges: Iterable[Range]) -> int:
-        return prod(r.high - r.low + 1 for r in ranges)
+
+def no_formula(function: str) -> str:
+    """A reason to hold a range."""
+    return f"`{function}` computes with it in a way that has no formula"
 
 
 class Search:
@@ -53,29 +82,33 @@ class Search:
     need be down to single points, so the search is complete whatever the solver can decide.
     """
 
-    def __init__(self, space: Space, within: Formula) -> None:
-        self._variables, self._solver = space.variables, z3.SimpleSolver()
-        self._solver.add(within, *self._inside({r: (r.low, r.high) for r in space.variables}))
-        self._boxes: list[_Box] = [{r: (r.low, r.high) for r in space.variables}]
-        self.preferences: Sequence[Formula] = ()
+    def __init__(self, space: Space, within: Expr) -> None:
+        self._variables, self._truth = space.formulas.variables, space.formulas.truth
+        self._solver = z3.SimpleSolver()
+        self._boxes: list[_Box] = [{r: (r.low, r.high) for r in space.names}]
+        self._solver.add(self._truth(within), *self._inside(self._boxes[0]))
+        self._excluded: set[Expr] = set()
+        self.preferences: Sequence[Expr] = ()
         """Each is tried in turn before any other point is."""
 
     def _inside(self, box: _Box) -> list[Formula]:
-        return [z3.And(box[r][0] <= v, v <= box[r][1]) for r, v in self._variables.items()]
+        return [self._truth((r.expr >= low) & (r.expr <= high)) for r, (low, high) in box.items()]
 
-    def exclude(self, region: Formula) -> None:
-        self._solver.add(z3.Not(region))
+    def exclude(self, region: Expr) -> None:
+        if region not in self._excluded:
+            self._excluded.add(region)
+            self._solver.add(self._truth(~region))
 
-    def value(self, formula: Formula) -> int:
-        """At the latest point."""
-        return int(self._model.eval(formula, model_completion=True).as_long())
+    def _latest(self) -> Point:
+        model = self._solver.model()
+        return {
+            r: model.eval(v, model_completion=True).as_long() for r, v in self._variables.items()
+        }
 
     def _finds(self, assumptions: list[Formula], effort: int = _EFFORT) -> bool | None:
         self._solver.set("rlimit", effort)
         verdict = self._solver.check(*assumptions)
-        if verdict == z3.sat:
-            self._model = self._solver.model()
-        elif verdict == z3.unknown and "interrupt" in self._solver.reason_unknown():
+        if verdict == z3.unknown and "interrupt" in self._solver.reason_unknown():
             raise KeyboardInterrupt  # z3 catches the signal while it runs
         return None if verdict == z3.unknown else bool(verdict == z3.sat)
 
@@ -84,10 +117,10 @@ class Search:
             box = self._boxes[-1]
             wide = [r for r, (low, high) in box.items() if low < high]
             inside = self._inside(box)
-            preferred = any(self._finds([*inside, wish]) for wish in self.preferences)
+            preferred = any(self._finds([*inside, self._truth(wish)]) for wish in self.preferences)
             found = preferred or self._finds(inside, _EFFORT if wide else 0)
             if found:
-                yield {r: self.value(variable) for r, variable in self._variables.items()}
+                yield self._latest()
                 continue
             self._boxes.pop()
             if found is None:

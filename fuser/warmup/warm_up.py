@@ -1,7 +1,6 @@
 """`warm_up`. The solver is imported only when it is called."""
 
 from dataclasses import dataclass
-from typing import Any
 
 MAX_PLANS = 512
 
@@ -15,7 +14,9 @@ class Warmed:
     """Counting each variant."""
 
 
-def warm_up(subject: Any, /, *args: Any, max_plans: int = MAX_PLANS, **kwargs: Any) -> Warmed:
+def warm_up(
+    subject: object, /, *args: object, max_plans: int = MAX_PLANS, **kwargs: object
+) -> Warmed:
     """Compiles all that `subject` needs for any call in these ranges, and never evicts it.
 
     `subject` is a `FusionDefinition`, a `jit` function or the result of `torch.compile`. The other
@@ -23,6 +24,6 @@ def warm_up(subject: Any, /, *args: Any, max_plans: int = MAX_PLANS, **kwargs: A
     each such tensor. Calls in range that would raise are passed over. If the ranges reach more
     than `max_plans` plans, it raises before compiling, and names the inputs that multiply them.
     """
-    from fuser.warmup.subjects import warm
+    from fuser.warmup.steps import warm
 
     return Warmed(*warm(subject, args, kwargs, max_plans))

@@ -14,13 +14,13 @@ import fuser
 from codegen.host.variants import variant_for
 from codegen.program import build_program
 from concretize.errors import LimitError
-from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic.expr import apply, constant, evaluate
+from concretize.symbolic.operations import SCALAR_OPS
 from fuser import Range, TensorSpec
 from fuser.service import kernels, plans
 from fuser.service.service import SERVICE
 from fuser.service.targets import target_named
-from fuser.warmup import space, survey
-from fuser.warmup.quantities import Quantity, apply
+from fuser.warmup import space, steps, variants
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -42,11 +42,11 @@ def found(monkeypatch):
     """Stops warm-up short of compiling, and gives the keys that it found."""
     keys = []
 
-    def compile(self):
-        keys.extend(key for _, _, key in self._plans)
+    def build(survey, *_):
+        keys.extend(key for _, _, key in survey.found)
         return 0
 
-    monkeypatch.setattr(survey.Survey, "compile", compile)
+    monkeypatch.setattr(steps, "_build", build)
     return keys
 
 
@@ -91,25 +91,32 @@ def test_the_search_is_complete_when_the_solver_gives_up(found, monkeypatch):
 @settings(max_examples=400, deadline=None)
 @given(st.sampled_from(sorted(SCALAR_OPS)), st.data())
 def test_a_formula_gives_what_its_op_does(op, data):
-    import z3
+    point = {}
 
     def operand():
         value = data.draw(st.integers(-7, 7))
-        return Quantity(value, data.draw(st.sampled_from([None, z3.IntVal(value) + 0])))
+        if data.draw(st.booleans()):
+            return constant(value)
+        point[varying := Range(value, value)] = value
+        return varying.expr
 
+    operands = [operand() for _ in range(SCALAR_OPS[op].arity)]
+    if op in ("floor", "ceil", "trunc", "round"):
+        operands = [apply("div", operands[0], operand())]
+    if op == "slice_length" and data.draw(st.booleans()):
+        operands[data.draw(st.integers(0, 2))] = constant(None)
+    if op == "slice_length":
+        operands[3] = apply("abs", operands[3])
+    result, ranges = apply(op, *operands), space.Space(dict.fromkeys(point, ""))
     try:
-        operands = [operand() for _ in range(SCALAR_OPS[op].arity)]
-        if op in ("floor", "ceil", "trunc", "round"):
-            operands = [apply("div", operands[0], operand())]
-        if op == "slice_length" and data.draw(st.booleans()):
-            operands[data.draw(st.integers(0, 2))] = Quantity(None)
-        if op == "slice_length":
-            operands[3] = apply("abs", operands[3])
-        result = apply(op, *operands)
+        (value,) = evaluate([result], point)
     except (ArithmeticError, ValueError):
         return
-    if result.formula is not None and result.divisor is None:
-        assert z3.simplify(result.number).as_long() == result.value
+    right, wrong = (
+        ranges.region(test, point, None) for test in (result.eq(value), result.ne(value))
+    )
+    assert next(iter(space.Search(ranges, right)), None) == point
+    assert next(iter(space.Search(ranges, wrong)), None) is None
 
 
 def near_edges(low, high):
@@ -137,7 +144,7 @@ def test_any_call_in_range_passes_under_no_recompiles(device):
 
 def test_the_gpu_variants_found_are_exactly_those_that_some_call_has(monkeypatch):
     target, wanted = target_named("cuda:sm_90"), []
-    monkeypatch.setattr(survey, "target_for", lambda *_, **__: target)
+    monkeypatch.setattr(variants, "target_for", lambda *_, **__: target)
     monkeypatch.setattr(SERVICE.kernels, "pin", lambda requests, _: wanted.extend(requests))
     monkeypatch.setattr(plans.PlanCache, "warm", lambda *_: None)
     fd, expected = define(window), set()

@@ -1,0 +1,57 @@
+"""Finds the kernel variants that the plans of a survey can ask for."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from codegen.fuse.lower import Launch
+from codegen.host.placement import Placement
+from codegen.host.variants import facts_of
+from codegen.kernel.ir import Kernel
+from codegen.program import build_program
+from codegen.target import Target, Variant
+from concretize.symbolic.expr import Expr, all_of, evaluate
+from fuser.service.building import Request
+from fuser.service.kernels import Identity
+from fuser.service.targets import target_for
+from fuser.warmup.space import Search, Space, no_formula
+from fuser.warmup.survey import Found, Reach
+
+
+def _add_variants(
+    known: set[Variant], facts: Sequence[Expr], reach: Reach, space: Space, why: str
+) -> None:
+    """Adds the values that the facts take in the reach."""
+    if all(fact.op == "constant" for fact in facts):
+        known.add(tuple(int(fact.attr) for fact in facts))
+        return
+    search = Search(space, reach.region)
+    for point in itertools.chain([reach.point], search):
+        known.add(tuple(map(int, evaluate(facts, point))))
+        followed, here = space.hold(facts, point, why)
+        for variant in known:
+            search.exclude(here & all_of(map(Expr.eq, followed, variant)))
+
+
+def kernels_of(
+    plans: Iterable[Found], space: Space, advance: Callable[[], object]
+) -> dict[Identity, Request]:
+    """Calls `advance` for each plan."""
+    requests: dict[Identity, Request] = {}
+    variants: dict[tuple[Target, Kernel], set[Variant]] = {}
+    for found in plans:
+        program, why = build_program(found.call.graph), no_formula(found.plans.name)
+        placement = Placement(found.device, partial(target_for, autotune=found.plans.autotune))
+        distinct: dict[tuple[Target, Kernel, tuple[Expr, ...]], Launch] = {}
+        for launch in program.launches:
+            target = placement.target(program, launch)
+            facts = tuple(fact.expression for fact in facts_of(program, launch, target))
+            distinct.setdefault((target, launch.bound.kernel, facts), launch)
+        for (target, kernel, facts), launch in distinct.items():
+            known = variants.setdefault((target, kernel), set())
+            for reach in found.reaches:
+                _add_variants(known, reach.reader.read(facts), reach, space, why)
+            for variant in sorted(known):
+                requests.setdefault((target, kernel, variant), Request.of(target, launch, variant))
+        advance()
+    return requests
