@@ -183,7 +183,7 @@ def through_autograd(
             mark_float_reads(aten_module)
             if stage != "backward":
                 check_shared_memory(_metadata(), example_inputs, written)
-                check_returned_views(_metadata())
+                check_returned_views(_metadata(), aten_module.graph)
                 _view_written_inputs(aten_module)
             program = build(aten_module, stage == "backward")
             bare = stage == "inference" and _needs_no_wrappers(aten_module, example_inputs)

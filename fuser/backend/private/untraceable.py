@@ -1,6 +1,7 @@
 """Stops AOTAutograd where it would trace something other than what eager computes."""
 
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.utils._pytree import tree_leaves
 
@@ -118,13 +120,36 @@ def check_shared_memory(metadata: Any, inputs: Sequence[Any], written: Set[int] 
         raise Untraceable("it writes inputs that overlap, and one is expanded")
 
 
-def check_returned_views(metadata: Any) -> None:
+def check_returned_views(metadata: Any, graph: Graph) -> None:
     """The wrappers take a returned view again from its base, and so lose a gradient that a write
-    has given it since it was detached."""
-    for info in getattr(metadata, "output_info", ()):
+    has given it since it was detached. They do not take a part from `split` again at all."""
+    if metadata is None:
+        return
+    results = graph.output_node().args[0][len(metadata.tokens) :]  # type: ignore[index]
+    count = metadata.num_mutated_inp_runtime_indices
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    stale = {*results[:count], *copies, *(copy.args[1] for copy in copies)}
+    stale.update(graph.find_nodes(op="placeholder") if count else ())
+    for info, result in zip(metadata.output_info, results[count:]):
+        if not info.requires_grad:
+            continue
         views = getattr(info.view_meta_sequence, "sequence", ())
-        if info.requires_grad and any(type(view).__name__ == "detach_ViewMeta" for view in views):
+        if any(type(view).__name__ == "detach_ViewMeta" for view in views):
             raise Untraceable("it returns a detached view that has a gradient of its own")
+        if info.output_type.name == "non_alias" and _is_part_of(result, stale):
+            raise Untraceable("it writes an input, and returns a part from `split` with a gradient")
+
+
+def _is_part_of(node: Any, bases: Set[Any]) -> bool:
+    """Whether it views one of them through an op that gives several views."""
+    is_part = False
+    while not (is_part and node in bases):
+        picks = node.target is operator.getitem
+        if not (picks or getattr(node.target, "is_view", False)):
+            return False
+        node = node.args[0]
+        is_part |= picks and getattr(node.target, "is_view", False)
+    return True
 
 
 @contextmanager

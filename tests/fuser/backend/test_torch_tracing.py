@@ -211,3 +211,16 @@ def test_a_detached_view_keeps_the_gradient_of_a_write(base):
         return detached[1:], detached[:1], whole[1:]
 
     check(function, *(torch.randn(3, 4, requires_grad=True) for _ in "xy"))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("part", [lambda x: x.chunk(2, 1)[1], lambda x: x.unbind()[1][1:]])
+def test_a_part_of_a_written_input_stays_a_view_of_it(part, mode):
+    def function(x):
+        with mode():
+            x.mul_(2)
+        return part(x)
+
+    x = torch.ones(3, 4, requires_grad=True).clone()
+    result = torch.compile(function, backend="fuser")(x)
+    assert result.data_ptr() == part(x).data_ptr() and result.requires_grad
