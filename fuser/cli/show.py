@@ -3,7 +3,6 @@
 import argparse
 import math
 import re
-from typing import Any
 
 import torch
 
@@ -41,7 +40,7 @@ def _described(graph: Graph, spec: Input) -> str:
     return f"{spec.name}: {dtype_name(graph.nodes[spec.node].dtype)}{sizes}"
 
 
-def _example(graph: Graph, spec: Input, text: str) -> Any:
+def _example(graph: Graph, spec: Input, text: str) -> torch.Tensor | bool | int | float:
     dtype = graph.nodes[spec.node].dtype
     try:
         if spec.shape is not None:

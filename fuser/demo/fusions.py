@@ -29,7 +29,7 @@ def _define_window() -> fuser.FusionDefinition:
     return fd
 
 
-def _window_inputs(draw: random.Random) -> list[Any]:
+def _window_inputs(draw: random.Random) -> list[object]:
     columns = draw.randint(1, 1024)
     start = draw.choice([0, draw.randint(1, 40), -draw.randint(1, 1024)])
     stop = draw.choice([columns + 5, draw.randint(0, columns), -draw.randint(1, 40)])
@@ -51,14 +51,14 @@ def _define_heads() -> fuser.FusionDefinition:
     return fd
 
 
-def _heads_inputs(draw: random.Random) -> list[Any]:
+def _heads_inputs(draw: random.Random) -> list[object]:
     heads = draw.randint(2, 8)
     width = heads * draw.choice([16, 32, 64])
     qkv = torch.randn(draw.randint(1, 4), draw.randint(1, 128), 3 * width)
     return [qkv, width, heads, draw.randint(1, 128)]
 
 
-def _best_time(function: Callable[..., Any], *args: Any) -> float:
+def _best_time(function: Callable[..., object], *args: object) -> float:
     times = []
     for _ in range(_TIMED_REPEATS):
         start = time.perf_counter()
@@ -70,7 +70,7 @@ def _best_time(function: Callable[..., Any], *args: Any) -> float:
 def _sweep(
     fd: fuser.FusionDefinition,
     eager: Callable[..., torch.Tensor],
-    make_inputs: Callable[[random.Random], list[Any]],
+    make_inputs: Callable[[random.Random], list[object]],
     calls: int,
 ) -> list[str]:
     draw, before = random.Random(0), fuser.stats()

@@ -15,7 +15,7 @@ def step_name(program: Program, step: Launch | int) -> str:
         return f"kernel {step.about.name}"
     node = program.graph.nodes[step]
     if node.op in ("matmul", "transfer", "call"):
-        return f"ATen {node.attrs[0] if node.op == 'call' else node.op}"
+        return f"ATen {node.attrs.call if node.op == 'call' else node.op}"
     return "allocation"
 
 

@@ -7,35 +7,38 @@ import torch
 
 from concretize.graph.ir import FLOATS, Graph, Node
 from concretize.graph.ops import OPS
+from fuser.reference.memory import tensors_among
 from fuser.reference.rules import apply
 
-Hook = Callable[[Node, Sequence[Any], Any], Any]
+Hook = Callable[[Node, Sequence[Any], object], object]
 """Takes a node, its operands and its value, and gives the value to go on with."""
 
 
-def device_of(graph: Graph, inputs: Sequence[Any]) -> torch.device:
+def device_of(graph: Graph, inputs: Sequence[object]) -> torch.device:
     """The fusion's own."""
     own = (x for spec, x in zip(graph.inputs, inputs) if graph.nodes[spec.node].device is None)
     return next((x.device for x in own if isinstance(x, torch.Tensor)), torch.device("cpu"))
 
 
-def _retyped(value: Any, dtype: torch.dtype) -> Any:
-    is_float = isinstance(value, torch.Tensor) and value.dtype in FLOATS
-    return value.to(dtype) if is_float else value
+def _retyped(value: object, dtype: torch.dtype) -> object:
+    return value.to(dtype) if isinstance(value, torch.Tensor) and value.dtype in FLOATS else value
 
 
 def _in_float64(node: Node) -> Node:
-    def wide(attr: Any) -> Any:
+    def wide(attr: object) -> object:
         return torch.float64 if attr in FLOATS else attr
 
-    return node._replace(dtype=wide(node.dtype), attrs=node.attrs._make(map(wide, node.attrs)))
+    return node._replace(
+        dtype=torch.float64 if node.dtype in FLOATS else node.dtype,
+        attrs=node.attrs._make(map(wide, node.attrs)),
+    )
 
 
 def node_values(
-    graph: Graph, inputs: Sequence[Any], wide: bool = False, hook: Hook | None = None
+    graph: Graph, inputs: Sequence[object], wide: bool = False, hook: Hook | None = None
 ) -> Iterator[Any]:
     """Each node's value, in order. With `wide`, all but library calls compute in float64."""
-    given = {spec.node: x for spec, x in zip(graph.inputs, inputs)}
+    given: dict[int, Any] = {spec.node: x for spec, x in zip(graph.inputs, inputs)}
     last_use = {arg: position for position, node in enumerate(graph.nodes) for arg in node.args}
     own, values = device_of(graph, inputs), dict[int, Any]()
     for position, node in enumerate(graph.nodes):
@@ -59,20 +62,21 @@ def node_values(
 
 
 def results(
-    graph: Graph, inputs: Sequence[Any], wide: bool = False, hook: Hook | None = None
-) -> tuple[list[Any], list[torch.Tensor]]:
+    graph: Graph, inputs: Sequence[object], wide: bool = False, hook: Hook | None = None
+) -> tuple[list[object], list[torch.Tensor]]:
     """The outputs, and the value of each write. No input is changed."""
     wanted = {*graph.outputs, *(write.node for write in graph.writes)}
     values = {p: x for p, x in enumerate(node_values(graph, inputs, wide, hook)) if p in wanted}
     return [values[p] for p in graph.outputs], [values[w.node].clone() for w in graph.writes]
 
 
-def evaluate(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+def evaluate(graph: Graph, inputs: Sequence[object]) -> list[object]:
     """What `execute` must do. Every op reads the old contents of the inputs, and the writes come
     last, so an output that views a written input shows the new ones."""
     outputs, written = results(graph, inputs)
+    tensors = tensors_among(inputs)
     for write, value in zip(graph.writes, written):
-        target = inputs[write.input]
+        target = tensors[write.input]
         if target.shape != value.shape:
             raise RuntimeError(f"cannot write {list(value.shape)} into {list(target.shape)}")
         target.detach().copy_(value)

@@ -1,7 +1,7 @@
 """Which tensors share memory, and copies that share it in the same way."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,8 +18,12 @@ class Block(NamedTuple):
     """Where each of its inputs starts, by number, in that input's elements."""
 
 
-def blocks(inputs: Sequence[Any]) -> list[Block]:
-    tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+def tensors_among(inputs: Sequence[object]) -> dict[int, torch.Tensor]:
+    return {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+
+
+def blocks(inputs: Sequence[object]) -> list[Block]:
+    tensors = tensors_among(inputs)
     starts = {n: address_space(x) + x.untyped_storage().data_ptr() for n, x in tensors.items()}
     found: list[Block] = []
     base = end = 0
@@ -39,19 +43,19 @@ def unrepeated(x: torch.Tensor) -> torch.Tensor:
     return x[tuple(slice(None if stride else 1) for stride in x.stride())]
 
 
-def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
+def copy_inputs(inputs: Sequence[object]) -> list[object]:
     """Copies with the same strides, offsets, alignment and shared memory. Gaps hold zeros."""
-    copies = list(inputs)
+    copies, tensors = list(inputs), tensors_among(inputs)
     for size, offsets in blocks(inputs):
-        memory = torch.zeros(size, dtype=torch.uint8, device=inputs[min(offsets)].device)
+        memory = torch.zeros(size, dtype=torch.uint8, device=tensors[min(offsets)].device)
         for number, offset in offsets.items():
-            x = inputs[number].detach()
-            copies[number] = memory.view(x.dtype).as_strided(x.shape, x.stride(), offset)
-            unrepeated(copies[number]).copy_(unrepeated(x))
+            x = tensors[number].detach()
+            copies[number] = copy = memory.view(x.dtype).as_strided(x.shape, x.stride(), offset)
+            unrepeated(copy).copy_(unrepeated(x))
     return copies
 
 
-def sharing(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[str]:
+def sharing(inputs: Sequence[object], outputs: Sequence[object]) -> list[str]:
     """In words, whose memory each output lies in. Equal lists mean equal aliasing."""
     owners: dict[int, tuple[str, int]] = {}
     places = []

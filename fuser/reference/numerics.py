@@ -1,7 +1,6 @@
 """The rule for accuracy: no further from float64 than twice eager's error, plus a few ulps."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,19 +16,19 @@ _APPROXIMATED = {name for name, row in POINTWISE.items() if row.cost > 2} - {
 }
 
 
-def nudge(coins: torch.Generator, node: Node, operands: Sequence[Any], value: Any) -> Any:
+def nudge(coins: torch.Generator, node: Node, operands: Sequence[Tensor], value: object) -> object:
     """Moves the result of each inexact op by an ulp, which for a sum is an ulp of its terms.
 
     Where terms cancel, an ulp of the output says little, and eager may be exact by luck.
     """
-    if node.rank is None or not node.dtype.is_floating_point or not value.numel():
+    if not isinstance(value, Tensor) or not node.dtype.is_floating_point or not value.numel():
         return value
     if node.op in ("sum", "mean"):
         axes, keepdim = node.attrs
         scale = torch.linalg.vector_norm(operands[0], 2, axes or None, keepdim)
         scale = scale * (value.numel() / max(operands[0].numel(), 1) if node.op == "mean" else 1)
-    elif node.op == "cumsum" and node.attrs[0]:
-        scale = operands[0].square().cumsum(node.attrs[0][0]).sqrt()
+    elif node.op == "cumsum" and node.attrs.axes:
+        scale = operands[0].square().cumsum(node.attrs.axes[0]).sqrt()
     elif node.op in _APPROXIMATED or node.op in ("prod", "var", "std", "softmax", "log_softmax"):
         scale = value.abs()
     else:

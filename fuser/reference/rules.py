@@ -11,8 +11,12 @@ from torch import Tensor
 
 from concretize.graph.ir import Node
 from concretize.graph.pointwise import POINTWISE
-from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic.operations import SCALAR_OPS
 from fuser.reference.summation import along_rows
+
+Operand = Tensor | bool | int | float
+Bounds = Sequence[int | None]
+"""The start, stop and step of each axis."""
 
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "trunc_div": partial(torch.div, rounding_mode="trunc"),
@@ -23,10 +27,10 @@ _RENAMED: dict[str, Callable[..., Tensor]] = {
 _PYTHON_TYPES = {torch.bool: bool, torch.int64: int, torch.float64: float}
 
 
-def _pointwise(node: Node, device: torch.device, *operands: Any) -> Tensor:
-    (dtype,) = node.attrs
+def _pointwise(node: Node, device: torch.device, *operands: Operand) -> Tensor:
+    dtype = node.attrs.dtype
 
-    def converted(position: int, x: Any) -> Any:
+    def converted(position: int, x: Operand) -> Tensor:
         if node.op == "where" and position == 0:
             return torch.as_tensor(x, device=device)
         if not isinstance(x, Tensor):
@@ -34,7 +38,7 @@ def _pointwise(node: Node, device: torch.device, *operands: Any) -> Tensor:
         return x.to(dtype)
 
     function = _RENAMED.get(node.op) or getattr(torch, node.op)
-    args = [converted(position, x) for position, x in enumerate(operands)]
+    args: list[Operand] = [converted(position, x) for position, x in enumerate(operands)]
     if POINTWISE[node.op].exact_scalars or node.op == "pow":
         # Eager has kernels of its own for a scalar on the right, and they round differently.
         last = operands[1]
@@ -47,7 +51,7 @@ def _pointwise(node: Node, device: torch.device, *operands: Any) -> Tensor:
     return function(*args)
 
 
-def _forward(x: Tensor, axes: Sequence[int], bounds: Sequence[Any]) -> tuple[Tensor, list[int]]:
+def _forward(x: Tensor, axes: Sequence[int], bounds: Bounds) -> tuple[Tensor, list[int]]:
     """A view of the elements that a slice takes, and the axes on which it takes them backwards."""
     view, backwards = x[...], []
     for count, axis in enumerate(axes):
@@ -60,12 +64,12 @@ def _forward(x: Tensor, axes: Sequence[int], bounds: Sequence[Any]) -> tuple[Ten
     return view, backwards
 
 
-def _slice(x: Tensor, axes: Sequence[int], bounds: Sequence[Any]) -> Tensor:
+def _slice(x: Tensor, axes: Sequence[int], bounds: Bounds) -> Tensor:
     view, backwards = _forward(x, axes, bounds)
     return view.flip(backwards) if backwards else view
 
 
-def _slice_scatter(x: Tensor, values: Tensor, axes: Sequence[int], bounds: Sequence[Any]) -> Tensor:
+def _slice_scatter(x: Tensor, values: Tensor, axes: Sequence[int], bounds: Bounds) -> Tensor:
     result = x.clone()
     view, backwards = _forward(result, axes, bounds)
     view[...] = values
@@ -99,7 +103,7 @@ def _reduction(node: Node, accurate: bool, x: Tensor, *correction: float) -> Ten
 
 
 def _along(node: Node, accurate: bool, x: Tensor) -> Tensor:
-    (axes,) = node.attrs
+    axes = node.attrs.axes
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
     moved = x.permute(order)
     rows = moved.flatten(x.ndim - len(axes)) if axes else x.unsqueeze(-1)
@@ -140,14 +144,14 @@ def apply(
     attrs, aten = node.attrs, torch.ops.aten
     match family, operands:
         case "constant", ():
-            return attrs[0]
+            return attrs.value
         case "size", (x,):
-            return x.shape[attrs[0]]
+            return x.shape[attrs.axis]
         case "scalar", _:
-            return _PYTHON_TYPES[node.dtype](SCALAR_OPS[attrs[0]].evaluate(*operands))
+            return _PYTHON_TYPES[node.dtype](SCALAR_OPS[attrs.function].evaluate(*operands))
         case "require", (condition,):
             if not condition:
-                raise RuntimeError(attrs[0])
+                raise RuntimeError(attrs.message)
             return True
         case "pointwise", _:
             return _pointwise(node, device, *operands)
@@ -161,27 +165,27 @@ def apply(
         case "iota", (length, start, step):
             return _iota(length, start, step, node.dtype).to(device)
         case "slice", (x, *bounds):
-            return _slice(x, attrs[0], bounds)
+            return _slice(x, attrs.axes, bounds)
         case "select", (x, position):
-            return x.select(attrs[0], position)
+            return x.select(attrs.axis, position)
         case "reshape", (x, *sizes):
             return x.reshape([int(size) for size in sizes])
         case "expand", (x, *sizes):
             return x.expand([int(size) for size in sizes])
         case "permute", (x,):
-            return x.permute(attrs[0])
+            return x.permute(attrs.order)
         case "squeeze", (x,):
-            if any(x.shape[axis] != 1 for axis in attrs[0]):
-                raise RuntimeError(f"axes {list(attrs[0])} of {list(x.shape)} must have size 1")
-            return x.squeeze(attrs[0])
+            if any(x.shape[axis] != 1 for axis in attrs.axes):
+                raise RuntimeError(f"axes {list(attrs.axes)} of {list(x.shape)} must have size 1")
+            return x.squeeze(attrs.axes)
         case "unsqueeze", (x,):
-            for axis in sorted(attrs[0]):
+            for axis in sorted(attrs.axes):
                 x = x.unsqueeze(axis)
             return x
         case "pad", (x, value, *widths):
             return aten.constant_pad_nd(x, widths, value)
         case "cat", _:
-            return torch.cat(list(operands), attrs[0])
+            return torch.cat(list(operands), attrs.axis)
         case "reduction", _:
             return _reduction(node, accurate, *operands)
         case "along", (x,):
@@ -191,22 +195,24 @@ def apply(
         case "matmul", (a, b, bias):
             return torch.addmm(bias, a, b)
         case "index", (x, *indices):
-            picked = aten.index(x, _subscript(attrs[0], indices, attrs[1]))
-            return picked if attrs[1] else picked.contiguous()
+            picked = aten.index(x, _subscript(attrs.axes, indices, attrs.wraps))
+            return picked if attrs.wraps else picked.contiguous()
         case "index_put", (x, values, *indices):
-            return aten.index_put(x, _subscript(attrs[0], indices, attrs[1]), values, attrs[2])
+            return aten.index_put(
+                x, _subscript(attrs.axes, indices, attrs.wraps), values, attrs.accumulate
+            )
         case "gather", (x, index):
-            return x.gather(attrs[0], index)
+            return x.gather(attrs.axis, index)
         case "scatter", (x, values, index):
-            return (x.scatter_add if attrs[1] else x.scatter)(attrs[0], index, values)
+            return (x.scatter_add if attrs.accumulate else x.scatter)(attrs.axis, index, values)
         case "slice_scatter", (x, values, *bounds):
-            return _slice_scatter(x, values, attrs[0], bounds)
+            return _slice_scatter(x, values, attrs.axes, bounds)
         case "aliased", (values, x, *numbers):
             return values if accurate else _aliased(values, x, numbers, *attrs)
         case "transfer", (x,):
             return x.to(device, copy=True)
         case "call", _:
-            return attrs[0].run(operands)
+            return attrs.call.run(operands)
         case "result", (results, *_):
-            return _in_order(results[attrs[0]], attrs[2], False)
+            return _in_order(results[attrs.position], attrs.order, False)
     raise NotImplementedError(f"the reference has no rule for `{node.op}`")

@@ -1,17 +1,17 @@
 """Writes a fusion and its inputs as a script that uses only the public API."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from concretize.graph.attributes import Index
 from concretize.graph.ir import Graph, Node, device_name
 from concretize.graph.ops import OPS
 from concretize.graph.pointwise import POINTWISE
 from concretize.graph.promotion import operand_type
 from concretize.walk.inputs import check_inputs, plain_inputs
 from fuser.reference.evaluate import node_values
-from fuser.reference.memory import blocks, unrepeated
+from fuser.reference.memory import blocks, tensors_among, unrepeated
 
 MAX_LISTED = 1024
 """A larger tensor is filled at random, and an integer one within the range of its values."""
@@ -22,7 +22,7 @@ _SPELLINGS = {
 }
 
 
-def _list(items: Sequence[Any]) -> str:
+def _list(items: Sequence[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
 
 
@@ -57,7 +57,7 @@ def _set(x: str, order: Sequence[int] | None, always: bool) -> str:
 
 
 def _pointwise(node: Node, operands: Sequence[Node], args: Sequence[str]) -> str:
-    (dtype,) = node.attrs
+    dtype = node.attrs.dtype
     if all(x.rank is None for x in operands) or operand_type(POINTWISE[node.op], operands) != dtype:
         first = int(node.op == "where")
         args = [*args[:first]] + [
@@ -71,13 +71,17 @@ def _expression(node: Node, operands: Sequence[Node], args: Sequence[str]) -> st
     attrs, listed = node.attrs, ", ".join(args)
     match OPS[node.op].family, args:
         case "scalar", _:
-            return "ops." + _SPELLINGS.get(attrs[0], attrs[0] + "({})").format(listed)
+            return "ops." + _SPELLINGS.get(attrs.function, attrs.function + "({})").format(listed)
         case "require", (condition,):
-            return f"{condition}  # must hold: {attrs[0]!r}"
+            return f"{condition}  # must hold: {attrs.message!r}"
         case "pointwise", _:
             return _pointwise(node, operands, args)
-        case "size" | "cast" | "permute", (x,):
-            return f"ops.{node.op}({x}, {attrs[0]})"
+        case "size", (x,):
+            return f"ops.size({x}, {attrs.axis})"
+        case "cast", (x,):
+            return f"ops.cast({x}, {attrs.dtype})"
+        case "permute", (x,):
+            return f"ops.permute({x}, {attrs.order})"
         case "set", (x,):
             return _set(x, *attrs)
         case "aliased", (values, x, *_):
@@ -89,19 +93,19 @@ def _expression(node: Node, operands: Sequence[Node], args: Sequence[str]) -> st
         case "iota", _:
             return f"ops.iota({listed}, {node.dtype})"
         case "slice", (x, *bounds):
-            return _sliced(x, attrs[0], bounds)
+            return _sliced(x, attrs.axes, bounds)
         case "select" | "gather", (x, index):
-            return f"ops.{node.op}({x}, {attrs[0]}, {index})"
+            return f"ops.{node.op}({x}, {attrs.axis}, {index})"
         case "reshape" | "expand", (x, *sizes):
             return f"ops.{node.op}({x}, {_list(sizes)})"
         case "squeeze", (x,):
-            return f"ops.squeeze({x}, {list(attrs[0])})"
+            return f"ops.squeeze({x}, {list(attrs.axes)})"
         case "unsqueeze", (x,):
-            return f"{x}[{_by_axis(attrs[0], ['None'] * len(attrs[0]), ':') or '...'}]"
+            return f"{x}[{_by_axis(attrs.axes, ['None'] * len(attrs.axes), ':') or '...'}]"
         case "pad", (x, value, *widths):
             return f"ops.pad({x}, {_list(widths)}, {value})"
         case "cat", _:
-            return f"ops.cat([{listed}], {attrs[0]})"
+            return f"ops.cat([{listed}], {attrs.axis})"
         case "reduction" | "along", (x, *correction):
             axes, *keepdim = attrs
             if not axes and node.rank:  # to the public op, no axes means all of them
@@ -113,19 +117,21 @@ def _expression(node: Node, operands: Sequence[Node], args: Sequence[str]) -> st
             return f"ops.{node.op}({x}, {rest}){ending}"
         case "matmul", (a, b, *bias):
             return f"ops.addmm({bias[0]}, {a}, {b})" if bias else f"ops.matmul({a}, {b})"
-        case "index", (x, index) if not attrs[1] and operands[1].rank == 1:
-            return f"ops.index_select({x}, {attrs[0][0]}, {index})"
-        case "index", (x, index) if attrs == ((0,), False) and operands[0].rank == 2:
+        case "index", (x, index) if not attrs.wraps and operands[1].rank == 1:
+            return f"ops.index_select({x}, {attrs.axes[0]}, {index})"
+        case "index", (x, index) if (
+            attrs == Index(axes=(0,), wraps=False) and operands[0].rank == 2
+        ):
             return f"ops.embedding({index}, {x})"
         case "index", (x, *indices):
-            return f"ops.index({x}, [{_by_axis(attrs[0], indices, 'None')}])"
+            return f"ops.index({x}, [{_by_axis(attrs.axes, indices, 'None')}])"
         case "index_put", (x, values, *indices):
-            subscript = _by_axis(attrs[0], indices, "None")
-            return f"ops.index_put({x}, [{subscript}], {values}, accumulate={attrs[2]})"
+            subscript = _by_axis(attrs.axes, indices, "None")
+            return f"ops.index_put({x}, [{subscript}], {values}, accumulate={attrs.accumulate})"
         case "scatter", (x, values, index):
-            return f"ops.scatter{'_add' * attrs[1]}({x}, {attrs[0]}, {index}, {values})"
+            return f"ops.scatter{'_add' * attrs.accumulate}({x}, {attrs.axis}, {index}, {values})"
         case "slice_scatter", (x, values, *bounds):
-            return _slice_scatter(x, values, attrs[0], bounds)
+            return _slice_scatter(x, values, attrs.axes, bounds)
     raise NotImplementedError(f"`{node.op}` has no public spelling")
 
 
@@ -137,9 +143,9 @@ def _definition(graph: Graph) -> tuple[list[str], dict[int, str]]:
     for position, node in enumerate(graph.nodes):
         name = f"{'s' if node.rank is None else 't'}{position}"
         if node.op == "constant":
-            name = repr(node.attrs[0])
+            name = repr(node.attrs.value)
         elif node.op == "call":
-            lines.append(f"# The results of {node.attrs[0].name!r} are inputs here.")
+            lines.append(f"# The results of {node.attrs.call.name!r} are inputs here.")
         elif node.op == "input" and node.rank is None:
             lines.append(f"{name} = fd.define_scalar(dtype={node.dtype})")
         elif node.op in ("input", "result"):
@@ -172,14 +178,15 @@ def _contents(x: torch.Tensor) -> str:
     return f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, {shape})"
 
 
-def _inputs(names: Sequence[str], inputs: Sequence[Any]) -> list[str]:
-    lines = [f"{n} = {x!r}" for n, x in zip(names, inputs) if not torch.is_tensor(x)]
+def _inputs(names: Sequence[str], inputs: Sequence[object]) -> list[str]:
+    tensors = tensors_among(inputs)
+    lines = [f"{names[n]} = {x!r}" for n, x in enumerate(inputs) if n not in tensors]
     for size, offsets in blocks(inputs):
-        device = inputs[min(offsets)].device
+        device = tensors[min(offsets)].device
         where = "" if device.type in ("cpu", "meta") else f', device="{device}"'
         lines.append(f"memory = torch.zeros({size}, dtype=torch.uint8{where})")
         for number, offset in sorted(offsets.items()):
-            name, x = names[number], inputs[number].detach()
+            name, x = names[number], tensors[number].detach()
             geometry = f"{list(x.shape)}, {list(x.stride())}, {offset}"
             lines.append(f"{name} = memory.view({x.dtype}).as_strided({geometry})")
             part = ", ".join(":" if stride else ":1" for stride in x.stride())
@@ -189,7 +196,7 @@ def _inputs(names: Sequence[str], inputs: Sequence[Any]) -> list[str]:
     return lines
 
 
-def repro_script(graph: Graph, inputs: Sequence[Any]) -> str:
+def repro_script(graph: Graph, inputs: Sequence[object]) -> str:
     plain = plain_inputs(graph, inputs)
     check_inputs(graph, plain)
     body, names = _definition(graph)

@@ -33,7 +33,7 @@ def _dtype(name: str) -> torch.dtype:
 
 _Axes = Annotated[tuple[StrictInt, ...], Field(max_length=MAX_RANK)]
 _NotFinite = Annotated[Literal["nan", "-nan", "inf", "-inf"], AfterValidator(float)]
-_STORED_AS: dict[Any, Any] = {
+_STORED_AS: dict[object, Any] = {
     bool: StrictBool,
     int: StrictInt,
     int | None: StrictInt | None,
@@ -46,18 +46,18 @@ _STORED_AS: dict[Any, Any] = {
 
 
 @cache
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
+def _adapter(annotation: object) -> TypeAdapter[object]:
     return TypeAdapter(_STORED_AS[annotation])
 
 
 @cache
-def attribute_types(op: str) -> dict[str, TypeAdapter[Any]]:
+def attribute_types(op: str) -> dict[str, TypeAdapter[object]]:
     """For each attribute of `op`, by name and in order, what validates and decodes it."""
     _, _, *attributes = inspect.signature(OPS[op].infer, eval_str=True).parameters.values()
     return {attribute.name: _adapter(attribute.annotation) for attribute in attributes}
 
 
-def encode(value: Any) -> Any:
+def encode(value: object) -> object:
     if isinstance(value, torch.dtype):
         return dtype_name(value)
     if isinstance(value, float) and not math.isfinite(value):

@@ -38,7 +38,7 @@ class _Source(TypedDict):
 class _Node(TypedDict):
     op: Text
     args: NotRequired[Annotated[list[_Position], _MANY]]
-    attrs: NotRequired[dict[str, Any]]
+    attrs: NotRequired[dict[str, object]]
     source: NotRequired[_Position]
     name: NotRequired[Text]
     shape: NotRequired[Annotated[list[_Size], Field(max_length=MAX_RANK)]]
@@ -68,15 +68,15 @@ _FUSION, _ANY = TypeAdapter(_Fusion), TypeAdapter[Any](Any)
 
 def check_storable(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.op in _OPAQUE:
+        if node.op == "call":
             message = (
-                f"cannot save this fusion: it calls `{node.attrs[0]}`, which fuser leaves to "
+                f"cannot save this fusion: it calls `{node.attrs.call}`, which fuser leaves to "
                 "PyTorch, and a saved fusion holds no Python."
             )
             raise FormatError(located(message, node.source))
 
 
-def _document(graph: Graph, name: str) -> dict[str, Any]:
+def _document(graph: Graph, name: str) -> dict[str, object]:
     sources: dict[Source, int] = {}
 
     def at(source: Source) -> dict[str, int]:
@@ -87,7 +87,7 @@ def _document(graph: Graph, name: str) -> dict[str, Any]:
     inputs = {spec.node: spec for spec in graph.inputs}
     nodes = []
     for position, node in enumerate(graph.nodes):
-        stored: dict[str, Any] = {"op": node.op}
+        stored: dict[str, object] = {"op": node.op}
         if position in inputs:
             _, label, shape = inputs[position]
             stored |= {"name": encode(label)} | ({} if shape is None else {"shape": shape})
@@ -110,7 +110,7 @@ def _document(graph: Graph, name: str) -> dict[str, Any]:
     }
 
 
-def _one_item_a_line(value: Any) -> str:
+def _one_item_a_line(value: object) -> str:
     if not (isinstance(value, list) and value):
         return json.dumps(value)
     return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
@@ -151,7 +151,7 @@ def _read(path: str | os.PathLike[str]) -> _Fusion:
         raise _problem(error) from None
 
 
-def _attributes(op: str, stored: dict[str, Any]) -> tuple[Any, ...]:
+def _attributes(op: str, stored: dict[str, object]) -> tuple[Any, ...]:
     if op in _OPAQUE or op not in OPS:
         raise FormatError(f"{op[:40]!r} is not an op that a saved fusion can hold.")
     types = attribute_types(op)
