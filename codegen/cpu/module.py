@@ -101,14 +101,18 @@ def _extents(f: Function, kernel: Kernel, slots: Register = ARGUMENTS) -> list[R
     return [argument(f, first + axis, "i64", "extent", slots) for axis in range(kernel.rank)]
 
 
-def _allocate(f: Function, size: Register, held: Register | None = None) -> Register:
-    """Returns from the entry point if that fails, after freeing what is `held`."""
-    memory = f.call("malloc", "ptr", 0, size)
+def _allocate(
+    f: Function, size: Register, held: Register | None = None
+) -> tuple[Register, Register]:
+    """The memory to free, and the first cache line in it. Returns from the entry point if there is
+    no memory, after freeing what is `held`."""
+    memory = f.call("malloc", "ptr", 0, f.add(size, 64))
     with f.when(f.compare("eq", memory, _NULL), rarely=True):
         if held:
             f.call("free", "void", 0, held)
         f.do("ret i32 -1")
-    return memory
+    gap = f.binary("and", f.sub(0, f.convert("ptrtoint", memory, "i64")), 63)
+    return memory, f.offset(memory, "i8", gap)
 
 
 class _Setting(NamedTuple):
@@ -142,10 +146,7 @@ def _run(module: _Module, f: Function, name: str, kernel: Kernel, setting: _Sett
     room = schedule.room(f, extents)
     memory = scratch = _NULL
     if room != 0:
-        memory = _allocate(f, f.add(f.mul(threads, room), 64), setting.held)
-        scratch = f.offset(
-            memory, "i8", f.binary("and", f.sub(0, f.convert("ptrtoint", memory, "i64")), 63)
-        )
+        memory, scratch = _allocate(f, f.mul(threads, room), setting.held)
     shared = (setting.slots, setting.status, scratch, f.add(ZERO, room), split)
     if threaded:
         module.add_worker(name)
@@ -171,11 +172,11 @@ def _run_pieces(
     analysis, extents = Analysis(pieces.rows.kernel), _extents(f, kernel)
     parts = _threads(f, analysis, product(f, extents)) if _is_threaded(f, analysis) else ONE
     span = f.mul(product(f, [parts, *(extents[axis] for axis in kernel.inner_axes)]), 8)
-    memory = _allocate(f, f.mul(span, len(pieces.partials)))
+    memory, start = _allocate(f, f.mul(span, len(pieces.partials)))
     count = len(kernel.pointers) + kernel.sizes + len(kernel.scalars)
     given = [argument(f, slot, "i64", "argument") for slot in range(count)]
     pointers, given = given[: len(kernel.pointers)], given[len(kernel.pointers) :]
-    pointers += [f.offset(memory, "i8", f.mul(span, n)) for n in range(len(pieces.partials))]
+    pointers += [f.offset(start, "i8", f.mul(span, n)) for n in range(len(pieces.partials))]
     for role, piece in (("clear", pieces.clear), ("rows", pieces.rows), ("merge", pieces.merge)):
         sizes = [parts if size is None else given[size] for size in piece.sizes]
         values = [*pointers, *sizes, *given[kernel.sizes :]]

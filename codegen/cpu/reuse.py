@@ -43,7 +43,8 @@ def plan_reuse(analysis: Analysis, vector_axis: int, has_scratch: bool) -> dict[
         for number, sweep in enumerate(analysis.passes)
         for position in sweep.effects
         if body[position].op == "store"
-        and not (body[position].store.in_place or body[position].store.scattered)
+        and not (how := body[position].store).in_place
+        and not (how.scattered or how.partial)
         and analysis.stride(position, vector_axis) is Stride.UNIT
     }
     holders = {body[store].args[1]: store for store in stores}

@@ -163,6 +163,8 @@ class Store(NamedTuple):
     """The address depends on data, so several points may write one element."""
     in_place: bool = False
     """A load of any pointer may read the same element, at the same point, and comes first."""
+    partial: bool = False
+    """It replaces a partial result of this `part`, which only its own value has loaded."""
 
     def __str__(self) -> str:
         flags = [name for name in self._fields[2:] if getattr(self, name)]

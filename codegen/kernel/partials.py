@@ -147,7 +147,7 @@ class _Partitioner:
         for store in stores:
             out.copy(store, moved)
         for pointer, value in contents.items():
-            how = Store(pointer, kernel.outer_axes + kernel.inner_axes, in_place=True)
+            how = Store(pointer, kernel.outer_axes + kernel.inner_axes, partial=True)
             out.add("store", self.pointers[pointer], address, value, attr=how)
         return self._piece(kernel.loops_with(moved), range(kernel.sizes), out)
 

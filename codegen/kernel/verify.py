@@ -238,7 +238,8 @@ def _faults(kernel: Kernel, rewritten: bool) -> Faults:
     for position, instr in enumerate(kernel.body):
         yield from (f"v{position}: {instr}: {fault}" for fault in _form_faults(kernel, position))
         is_online = instr.op == "reduce" and instr.reduction.kind == "exp_sum"
-        if not rewritten and (is_online or instr.op == "part"):
+        is_partial = instr.op == "part" or (instr.op == "store" and instr.store.partial)
+        if not rewritten and (is_online or is_partial):
             yield f"v{position}: {instr}: only a back end's own rewrite may add it"
     scopes = _Scopes(kernel)
     for position, instr in enumerate(kernel.body):

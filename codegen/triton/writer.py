@@ -155,7 +155,7 @@ class Writer:
         for check in checks:
             ok = [self.values[check.args[0]].code, *(f"~{mask.code}" for mask in ranges)]
             self.line(f'tl.device_assert({" | ".join(ok)}, "{CHECK_MESSAGE}{check.number}")')
-        if any(self.body[store].store.in_place for store in stores):
+        if any(how.in_place or how.partial for how in (self.body[p].store for p in stores)):
             # An element may be loaded by one thread and stored by another.
             self.line("tl.debug_barrier()")
         for store in stores:
