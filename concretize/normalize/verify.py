@@ -3,6 +3,7 @@
 from concretize.concrete.ir import VIEWS, ConcreteGraph, Node
 from concretize.errors import CompileError, located
 from concretize.graph.pointwise import POINTWISE
+from concretize.symbolic.facts import Equalities
 from concretize.symbolic.poly import ONE
 
 REDUCE = frozenset(("sum", "prod", "amax", "amin"))
@@ -12,7 +13,7 @@ PRIMITIVES = frozenset(POINTWISE.keys() | VIEWS | REDUCE | _OTHERS)
 _SAME_TYPE = VIEWS | REDUCE | {"copy", "pad", "cat", "cumsum", "gather", "update", "matmul"}
 
 
-def _problem(graph: ConcreteGraph, position: int, node: Node) -> str | None:
+def _problem(graph: ConcreteGraph, position: int, node: Node, equalities: Equalities) -> str | None:
     if node.op not in PRIMITIVES:
         return "it is not a primitive"
     if not all(0 <= arg < position for arg in node.args):
@@ -27,21 +28,21 @@ def _problem(graph: ConcreteGraph, position: int, node: Node) -> str | None:
         return None if node.op in ("full", "input") else "it computes with an empty tensor"
     if node.op in _SAME_TYPE and operands[0].dtype is not node.dtype:
         return "it changes its operand's type"
-    equal = graph.symbols.facts.equal
     if node.op in POINTWISE or node.op in ("copy", "cast", "expand"):
         for operand in (x for x in operands if x.shape and x.shape != node.shape):
             pairs = zip(reversed(operand.shape), reversed(node.shape))
             if len(operand.shape) > len(node.shape) or not all(
-                a == ONE or equal(a, b) or graph.symbols.value(a) == graph.symbols.value(b)
-                for a, b in pairs
+                a == ONE or equalities.hold(a, b) for a, b in pairs
             ):
                 return "an operand does not broadcast to it"
     return None
 
 
 def verify(graph: ConcreteGraph) -> ConcreteGraph:
+    """It trusts what the guard proves, and never the values of the call at hand."""
+    equalities = Equalities(graph.symbols.facts)
     for position, node in enumerate(graph.nodes):
-        problem = _problem(graph, position, node)
+        problem = _problem(graph, position, node, equalities)
         if problem:
             message = f"internal error: node {position} (`{node.op}`) is malformed: {problem}."
             raise CompileError(located(message, node.source))

@@ -19,6 +19,11 @@ class Test(NamedTuple):
     def holds(self, value: int) -> bool:
         return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
+    def negated(self) -> "Test":
+        if self.relation == ">=":
+            return Test(-self.poly - 1, ">=")
+        return Test(self.poly, "!=" if self.relation == "==" else "==")
+
     def sides(self) -> tuple[Poly, str, Poly]:
         """As a comparison with each term on its positive side: `a < n`, not `n - a - 1 >= 0`."""
         variable, constant = self.poly.split_constant()
@@ -67,6 +72,14 @@ def eq(a: Poly, b: Poly | int) -> Clause:
 
 def ne(a: Poly, b: Poly | int) -> Clause:
     return (Test(a - b, "!="),)
+
+
+_BY_NAME = {"ge": ge, "gt": gt, "le": le, "lt": lt, "eq": eq, "ne": ne}
+
+
+def compared(op: str, a: Poly, b: Poly) -> Test:
+    """`op` is one of `COMPARISONS`."""
+    return _BY_NAME[op](a, b)[0]
 
 
 def either(*clauses: Clause) -> Clause:

@@ -44,7 +44,8 @@ class Expr:
 
     def __new__(cls, op: str, args: "tuple[Expr, ...]" = (), attr: Hashable = None) -> "Expr":
         # A constant's text tells 0.0 from -0.0, and makes one of all NaNs.
-        key = op, args, type(attr), repr(attr) if isinstance(attr, float | tuple) else attr
+        by_text = op == "constant" and type(attr) is not int
+        key = op, args, type(attr), repr(attr) if by_text else attr
         made = _MADE.get(key)
         if made is None:
             made = object.__new__(cls)
@@ -192,7 +193,13 @@ def product(factors: Iterable[Expr]) -> Expr:
     return reduce(Expr.__mul__, factors, _ONE)
 
 
-def parts(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+def _never(part: Expr) -> bool:
+    return False
+
+
+def parts(
+    roots: Iterable[Expr], known: Container[Expr] = (), is_leaf: Callable[[Expr], bool] = _never
+) -> list[Expr]:
     """The roots and all that they are computed from, operands first, short of what is `known`."""
     found: dict[Expr, None] = {}
     pending = list(roots)[::-1]
@@ -200,7 +207,9 @@ def parts(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
         part = pending[-1]
         if part in found or part in known:
             pending.pop()
-        elif missing := [arg for arg in part.args if arg not in found and arg not in known]:
+            continue
+        missing = [arg for arg in part.args if arg not in found and arg not in known]
+        if missing and not is_leaf(part):
             pending += reversed(missing)
         else:
             found[pending.pop()] = None
@@ -211,12 +220,14 @@ def fold(
     roots: Sequence[Expr],
     combine: Callable[[Expr, list[T]], T],
     known: dict[Expr, T] | None = None,
+    is_leaf: Callable[[Expr], bool] = _never,
 ) -> list[T]:
     """Calls `combine(part, results for its operands)` once for each part, and gives the results
-    for the roots. `known` has those that are not to be entered, and receives the new ones."""
+    for the roots. `known` has the results so far, and receives the new ones. A part that
+    `is_leaf` is given no operands."""
     known = {} if known is None else known
-    for part in parts(roots, known):
-        known[part] = combine(part, [known[arg] for arg in part.args])
+    for part in parts(roots, known, is_leaf):
+        known[part] = combine(part, [] if is_leaf(part) else [known[arg] for arg in part.args])
     return [known[root] for root in roots]
 
 

@@ -1,9 +1,10 @@
 """What the decisions so far prove: ranges of polynomials, and which symbols are unified."""
 
+from functools import cached_property
 from math import inf
 
 from concretize.symbolic.conditions import Test
-from concretize.symbolic.poly import ONE, Poly
+from concretize.symbolic.poly import ONE, Monomial, Poly
 
 Range = tuple[float, float]
 """Inclusive. The ends are integers or infinite."""
@@ -47,10 +48,10 @@ class Facts:
         """Rewrites `poly` without the symbols that equalities have eliminated. An extent that
         was decided to be 1 becomes the constant, since only the constant broadcasts."""
         if self._unified and poly.constant is None:
-            poly = self._substituted(poly)
+            poly = self.substituted(poly)
         return ONE if self._units and poly in self._units else poly
 
-    def _substituted(self, poly: Poly) -> Poly:
+    def substituted(self, poly: Poly) -> Poly:
         unified = self._unified
         stale = [s for monomial, _ in poly.terms for s in monomial if s in unified]
         if not stale:
@@ -102,6 +103,12 @@ class Facts:
     def equal(self, a: Poly, b: Poly) -> bool:
         return a == b or self.range(self.resolve(a - b)) == (0, 0)
 
+    def zeros(self) -> list[Poly]:
+        """Those known to be 0 that no symbol was solved from."""
+        symbols = ((Poly.symbol(symbol), ends) for symbol, ends in self._symbol_ranges.items())
+        ranges = [*symbols, *self._ranges.items()]
+        return [self.substituted(poly) - int(low) for poly, (low, high) in ranges if low == high]
+
     def assume(self, test: Test) -> None:
         poly = self.resolve(test.poly)
         if test.relation == "!=":
@@ -139,7 +146,34 @@ class Facts:
                 self._unified[symbol] = replacement
                 for unit in self._units.intersection(self._units_with.pop(symbol, ())):
                     self._units.remove(unit)
-                    self._add_unit(self._substituted(unit))
+                    self._add_unit(self.substituted(unit))
                 self.narrow(replacement, *self._symbol_ranges.get(symbol, _ANY))
                 return True
         return False
+
+
+class Equalities:
+    """All that follows linearly from the equalities among some facts, such as `a*b == e*f` from
+    `a*b == c*d` and `c*d == e*f`. Slower than `Facts.equal`, and finds more."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+
+    @cached_property
+    def _zeros(self) -> dict[Monomial, Poly]:
+        """In echelon form, by their last terms."""
+        zeros: dict[Monomial, Poly] = {}
+        for zero in self._facts.zeros():
+            if (rest := _remainder(zero, zeros)).terms:
+                zeros[rest.terms[-1][0]] = rest
+        return zeros
+
+    def hold(self, a: Poly, b: Poly) -> bool:
+        facts = self._facts
+        return facts.equal(a, b) or not _remainder(facts.substituted(a - b), self._zeros).terms
+
+
+def _remainder(poly: Poly, zeros: dict[Monomial, Poly]) -> Poly:
+    while poly.terms and (zero := zeros.get(poly.terms[-1][0])):
+        poly = poly * zero.terms[-1][1] - zero * poly.terms[-1][1]
+    return poly

@@ -1,14 +1,14 @@
 """The symbols of one concretization: how each is computed, and its value in the call at hand."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from concretize.symbolic import expr
 from concretize.symbolic.algebra import exact_quotient, factored
-from concretize.symbolic.conditions import Clause, Condition, Test
+from concretize.symbolic.conditions import Clause, Condition, Test, compared
 from concretize.symbolic.expr import Expr
 from concretize.symbolic.facts import Facts
-from concretize.symbolic.operations import SCALAR_OPS, Binding
+from concretize.symbolic.operations import COMPARISONS, SCALAR_OPS, Binding
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.symbolic.printing import Text, written
 
@@ -16,6 +16,7 @@ MAX_TERMS = 8
 FLAGS = ("contiguous", "deterministic")
 """The definitions that give a bool."""
 _MAX_NAME = 48
+_KEEP_SIGN = ("floor_divide", "remainder")
 
 
 class Definition(NamedTuple):
@@ -28,6 +29,7 @@ class Definition(NamedTuple):
     deterministic  whether torch's deterministic algorithms are on
     overlap        `overlapping`, of inputs `attr[0]` with `attr[1]` written; `args` are their spans
     literal        the float whose hex form is `attr`
+    expr           the `Expr` in `attr`
     alias          `args[0]`, under a name that keeps expressions small
     """
 
@@ -49,6 +51,8 @@ def _defined(definition: Definition, args: tuple[Expr, ...]) -> Expr:
             return expr.constant(float.fromhex(attr))
         case "alias":
             return args[0]
+        case "expr":
+            return cast(Expr, attr)
         case "overlap":
             starts = Expr("tuple", tuple(expr.read("address", number) for number in attr[0]))
             return Expr(op, (starts, Expr("tuple", args), expr.constant(attr[1])))
@@ -127,10 +131,8 @@ class Symbols:
         return self._exprs[poly]
 
     def test(self, test: Test) -> Expr:
-        if test.relation != ">=" and test.poly.as_symbol is not None:
-            flag = self.expr(test.poly)
-            if flag.is_test:
-                return flag if test.relation == "!=" else ~flag
+        if test.relation != ">=" and self._is_test(test.poly):
+            return self.expr(test.poly) if test.relation == "!=" else ~self.expr(test.poly)
         left, op, right = test.sides()
         return expr.apply(op, self.expr(left), self.expr(right))
 
@@ -194,7 +196,9 @@ class Symbols:
         return quotient
 
     def apply_to_integers(self, op: str, *args: Poly) -> Poly:
-        """As `apply`, but in normal form wherever the result has one."""
+        """As `apply`, but in normal form wherever the result has one, and a constant wherever the
+        facts settle it."""
+        facts = self.facts
         match op, args:
             case "add", (a, b):
                 return self.compact(a + b)
@@ -204,14 +208,53 @@ class Symbols:
                 return self.compact(a * b)
             case "neg", (a,):
                 return -a
-            case "floor_divide", (a, b):
+            case "floor_divide", (a, b) if self._verdict(Test(b, "!=")):
                 return self.floor_divide(a, b)
-            case "remainder", (a, b) if exact_quotient(a, b) is not None:
-                return ZERO
+            case "remainder", (a, b) if self._verdict(Test(b, "!=")):
+                if exact_quotient(a, b) is not None:
+                    return ZERO
             case "floor" | "ceil" | "trunc" | "round", (a,):
                 return a
             case "minimum" | "maximum", (a, b):
                 for low, high in ((a, b), (b, a)):
-                    if self.facts.nonnegative(high - low):
+                    if facts.nonnegative(high - low):
                         return low if op == "minimum" else high
-        return self.apply(op, *args)
+            case "where", (test, a, b) if a == b or test.constant is not None:
+                return b if test == ZERO else a
+            case _, (a, b) if op in COMPARISONS:
+                if (verdict := self._verdict(compared(op, a, b))) is not None:
+                    return Poly.of(verdict)
+            case "logical_and" | "logical_or", (a, b):
+                for fixed, other in ((a, b), (b, a)):
+                    if fixed.constant is not None and self._is_test(other):
+                        decisive = bool(fixed.constant) == (op == "logical_or")
+                        return Poly.of(bool(fixed.constant)) if decisive else other
+        return self._with_range(self.apply(op, *args), op, args)
+
+    def _verdict(self, test: Test) -> bool | None:
+        return self.facts.verdict(Test(self.facts.resolve(test.poly), test.relation))
+
+    def _is_test(self, poly: Poly) -> bool:
+        return poly.as_symbol is not None and self.expr(poly).is_test
+
+    def _with_range(self, result: Poly, op: str, args: tuple[Poly, ...]) -> Poly:
+        if result.as_symbol is not None:
+            lows = [self.facts.range(arg)[0] for arg in args]
+            if op in ("minimum", "maximum"):
+                self.facts.narrow(result, (min if op == "minimum" else max)(lows))
+            elif op in ("abs", "slice_length") or (op in _KEEP_SIGN and min(lows) >= 0):
+                self.facts.narrow(result, 0)
+        return result
+
+    def learn(self, poly: Poly, value: int) -> None:
+        """Every call that matters has this value. Unlike `facts.assume`, it rewrites no symbol."""
+        self.facts.narrow(poly, value, value)
+        if poly.as_symbol is None:
+            return
+        op, args, _ = self.definitions[poly.as_symbol]
+        if op in COMPARISONS and all(type(self.value(arg)) is int for arg in args):
+            test = compared(op, *args) if value else compared(op, *args).negated()
+            if test.relation == "==":
+                self.facts.narrow(test.poly, 0, 0)
+            else:
+                self.facts.assume(test)

@@ -9,8 +9,9 @@ from concretize.concrete.layout import Order
 from concretize.errors import ArgumentError, DivisionError, FuserError, ShapeError
 from concretize.graph.attributes import OfType
 from concretize.graph.ir import Node, kind_of
+from concretize.symbolic import shapes
 from concretize.symbolic.conditions import eq, ge, ne
-from concretize.symbolic.poly import ONE, Shape
+from concretize.symbolic.poly import ONE, Poly, Shape
 from concretize.walk.fills import check_int
 from concretize.walk.orders import pointwise_order, preserved_order
 from concretize.walk.state import Number, Tensor, Walk, rule
@@ -57,29 +58,24 @@ def _require(walk: Walk, node: Node, condition: Number) -> Number:
 
 
 def broadcast_shapes(
-    walk: Walk, shapes: Sequence[Shape], failure: type[FuserError] = ShapeError
+    walk: Walk, given: Sequence[Shape], failure: type[FuserError] = ShapeError
 ) -> Shape:
-    if len(set(shapes)) == 1:
-        return walk.resolved(shapes[0])
-    rank = max(map(len, shapes), default=0)
-    result = [ONE] * rank
-    for shape in shapes:
-        for axis, extent in enumerate(shape, rank - len(shape)):
-            left, right = walk.resolve(result[axis]), walk.resolve(extent)
-            if left == ONE:
-                result[axis] = right
-            elif right not in (left, ONE):
-                branches = {
-                    "equal": [eq(left, right)],
-                    "left is 1": [eq(left, 1), ne(right, 1)],
-                    "right is 1": [eq(right, 1), ne(left, 1)],
-                }
-                branch = walk.choose(Kind.BROADCAST, axis, branches)
-                if branch is None:
-                    listed = " and ".join(str(walk.sizes(shape)) for shape in shapes)
-                    raise walk.error(f"shapes {listed} do not broadcast on axis {axis}", failure)
-                result[axis] = right if branch == "left is 1" else left
-    return walk.resolved(result)
+    def wider(axis: int, left: Poly, right: Poly) -> Poly:
+        left, right = walk.resolve(left), walk.resolve(right)
+        if left == ONE or right in (left, ONE):
+            return right if left == ONE else left
+        branches = {
+            "equal": [eq(left, right)],
+            "left is 1": [eq(left, 1), ne(right, 1)],
+            "right is 1": [eq(right, 1), ne(left, 1)],
+        }
+        branch = walk.choose(Kind.BROADCAST, axis, branches)
+        if branch is None:
+            listed = " and ".join(str(walk.sizes(shape)) for shape in given)
+            raise walk.error(f"shapes {listed} do not broadcast on axis {axis}", failure)
+        return right if branch == "left is 1" else left
+
+    return walk.resolved(given[0] if len(set(given)) == 1 else shapes.broadcast(given, wider))
 
 
 def _decide_order(walk: Walk, shape: Shape, tensors: Sequence[Tensor]) -> Order:

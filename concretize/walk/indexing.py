@@ -7,6 +7,7 @@ from concretize.concrete.attributes import Gathered, Pick, Updated
 from concretize.concrete.layout import Order, elementwise_order, row_major
 from concretize.errors import OutOfRangeError
 from concretize.graph.ir import Node
+from concretize.symbolic import shapes
 from concretize.symbolic.conditions import le
 from concretize.symbolic.poly import ONE, ZERO, Shape
 from concretize.walk import determinism
@@ -33,10 +34,7 @@ def _advanced(
     """The shape of `x[indices]`, its picks, and the indices with that rank."""
     index_shape = broadcast_shapes(walk, [index.shape for index in indices], OutOfRangeError)
     _check_pickable(walk, x, axes, index_shape)
-    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    adjacent = axes[-1] - axes[0] == len(axes) - 1
-    before, after = (kept[: axes[0]], kept[axes[0] :]) if adjacent else ([], kept)
-    shape = (*(x.shape[a] for a in before), *index_shape, *(x.shape[a] for a in after))
+    shape, before, after = shapes.indexed(x.shape, axes, index_shape)
     end = len(shape) - len(after)
     picks = {axis: Pick("axis", axis) for axis in before}
     picks |= {axis: Pick("axis", position) for position, axis in enumerate(after, end)}
@@ -52,8 +50,8 @@ def _along(walk: Walk, x: Tensor, index: Tensor, axis: int) -> Picks:
     """The picks of `gather` and `scatter`."""
     fits = [le(i, n) for other, (i, n) in enumerate(zip(index.shape, x.shape)) if other != axis]
     if not index.is_empty and not walk.requires(*fits):
-        shapes = f"the index {walk.sizes(index.shape)} is larger than {walk.sizes(x.shape)}"
-        raise walk.error(f"{shapes} on an axis other than {axis}")
+        larger = f"the index {walk.sizes(index.shape)} is larger than {walk.sizes(x.shape)}"
+        raise walk.error(f"{larger} on an axis other than {axis}")
     _check_pickable(walk, x, [axis], index.shape)
     return tuple(Pick("index") if a == axis else Pick("axis", a) for a in range(len(x.shape)))
 
@@ -110,8 +108,8 @@ def _scatter(walk: Walk, node: Node, x: Tensor, values: Tensor, index: Tensor) -
     if index.is_empty:
         return walk.copy(x, order)
     if not walk.requires(*(le(i, n) for i, n in zip(index.shape, values.shape))):
-        shapes = f"{walk.sizes(index.shape)} is larger than the values {walk.sizes(values.shape)}"
-        raise walk.error(f"the index {shapes}")
+        larger = f"{walk.sizes(index.shape)} is larger than the values {walk.sizes(values.shape)}"
+        raise walk.error(f"the index {larger}")
     used = take_windows(walk, values, [Window(ZERO, ONE, extent) for extent in index.shape])
     if determinism.needs_order(walk, used, [index], accumulate):
         scatter = partial(determinism.scatter, axis, accumulate)

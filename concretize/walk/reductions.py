@@ -11,6 +11,7 @@ from concretize.concrete.layout import row_major
 from concretize.errors import OutOfRangeError
 from concretize.graph.ir import Node
 from concretize.graph.ops import REDUCTIONS
+from concretize.symbolic import shapes
 from concretize.symbolic.conditions import either, eq, gt
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.walk.arithmetic import broadcast_shapes, pointwise
@@ -58,7 +59,7 @@ def _of_single(walk: Walk, op: str, x: Tensor, dtype: torch.dtype, *rest: Number
 def _reduction(walk: Walk, node: Node, x: Tensor, *rest: Number) -> Tensor:
     axes, keepdim = node.attrs
     extents = [x.shape[axis] for axis in axes]
-    shape = [ONE if a in axes else n for a, n in enumerate(x.shape) if keepdim or a not in axes]
+    shape = shapes.reduced(x.shape, axes, keepdim)
     if x.is_empty:
         value = REDUCTIONS[node.op].of_nothing
         if value is None and ZERO in extents:
@@ -97,10 +98,10 @@ def _outer_product(walk: Walk, a: Tensor, b: Tensor, bias: Tensor | None) -> Ten
 @rule("matmul")
 def _matmul(walk: Walk, node: Node, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if not walk.requires(eq(a.shape[-1], b.shape[-2:][0])):
-        shapes = f"{walk.sizes(a.shape)} by {walk.sizes(b.shape)}"
-        raise walk.error(f"cannot multiply {shapes}: the inner sizes differ")
+        both = f"{walk.sizes(a.shape)} by {walk.sizes(b.shape)}"
+        raise walk.error(f"cannot multiply {both}: the inner sizes differ")
     batch = broadcast_shapes(walk, [a.shape[:-2], b.shape[:-2]])
-    shape = walk.resolved([*batch, *a.shape[-2:-1], *b.shape[1:][-1:]])
+    shape = walk.resolved(shapes.multiplied(a.shape, b.shape, batch))
     inner, order = walk.resolve(a.shape[-1]), row_major(len(shape))
     spread = bias and expand_to(walk, bias, shape)
     if inner == ZERO or ZERO in shape:

@@ -10,6 +10,7 @@ from concretize.concrete.key import Kind
 from concretize.concrete.layout import Order, complete_order, dense, merged_strides, same_layout
 from concretize.errors import FuserError
 from concretize.graph.ir import Node
+from concretize.symbolic import shapes
 from concretize.symbolic.conditions import Clause, either, eq, ge, ne
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.walk.orders import preserved_order
@@ -29,16 +30,15 @@ def _regroup(walk: Walk, x: Tensor, shape: Sequence[Poly], groups: tuple[Group, 
 def drop_axes(walk: Walk, x: Tensor, axes: Sequence[int]) -> Tensor:
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     groups = tuple(((old,), (new,)) for new, old in enumerate(kept))
-    return _regroup(walk, x, [x.shape[axis] for axis in kept], groups) if axes else x
+    return _regroup(walk, x, shapes.squeezed(x.shape, axes), groups) if axes else x
 
 
 def add_axes(walk: Walk, x: Tensor, axes: Sequence[int]) -> Tensor:
     """`axes` are positions in the result."""
     rank = len(x.shape) + len(axes)
     kept = [axis for axis in range(rank) if axis not in axes]
-    shape = [x.shape[kept.index(axis)] if axis in kept else ONE for axis in range(rank)]
     groups = tuple(((old,), (new,)) for old, new in enumerate(kept))
-    return _regroup(walk, x, shape, groups) if axes else x
+    return _regroup(walk, x, shapes.unsqueezed(x.shape, axes), groups) if axes else x
 
 
 def _impossible(walk: Walk, x: Tensor, sizes: Sequence[Poly], why: str) -> FuserError:
@@ -67,10 +67,8 @@ def _decide_shape(walk: Walk, x: Tensor, sizes: Sequence[Poly]) -> Shape:
         raise _impossible(
             walk, x, sizes, "-1 could be any size" if inferred else "the counts differ"
         )
-    old, new = list(walk.resolved(x.shape)), []
-    for size in walk.resolved(list(given.values())):  # cancel first, so the products stay small
-        old.remove(size) if size in old else new.append(size)
-    count, known = walk.symbols.product(old), walk.symbols.product(new)
+    old, new = walk.resolved(x.shape), walk.resolved(list(given.values()))
+    count, known = shapes.unshared_counts(old, new, walk.symbols)
     missing = walk.symbols.floor_divide(count, known) if inferred else ONE
     if not walk.requires(eq(count, missing * known)):
         total, divisor = (walk.value(walk.symbols.product(s)) for s in (x.shape, given.values()))
@@ -161,7 +159,7 @@ def _permute(walk: Walk, node: Node, x: Tensor) -> Tensor:
     if list(axes) == sorted(axes):
         return walk.alias(x)
     order = tuple(axes.index(axis) for axis in x.order)
-    return walk.view("permute", x, [x.shape[axis] for axis in axes], order, node.attrs)
+    return walk.view("permute", x, shapes.permuted(x.shape, axes), order, node.attrs)
 
 
 def expand_to(walk: Walk, x: Tensor, shape: Sequence[Poly]) -> Tensor:

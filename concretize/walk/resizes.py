@@ -2,6 +2,7 @@
 
 from concretize.concrete.key import Kind
 from concretize.graph.ir import Node
+from concretize.symbolic import shapes
 from concretize.symbolic.conditions import eq, gt
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.walk.orders import suggested_order
@@ -55,14 +56,13 @@ def _is_placeholder(x: Tensor) -> bool:
 def _cat(walk: Walk, node: Node, *operands: Tensor) -> Tensor:
     axis = node.attrs.axis
     parts = [x for x in operands if not _is_placeholder(x)] or list(operands)
-    first, total = parts[0], ZERO
+    first = parts[0]
     for part in parts:
         others = [eq(a, b) for i, (a, b) in enumerate(zip(first.shape, part.shape)) if i != axis]
         if len(part.shape) != node.rank or not walk.requires(*others):
-            shapes = f"{walk.sizes(first.shape)} and {walk.sizes(part.shape)}"
-            raise walk.error(f"shapes may differ only on axis {axis}, but two are {shapes}")
-        total = walk.symbols.compact(total + part.shape[axis])
-    shape = [*first.shape[:axis], total, *first.shape[axis + 1 :]]
+            two = f"{walk.sizes(first.shape)} and {walk.sizes(part.shape)}"
+            raise walk.error(f"shapes may differ only on axis {axis}, but two are {two}")
+    shape = shapes.joined([part.shape for part in parts], axis, walk.symbols)
     filled = [walk.current(part) for part in parts if not part.is_empty]
     if not filled:
         return walk.full(0, node.dtype, shape)

@@ -7,6 +7,7 @@ from concretize.concrete.attributes import Taken
 from concretize.concrete.key import Kind
 from concretize.errors import ArgumentError, OutOfRangeError
 from concretize.graph.ir import Node
+from concretize.symbolic import shapes
 from concretize.symbolic.conditions import eq, ge, gt, le, lt, ne
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.walk.orders import preserved_order
@@ -30,10 +31,7 @@ def _is_empty(walk: Walk, axis: int, n: Poly, a: Poly | None, b: Poly | None, st
     bounds = [None if bound is None else walk.value(bound) for bound in (a, b, step)]
     if range(walk.value(n))[slice(*bounds)]:
         return False
-    # A missing bound is past the end that it stands for, whichever way the step points.
-    beyond = step * (n + 1)
-    start, stop = -beyond if a is None else a, beyond if b is None else b
-    length = walk.symbols.apply("slice_length", start, stop, step, n)
+    length = shapes.slice_length(n, a, b, step, walk.symbols)
     walk.record(Kind.LENGTH, axis, "empty", [eq(length, 0)])
     return True
 

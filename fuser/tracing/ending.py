@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from concretize.symbolic.expr import Expr
 from concretize.symbolic.overlap import overlapping_pairs, overlaps_itself, shared_storages
 from fuser.builder.values import GraphValue, Tensor
 from fuser.service.plans import PlanCache
@@ -20,7 +21,6 @@ from fuser.tracing.state import Link, State
 from fuser.tracing.structure import result_code
 from fuser.tracing.subject import Subject
 from fuser.tracing.tensor import Traced
-from fuser.tracing.terms import Term
 from fuser.tracing.tracer import Tracer
 
 
@@ -28,9 +28,9 @@ from fuser.tracing.tracer import Tracer
 class Outline:
     """What warm-up needs to know of a trace."""
 
-    guards: tuple[Term, ...]
-    origins: tuple[str | Term, ...]
-    """For each input of the fusion, the variable of its link, or the term that computes it."""
+    guards: tuple[Expr, ...]
+    origins: tuple[str | Expr, ...]
+    """For each input of the fusion, the variable of its link, or what computes it."""
     device: torch.device
     gradients: Differentiated | None
 
@@ -200,8 +200,9 @@ class Ending:
         passed = [node for node in nodes if node in links or node in tracer.sizes.computed]
         inputs = "(" + "".join(f"{self._input_code(entry, links, n)}, " for n in passed) + ")"
         computed = tracer.sizes.computed
-        origins = tuple(links[n].variable if n in links else computed[n] for n in passed)
-        self.outline = Outline(tuple(tracer.terms.guards), origins, tracer.device, self._gradients)
+        origins = tuple(links[n].variable if n in links else computed[n].expression for n in passed)
+        guards = tuple(guard.test for guard in tracer.terms.guards.values())
+        self.outline = Outline(guards, origins, tracer.device, self._gradients)
         self.plans.default_device = tracer.device
         self._check_current_gpu(entry)
         if tracer.enables_grad:

@@ -1,6 +1,5 @@
 """Writes the straight-line Python through which a call enters a trace."""
 
-import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -9,11 +8,13 @@ from typing import Any
 import torch
 
 from concretize.errors import Source
-from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic import operations
+from concretize.symbolic.expr import Expr, parts
+from concretize.symbolic.printing import Statements
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.tracing import private
 from fuser.tracing.state import Link
-from fuser.tracing.terms import Guard, Term, needed_for
+from fuser.tracing.terms import Guard, Term
 
 MISS = object()
 """What an entry returns, having done nothing, for a call that its trace does not serve."""
@@ -25,7 +26,7 @@ NAMESPACE = {
     "MISS": MISS,
     "PLAIN_TENSORS": PLAIN_TENSORS,
     "UNLIKE": UNLIKE,
-    "math": math,
+    **operations.NAMESPACE,
     "grad_enabled": torch.is_grad_enabled,
     "without_autocast": private.without_autocast,
 }
@@ -52,7 +53,7 @@ class Entry:
         self._steps: list[tuple[str, str | None]] = []
         """A statement, or a condition with what it says."""
         self._tensor_checks: list[tuple[str, str]] = []
-        self._computed: dict[Term, str] = {}
+        self._numbers: Statements | None = Statements(self._assign, str, self.constant, "t")
         self.guards: dict[str, tuple[str, Any, Source]] = {}
         """Each guard's text, value and line, by what `mismatch` says of it."""
 
@@ -81,39 +82,27 @@ class Entry:
         self._steps += self._tensor_checks
         self._tensor_checks = []
 
+    def _assign(self, statement: str) -> None:
+        self._steps.append((statement, None))
+
+    def _ready_for(self, exprs: Sequence[Expr]) -> Statements:
+        assert self._numbers, "the entry is finished"
+        if any(part.op in operations.TENSOR_READS for part in parts(exprs, self._numbers.known)):
+            self.check_tensors_now()
+        return self._numbers
+
     def term(self, term: Term) -> str:
         """Computes it, once, and gives its code."""
-        for step in needed_for(term, self._computed.__contains__):
-            operands = [self._computed[operand] for operand in step.operands]
-            if step.op == "constant":
-                self._computed[step] = self.constant(step.value)
-                continue
-            if step.op == "leaf":
-                code = step.payload
-                if "." in code:  # it reads a tensor
-                    self.check_tensors_now()
-            elif step.op == "item":
-                code = f"{operands[0]}[{step.operands[1].value}]"
-            elif step.op == "python":
-                code = f"{self.constant(step.payload)}({', '.join(operands)})"
-            else:
-                code = SCALAR_OPS[step.op].template.format(*operands)
-            self._computed[step] = code if code.isidentifier() else f"t{step.number}"
-            if not code.isidentifier():
-                self._steps.append((f"t{step.number} = {code}", None))
-        return self._computed[term]
+        return self._ready_for([term.expression]).variable(term.expression)
 
-    def guard(self, guard: Guard) -> None:
-        code, value = self.term(guard.term), guard.term.value
-        if isinstance(value, bool):
-            condition = code if value else f"not {code}"
-        elif isinstance(value, float) and (not value or value != value):
-            condition = f"repr({code}) == {repr(value)!r}"
-        else:
-            condition = f"{code} == {self.constant(value)}"
-        meaning = f"`{guard.term.text}` is {value} ({guard.source})"
-        self.guards[meaning] = guard.term.text, value, guard.source
-        self.check(condition, meaning)
+    def check_guards(self, guards: Iterable[Guard]) -> None:
+        tests = {guard: guard.test for guard in guards}
+        numbers = self._ready_for(list(tests.values()))
+        numbers.expect(tests.values())
+        for (term, source), test in tests.items():
+            meaning = f"`{term.text}` is {term.value} ({source})"
+            self.guards[meaning] = term.text, term.value, source
+            self.check(numbers.text(test), meaning)
 
     def _checks(self, steps: Sequence[tuple[str, str | None]], explains: bool) -> list[str]:
         lines = []
@@ -128,7 +117,7 @@ class Entry:
 
     def finish(self, run: Sequence[str]) -> Callable[..., Any]:
         """`run` is the statements that follow the checks."""
-        self._computed = {}
+        self._numbers = None  # lets go of the expressions
         checks = _indented(self._checks(self._steps, explains=False))
         body = ["try:", *checks, "except UNLIKE: return MISS", *run]
         return self._function("entry", body, takes_meta=False)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy
 import torch
 
+from concretize.symbolic.expr import apply, given
 from fuser.tracing.terms import Term, Terms
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -19,7 +20,7 @@ _LARGEST_UNROLLED_POWER = 8
 
 
 def number(term: Term) -> Any:
-    if term.op == "constant" or term.is_bool():
+    if term.is_constant() or term.is_bool():
         return term.table.decide(term)
     return Int(term) if term.is_int() else Float(term)
 
@@ -27,12 +28,13 @@ def number(term: Term) -> Any:
 def argument(table: Terms, variable: str, value: Any, name: str) -> tuple[Term, Any]:
     """The term of a number that the function is given, and what the function sees instead."""
     kind = float if isinstance(value, float | numpy.floating) else int
-    code = variable if type(value) is kind else f"{kind.__name__}({variable})"
-    term = table.leaf(code, kind(value), name)
+    passed = given(variable)
+    converted = apply("float" if kind is float else "trunc", passed)
+    term = table.leaf(passed if type(value) is kind else converted, kind(value), name)
     if type(value) in _NUMPY_STAND_INS:
         return term, _NUMPY_STAND_INS[type(value)](term)
     if isinstance(value, numpy.generic):  # no Python number holds a `longdouble`
-        return term, table.decide(table.leaf(variable, value, name))
+        return term, table.decide(table.leaf(passed, value, name))
     return term, number(term)
 
 
@@ -60,12 +62,12 @@ def _by_numpy(function: Callable[..., Any], *operands: Any) -> Any:
     table = next(x.node.table for x in operands if isinstance(x, SYMBOLIC))
     kinds = [numpy_type(x) for x in operands]
 
-    def apply(*values: Any) -> Any:
+    def on_numbers(*values: Any) -> Any:
         return function(*(kind(x) if kind else x for kind, x in zip(kinds, values)))
 
     texts = (x.node.text if isinstance(x, SYMBOLIC) else repr(x) for x in operands)
     text = f"{function.__name__}({', '.join(texts)})"
-    result = table.python(apply, [term_of(x) for x in operands], text)
+    result = table.python(on_numbers, [term_of(x) for x in operands], text)
     stand_in = _NUMPY_STAND_INS.get(type(result.value))
     if stand_in is None:
         return table.decide(result)
@@ -82,7 +84,7 @@ def _power(base: Term, exponent: Term) -> Term:
     table = base.table
     if base.is_float() or exponent.is_float() or table.decide(table("lt", exponent, 0)):
         result = table("pow", base, exponent)
-    elif exponent.op == "constant" and exponent.value <= _LARGEST_UNROLLED_POWER:
+    elif exponent.is_constant() and exponent.value <= _LARGEST_UNROLLED_POWER:
         result = table.product([base] * exponent.value)
     else:
         result = table.python(operator.pow, [base, exponent], f"{base.text} ** {exponent.text}")

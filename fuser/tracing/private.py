@@ -209,8 +209,7 @@ class SymbolicNode:
 
     table: Any
     value: Any
-    op: str
-    text: str
+    fixed: bool
     shape_env = expr = None
 
     add, sub, mul, mod = map(_operation, ("add", "sub", "mul", "remainder"))
@@ -244,10 +243,10 @@ class SymbolicNode:
         return False
 
     def is_constant(self) -> bool:
-        return self.op == "constant"
+        return self.fixed
 
     def is_symbolic(self) -> bool:
-        return self.op != "constant"
+        return not self.is_constant()
 
     def has_hint(self) -> bool:
         return True

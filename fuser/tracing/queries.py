@@ -22,7 +22,7 @@ class NeedsSizes(Exception):
 
 
 def _fixed(x: Traced, term: Term) -> Any:
-    if x.tracer.may_call_whole and term.op != "constant":
+    if x.tracer.may_call_whole and not term.is_constant():
         raise NeedsSizes
     return x.tracer.terms.decide(term)
 

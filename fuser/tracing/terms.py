@@ -1,39 +1,44 @@
-"""Numbers that the host can work out from a call's arguments, before any plan is chosen.
+"""The numbers of one trace: what the host can work out from a call's arguments, before any plan is
+chosen. They are simplified as a concretization's are, by `Symbols`.
 
 A term knows its value in the call being traced. Using that value adds a guard.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
+from concretize.concrete.layout import dense, row_major
 from concretize.errors import Source
-from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic.expr import Expr, apply, constant, read
+from concretize.symbolic.operations import SCALAR_OPS
+from concretize.symbolic.poly import Poly
+from concretize.symbolic.printing import Printer, Text
+from concretize.symbolic.symbols import Definition, Symbols
 from fuser.builder.source import users_line
 from fuser.tracing.private import SymbolicNode, untraced
 
 _LONGEST_TEXT = 160
-_KEEP_SIGN = ("add", "mul", "floor_divide", "remainder", "minimum")
-_OF_EQUALS = {"eq": True, "le": True, "ge": True, "ne": False, "lt": False, "gt": False, "sub": 0}
-_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "floor_divide": 1}
+_PICKS = ("minimum", "maximum", "where")
 
 
 class Term(SymbolicNode):
-    """Terms are shared: two that are built alike are one object."""
+    """Terms are shared: two with one normal form and one type are one object."""
 
     table: "Terms"
 
-    def __init__(
-        self, table: "Terms", op: str, operands: "tuple[Term, ...]", value: Any, text: str
-    ) -> None:
-        self.table, self.op, self.operands, self.value = table, op, operands, value
-        self.number = next(table.numbers)
-        self.text = text if len(text) < _LONGEST_TEXT else "..."
+    def __init__(self, table: "Terms", poly: Poly, value: Any, fixed: bool) -> None:
+        self.table, self.poly, self.value, self.fixed = table, poly, value, fixed
+
+    @property
+    def expression(self) -> Expr:
+        """Its inputs are the variables of the generated entry."""
+        return constant(self.value) if self.fixed else self.table.symbols.expr(self.poly)
+
+    @property
+    def text(self) -> str:
         """In the user's names, for messages."""
-        self.payload: Any = None
-        """A leaf's code, or the function that a "python" term applies."""
-        self.natural = op == "constant" and type(value) is int and value >= 0
-        """Whether it is an int that no call can make negative."""
+        return self.table.printer.text(self.expression)
 
     def __add__(self, other: "Term | int") -> "Term":
         return self.table("add", self, other)
@@ -47,127 +52,127 @@ class Term(SymbolicNode):
     def __floordiv__(self, other: "Term | int") -> "Term":
         return self.table("floor_divide", self, other)
 
-    def equals(self, number: int) -> bool:
-        """Whether it is this number in every call."""
-        return self.op == "constant" and type(self.value) is int and self.value == number
-
 
 class Guard(NamedTuple):
     term: Term
     source: Source
+
+    @property
+    def test(self) -> Expr:
+        """That the term has the value which it had when traced."""
+        expr, value = self.term.expression, self.term.value
+        if isinstance(value, bool):
+            return expr if value else ~expr
+        if isinstance(value, float) and (not value or value != value):
+            return apply("eq", Expr("python", (expr,), repr), repr(value))
+        return apply("eq", expr, constant(value))
+
+
+class _Brief(Printer):
+    def combine(self, part: Expr, operands: list[Text]) -> Text:
+        text = super().combine(part, operands)
+        return text if len(text.code) < _LONGEST_TEXT else Text("...")
 
 
 class Terms:
     """The terms of one trace, and its guards."""
 
     def __init__(self) -> None:
-        self.numbers = itertools.count()
+        self.symbols = Symbols()
+        self.printer = _Brief(str)
         self.guards: dict[Term, Guard] = {}
-        self._known: dict[Any, Term] = {}
+        self.opaque: dict[Expr, Term] = {}
+        """Those that no scalar op gives."""
+        self._terms: dict[tuple[Poly, type], Term] = {}
+        self._items: dict[Term, tuple[Term, ...]] = {}
+
+    def _term(self, poly: Poly, value: Any, fixed: bool = False) -> Term:
+        key = poly, type(value)
+        if key not in self._terms:
+            self._terms[key] = Term(self, poly, value, fixed or poly.constant is not None)
+        return self._terms[key]
+
+    def integer(self, poly: Poly) -> Term:
+        return self._terms.get((poly, int)) or self._term(poly, int(self.symbols.value(poly)))
 
     def constant(self, value: Any) -> Term:
-        text = repr(value)
-        if text not in self._known:
-            self._known[text] = Term(self, "constant", (), value, text)
-        return self._known[text]
+        if type(value) in (bool, int, float):
+            return self._term(self.symbols.number(value), value, fixed=True)
+        poly = self.symbols.define(Definition("expr", (), constant(value)), value, repr(value))
+        return self._term(poly, value, fixed=True)
 
-    def leaf(self, code: str, value: Any, text: str) -> Term:
-        """`code` reads it from the variables of the generated entry."""
-        term = Term(self, "leaf", (), value, text)
-        term.payload = code
+    def leaf(self, expr: Expr, value: Any, text: str | None = None) -> Term:
+        """A term that nothing is known about but how to compute it."""
+        if expr not in self.opaque:
+            if text is not None:
+                self.printer.bind(expr, text)
+            poly = self.symbols.define(Definition("expr", (), expr), value, self.printer.text(expr))
+            self.opaque[expr] = self._term(poly, value)
+        return self.opaque[expr]
+
+    def _natural(self, term: Term) -> Term:
+        if not term.is_constant():
+            self.symbols.facts.narrow(term.poly, 0)
         return term
 
+    def per_axis(self, what: str, variable: str, values: Sequence[int], text: str) -> Term:
+        """A tensor input's sizes or strides, as a tuple."""
+        exprs = (read(what, variable, axis) for axis in range(len(values)))
+        items = [self.leaf(e, value, f"{text}[{e.attr}]") for e, value in zip(exprs, values)]
+        return self.packed(list(map(self._natural, items)))
+
     def item(self, sequence: Term, position: int, natural: bool = True) -> Term:
-        key = ("item", sequence, position)
-        if key not in self._known:
-            operands = (sequence, self.constant(position))
-            text = f"{sequence.text}[{position}]"
-            self._known[key] = Term(self, "item", operands, sequence.value[position], text)
-            self._known[key].natural = natural
-        return self._known[key]
+        if sequence in self._items:
+            return self._items[sequence][position]
+        term = self.leaf(Expr("at", (sequence.expression,), position), sequence.value[position])
+        return self._natural(term) if natural else term
 
     def python(self, function: Callable[..., Any], operands: Sequence[Any], text: str) -> Term:
         """A pure function of terms, for what the scalar ops cannot say."""
-        terms = self._terms(operands)
+        terms = self._as_terms(operands)
         with untraced():
-            term = Term(self, "python", terms, function(*(term.value for term in terms)), text)
-        term.payload = function
-        return term
+            value = function(*(term.value for term in terms))
+        return self.leaf(
+            Expr("python", tuple(term.expression for term in terms), function), value, text
+        )
 
     def packed(self, terms: Sequence[Term]) -> Term:
-        return self.python(lambda *values: values, terms, f"({', '.join(t.text for t in terms)})")
+        exprs, values = tuple(t.expression for t in terms), tuple(t.value for t in terms)
+        packed = self.leaf(Expr("tuple", exprs), values)
+        self._items[packed] = tuple(terms)
+        return packed
 
-    def _terms(self, operands: Iterable[Any]) -> tuple[Term, ...]:
-        return tuple(x if isinstance(x, Term) else self.constant(x) for x in operands)
+    def _as_terms(self, operands: Iterable[Any]) -> list[Term]:
+        return [x if isinstance(x, Term) else self.constant(x) for x in operands]
 
     def __call__(self, op: str, *operands: Any) -> Term:
         """A row of the table of scalar ops."""
-        terms = self._terms(operands)
-        key = (op, *terms)
-        if key not in self._known:
-            self._known[key] = self._simplified(op, terms) or self._new(op, terms)
-        return self._known[key]
-
-    def _new(self, op: str, terms: tuple[Term, ...]) -> Term:
-        row = SCALAR_OPS[op]
-        value = row.evaluate(*(term.value for term in terms))
-        if all(term.op == "constant" for term in terms):
+        terms = self._as_terms(operands)
+        value = SCALAR_OPS[op].evaluate(*(term.value for term in terms))
+        if all(term.is_constant() for term in terms):
             return self.constant(value)
-        texts = (f"({term.text})" if term.op in SCALAR_OPS else term.text for term in terms)
-        made = Term(self, op, terms, value, row.template.format(*texts))
-        signs = [term.natural for term in terms]
-        made.natural = made.is_int() and (
-            (op in _KEEP_SIGN and all(signs)) or (op == "maximum" and any(signs))
-        )
-        return made
-
-    def _simplified(self, op: str, terms: tuple[Term, ...]) -> Term | None:
-        """Spares the guards that torch's own checks would add, and that cannot fail."""
-        if op == "where" and (terms[0].op == "constant" or terms[1] is terms[2]):
+        if op == "where" and (terms[0].is_constant() or terms[1] is terms[2]):
             return terms[1] if terms[0].value else terms[2]
-        if len(terms) != 2:
-            return None
-        a, b = terms
-        if op in ("logical_and", "logical_or") and a.is_bool() and b.is_bool():
-            for fixed, other in ((a, b), (b, a)):
-                if fixed.op == "constant":
-                    return other if fixed.value == (op == "logical_and") else fixed
-        if not (a.is_int() and b.is_int()):
-            return None
-        if a is b and op in _OF_EQUALS:
-            return self.constant(_OF_EQUALS[op])
-        if op in _IDENTITIES and b.equals(_IDENTITIES[op]):
-            return a
-        if op in ("add", "mul") and a.equals(_IDENTITIES[op]):
-            return b
-        below = b.op == "constant" and (b.value < 0 or (b.value == 0 and op in ("ge", "lt")))
-        if a.natural and below and SCALAR_OPS[op].kind == "b" and op in _OF_EQUALS:
-            return self.constant(op in ("ge", "gt", "ne"))
-        return None
+        numbers = terms[1:] if op == "where" else terms
+        is_logic = op.startswith("logical_") and all(term.is_bool() for term in terms)
+        is_whole = is_logic or all(term.is_int() for term in numbers)
+        make = self.symbols.apply_to_integers if is_whole else self.symbols.apply
+        poly = make(op, *(term.poly for term in terms))
+        if op in _PICKS and any(term.is_float() for term in numbers):  # a float, whichever it picks
+            poly, value = self.symbols.apply("float", poly), float(value)
+        return self._term(poly, value)
 
     def product(self, terms: Iterable[Term]) -> Term:
-        result = self.constant(1)
-        for term in terms:
-            result *= term
-        return result
+        return reduce(Term.__mul__, terms, self.constant(1))
 
     def dense_strides(self, shape: Sequence[Term]) -> list[Term]:
-        return [self.product(shape[axis + 1 :]) for axis in range(len(shape))]
+        extents = tuple(size.poly for size in shape)
+        return list(map(self.integer, dense(extents, row_major(len(shape)), self.symbols).strides))
 
     def decide(self, term: Term) -> Any:
         """Its value. The trace then serves only the calls in which it has this value."""
-        if term.op != "constant" and term not in self.guards:
+        if not term.is_constant() and term not in self.guards:
             self.guards[term] = Guard(term, users_line())
+            if term.is_bool() or term.is_int():
+                self.symbols.learn(term.poly, term.value)
         return term.value
-
-
-def needed_for(term: Term, have: Callable[[Term], bool]) -> list[Term]:
-    """`term` and what it is computed from, operands first, short of those that we `have`."""
-    found: set[Term] = set()
-    waiting = [term]
-    while waiting:
-        current = waiting.pop()
-        if current not in found and not have(current):
-            found.add(current)
-            waiting += current.operands
-    return sorted(found, key=lambda item: item.number)

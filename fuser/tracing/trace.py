@@ -229,5 +229,4 @@ def _add_checks(entry: Entry, state: State, tracer: Tracer, ambient: dict[str, S
             entry.check(f"{code} is {flag}", f"`{link.name}.requires_grad` is {flag}")
     for link, traced in tracer.inputs.items():
         entry.check_tensor(link, traced)
-    for guard in tracer.terms.guards.values():
-        entry.guard(guard)
+    entry.check_guards(tracer.terms.guards.values())

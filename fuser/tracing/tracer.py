@@ -9,6 +9,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from concretize.errors import DefinitionError, TraceError
+from concretize.symbolic.expr import read
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.aten import LOWERINGS, Unsupported
 from fuser.aten.creation import copied
@@ -111,14 +112,11 @@ class Tracer:
                 raise refusal(f"jit takes only plain, strided tensors: not `{link.name}`")
             device = self.device if real.is_meta else real.device
             value = self.define_tensor(link.name, real.ndim, real.dtype, device)
-            facts = {
-                "shape": real.shape,
-                "stride()": real.stride(),
-                "is_contiguous()": real.is_contiguous(),
-            }
-            shape, strides, contiguous = (
-                terms.leaf(f"{link.variable}.{code}", fact, f"{link.name}.{code}")
-                for code, fact in facts.items()
+            variable, name = link.variable, link.name
+            shape = terms.per_axis("size", variable, real.shape, f"{name}.shape")
+            strides = terms.per_axis("stride", variable, real.stride(), f"{name}.stride()")
+            contiguous = terms.leaf(
+                read("contiguous", variable), real.is_contiguous(), f"{name}.is_contiguous()"
             )
             self.layouts.inputs[value.position] = (shape, strides, contiguous)
             self.sizes.declare(value, tuple(terms.item(shape, axis) for axis in range(real.ndim)))

@@ -1,12 +1,15 @@
 """Trivial ops become `set`, empty ones `full`, and vanishing reductions pointwise."""
 
 import inspect
+from dataclasses import replace
 
 import pytest
 import torch
 
 import fuser
+from concretize.errors import CompileError
 from concretize.graph.ops import OPS
+from concretize.normalize.verify import verify
 from tests.eager import check
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
@@ -76,3 +79,15 @@ def test_each_rule_names_its_attributes_as_the_nodes_do():
     """Saved fusions use the rule's names."""
     for row in OPS.values():
         assert tuple(inspect.signature(row.infer).parameters)[2:] == row.attributes._fields
+
+
+def test_the_verifier_trusts_no_equality_that_only_this_call_has():
+    with fuser.FusionDefinition() as fd:
+        x, y = (fd.define_tensor([-1], dtype=torch.float32) for _ in range(2))
+        fd.add_output(fd.ops.exp(x))
+        fd.add_output(fd.ops.neg(y))
+    graph = verify(fd.concretize([torch.ones(5), torch.ones(5)]).graph)
+    *others, neg = graph.nodes
+    crossed = replace(graph, nodes=(*others, neg._replace(args=others[-1].args)))
+    with pytest.raises(CompileError, match="does not broadcast"):
+        verify(crossed)

@@ -8,7 +8,7 @@ import sympy
 
 from concretize.symbolic import conditions
 from concretize.symbolic.algebra import exact_quotient, factored
-from concretize.symbolic.facts import Facts
+from concretize.symbolic.facts import Equalities, Facts
 from concretize.symbolic.poly import ZERO, Poly
 from concretize.symbolic.symbols import MAX_TERMS, Definition, Symbols
 
@@ -128,3 +128,13 @@ def test_a_long_chain_of_equalities_resolves_without_recursion():
     for number in reversed(range(5000)):
         facts.assume(*conditions.eq(Poly.symbol(number + 1), Poly.symbol(number) + 1))
     assert facts.resolve(Poly.symbol(5000)) == Poly.symbol(0) + 5000
+
+
+def test_equalities_that_name_no_symbol_chain_and_survive_a_later_one():
+    a, b, c, d, e, f, g = map(Poly.symbol, range(7))
+    facts = Facts()
+    for left, right in [(b * c, d * e), (d * e, f * g * 2), (b, a)]:
+        facts.assume(*conditions.eq(left, right))
+    assert not facts.equal(a * c, f * g * 2)
+    assert Equalities(facts).hold(a * c, f * g * 2)
+    assert not Equalities(facts).hold(a * c, f * g)
