@@ -1,7 +1,7 @@
 """The result of concretizing a graph for one call."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,6 +9,9 @@ from concretize.concrete.ir import ConcreteGraph
 from concretize.concrete.key import Key
 from concretize.concrete.printing import format_graph
 from concretize.graph.ir import Graph
+
+if TYPE_CHECKING:
+    import sympy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +28,7 @@ class Concretization:
         return [node.op for node in self.graph.nodes if node.op not in ("input", "scalar")]
 
     @property
-    def shapes(self) -> list[tuple[Any, ...]]:
+    def shapes(self) -> list["tuple[sympy.Expr, ...]"]:
         """For each output, its extents as SymPy expressions. A number has none."""
         from concretize.symbolic.as_sympy import as_expressions
 

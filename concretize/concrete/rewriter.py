@@ -14,7 +14,7 @@ class Rewriter:
         self.nodes: list[Node] = []
         self.new: dict[int, int] = {}
         """The new node that stands for each old one."""
-        self._seen: dict[tuple[Any, ...], int] | None = {} if merges_equal_nodes else None
+        self._seen: dict[tuple[object, ...], int] | None = {} if merges_equal_nodes else None
 
     def add(self, node: Node) -> int:
         position = len(self.nodes)

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -34,7 +33,7 @@ class GraphBuilder:
         self,
         op: str,
         args: Sequence[int],
-        attrs: tuple[Any, ...],
+        attrs: tuple[object, ...],
         source: Source,
         device: Device = None,
     ) -> int:

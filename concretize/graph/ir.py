@@ -90,7 +90,7 @@ class Graph:
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:  # without the hash, which differs between processes
+    def __reduce__(self) -> tuple[object, ...]:  # without the hash, which differs between processes
         return Graph, (self.nodes, self.inputs, self.outputs, self.writes)
 
     @cached_property

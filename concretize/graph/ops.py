@@ -6,7 +6,7 @@ already non-negative. "Sizes" and "bounds" are integer scalar operands; a bound 
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -451,7 +451,7 @@ def _result(
     return dtype, len(order)
 
 
-def infer(name: str, args: Operands, attrs: tuple[Any, ...]) -> Typed:
+def infer(name: str, args: Operands, attrs: tuple[object, ...]) -> Typed:
     _need(name in OPS, "there is no such op")
     return OPS[name].infer(name, args, *attrs)
 

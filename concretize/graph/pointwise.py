@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -24,11 +24,25 @@ class Promotion(Enum):
     """The operands and the result are bool."""
 
 
-Term = Any
+Element = Any
 """A value inside a kernel, with Python's arithmetic, comparison and bitwise operators."""
-Expansion = Callable[..., Term]
-"""Takes an emitter `m`, whose methods are the table's ops, then the operands. `m.dtype` is the
-operands' type, and `m.check_divisor(b)` makes the launch fail where `b` is 0."""
+
+
+class Emitter(Protocol):
+    """Writes a kernel's instructions. Its other methods are the table's ops."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the operands."""
+
+    def check_divisor(self, divisor: Element) -> None:
+        """Makes the launch fail where it is 0."""
+
+    def __getattr__(self, op: str) -> Callable[..., Element]: ...
+
+
+Expansion = Callable[..., Element]
+"""Takes an `Emitter`, then the operands."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +61,7 @@ class Pointwise:
 
 
 def _on_bools(boolean: Expansion, name: str) -> Expansion:
-    def expand(m: Any, *args: Term) -> Term:
+    def expand(m: Emitter, *args: Element) -> Element:
         return boolean(*args) if m.dtype is torch.bool else m.primitive(name, *args)
 
     return expand
@@ -58,7 +72,7 @@ def _on_floats(name: str) -> Expansion:
     return lambda m, x: m.primitive(name, x) if m.dtype.is_floating_point else x
 
 
-def _quotient_and_rest(m: Any, a: Term, b: Term) -> tuple[Term, Term]:
+def _quotient_and_rest(m: Emitter, a: Element, b: Element) -> tuple[Element, Element]:
     """Truncating integer division that cannot trap."""
     m.check_divisor(b)
     if not m.dtype.is_signed:
@@ -68,24 +82,24 @@ def _quotient_and_rest(m: Any, a: Term, b: Term) -> tuple[Term, Term]:
     return m.where(b == -1, -a, m.primitive("trunc_div", a, safe)), m.primitive("fmod", a, safe)
 
 
-def _trunc_div(m: Any, a: Term, b: Term) -> Term:
+def _trunc_div(m: Emitter, a: Element, b: Element) -> Element:
     if m.dtype.is_floating_point:
         return m.trunc(m.rounded(a / b))
     return _quotient_and_rest(m, a, b)[0]
 
 
-def _fmod(m: Any, a: Term, b: Term) -> Term:
+def _fmod(m: Emitter, a: Element, b: Element) -> Element:
     if m.dtype.is_floating_point:
         return m.primitive("fmod", a, b)
     return _quotient_and_rest(m, a, b)[1]
 
 
-def _remainder(m: Any, a: Term, b: Term) -> Term:
+def _remainder(m: Emitter, a: Element, b: Element) -> Element:
     rest = m.fmod(a, b)
     return m.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
 
-def _floor_divide(m: Any, a: Term, b: Term) -> Term:
+def _floor_divide(m: Emitter, a: Element, b: Element) -> Element:
     rest = m.fmod(a, b)
     overshot = (rest != 0) & ((rest < 0) ^ (b < 0))
     if not m.dtype.is_floating_point:
@@ -99,7 +113,7 @@ def _floor_divide(m: Any, a: Term, b: Term) -> Term:
     return m.where(b == 0, a / b, m.where(ratio == 0, m.copysign(0, a / b), whole))
 
 
-def _pow(m: Any, base: Term, exponent: Term) -> Term:
+def _pow(m: Emitter, base: Element, exponent: Element) -> Element:
     if m.dtype.is_floating_point or not m.dtype.is_signed:
         return m.primitive("pow", base, exponent)
     inverse = m.where(m.abs(base) == 1, m.where((exponent & 1) == 1, base, 1), 0)
@@ -107,7 +121,7 @@ def _pow(m: Any, base: Term, exponent: Term) -> Term:
 
 
 def _shift(name: str) -> Expansion:
-    def expand(m: Any, x: Term, count: Term) -> Term:
+    def expand(m: Emitter, x: Element, count: Element) -> Element:
         last = 8 * m.dtype.itemsize - 1
         fits = (count >= 0) & (count <= last)
         shifted = m.primitive(name, x, m.where(fits, count, last))
@@ -117,23 +131,23 @@ def _shift(name: str) -> Expansion:
     return expand
 
 
-def _abs(m: Any, x: Term) -> Term:
+def _abs(m: Emitter, x: Element) -> Element:
     return m.primitive("abs", x) if m.dtype.is_floating_point else m.where(x < 0, -x, x)
 
 
-def _sign(m: Any, x: Term) -> Term:
+def _sign(m: Emitter, x: Element) -> Element:
     return x if m.dtype is torch.bool else m.where(x > 0, 1, m.where(x < 0, -1, 0))
 
 
-def _signbit(m: Any, x: Term) -> Term:
+def _signbit(m: Emitter, x: Element) -> Element:
     return (m.copysign(1, x) if m.dtype.is_floating_point else x) < 0
 
 
-def _isinf(m: Any, x: Term) -> Term:
+def _isinf(m: Emitter, x: Element) -> Element:
     return m.abs(x) == math.inf if m.dtype.is_floating_point else x != x
 
 
-def _gelu_tanh(m: Any, x: Term) -> Term:
+def _gelu_tanh(m: Emitter, x: Element) -> Element:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and loses nothing in the left tail.
     scale = -2 * math.sqrt(2 / math.pi)
     return x / (1 + m.exp(x * (x * x * (scale * 0.044715) + scale)))

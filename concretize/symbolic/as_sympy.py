@@ -1,7 +1,6 @@
 """Polynomials as SymPy expressions, for users. The symbols are named as they print."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import sympy
 
@@ -11,7 +10,7 @@ from concretize.symbolic.symbols import Symbols
 _MAX_NESTING = 12
 """SymPy recurses, and slows down with depth. A deeper value stays the symbol that it prints as."""
 
-_FORMS: dict[str, Callable[..., Any]] = {
+_FORMS: dict[str, Callable[..., sympy.Expr]] = {
     "alias": lambda value: value,
     "floor_divide": lambda dividend, divisor: sympy.floor(dividend / divisor),
     "remainder": sympy.Mod,
@@ -21,11 +20,11 @@ _FORMS: dict[str, Callable[..., Any]] = {
 }
 
 
-def as_expressions(symbols: Symbols, polys: Sequence[Poly]) -> list[Any]:
-    known: dict[int, Any] = {}
+def as_expressions(symbols: Symbols, polys: Sequence[Poly]) -> list[sympy.Expr]:
+    known: dict[int, sympy.Expr] = {}
     depths: dict[int, int] = {}
 
-    def convert(poly: Poly) -> Any:
+    def convert(poly: Poly) -> sympy.Expr:
         return sympy.Add(*(sympy.Mul(k, *map(known.get, monomial)) for monomial, k in poly.terms))
 
     for symbol in symbols.needed(polys):

@@ -54,7 +54,7 @@ class Expr:
                 made = _MADE.setdefault(key, made)
         return made
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _last_of, (flatten([self])[0],)
 
     def __repr__(self) -> str:

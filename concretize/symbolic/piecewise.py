@@ -5,7 +5,7 @@ its answers become templates into which each op puts its own polynomials.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import sympy
 
@@ -14,7 +14,7 @@ from concretize.symbolic.poly import Poly
 
 _RELATIONS = {"==": eq, ">=": ge, ">": gt, "<=": le, "<": lt}
 
-Expression = Any
+Expression: TypeAlias = sympy.Basic
 
 
 class Parameters:

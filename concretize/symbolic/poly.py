@@ -5,7 +5,6 @@ times as long over them. What needs real algebra goes to SymPy, in `algebra.py`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 Monomial = tuple[int, ...]
 """Symbol numbers in ascending order, repeated for powers."""
@@ -104,7 +103,7 @@ class Poly:
             return self.terms[0][0][0]
         return None
 
-    def at(self, values: Sequence[Any]) -> int:
+    def at(self, values: Sequence[int]) -> int:
         """Its value, given that of each symbol."""
         total = 0
         for monomial, factor in self.terms:

@@ -75,7 +75,7 @@ class Symbols:
         self._symbol_exprs: dict[int, Expr] = {}
         self._exprs: dict[Poly, Expr] = {}
 
-    def define(self, definition: Definition, value: Any, name: str) -> Poly:
+    def define(self, definition: Definition, value: object, name: str) -> Poly:
         number = self._numbers.setdefault(definition, len(self.definitions))
         if number < len(self.definitions):
             return self.facts.resolve(Poly.symbol(number))

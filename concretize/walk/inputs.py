@@ -25,7 +25,7 @@ _SCALARS = {
 }
 
 
-def _plain(given: Any, dtype: torch.dtype | None) -> Any:
+def _plain(given: object, dtype: torch.dtype | None) -> object:
     if isinstance(given, torch.Tensor):
         own_dispatch = type(given).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if type(given) not in PLAIN_TENSORS and not own_dispatch:
@@ -36,7 +36,7 @@ def _plain(given: Any, dtype: torch.dtype | None) -> Any:
     return float(given) if isinstance(given, numbers.Real) and not isinstance(given, int) else given
 
 
-def plain_inputs(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+def plain_inputs(graph: Graph, inputs: Sequence[Any]) -> list[object]:
     """Spreads vectors, and replaces NumPy numbers and tensor subclasses with the plain kinds."""
     if not isinstance(inputs, list | tuple):
         raise InputError(f"`inputs` must be a list or a tuple, but is {type(inputs).__name__}.")

@@ -1,7 +1,7 @@
 """The state of one walk, and the ways in which a rule adds to the concrete graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -43,7 +43,7 @@ class Number(NamedTuple):
     dtype: torch.dtype
 
 
-Rule = Callable[..., Any]
+Rule = Callable[..., Tensor | Number | None]
 """Takes the walk, the dynamic node, and its operands' values."""
 RULES: dict[str, Rule] = {}
 
@@ -57,7 +57,7 @@ def rule(*families: str) -> Callable[[Rule], Rule]:
 
 
 class Walk(Decisions):
-    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[object]) -> None:
         super().__init__(graph, inputs)
         self.nodes: list[Node] = []
         self.own_device: torch.device | None = None

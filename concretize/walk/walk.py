@@ -34,12 +34,12 @@ from concretize.walk.inputs import (
 )
 from concretize.walk.state import RULES, Number, Tensor, Walk
 
-Value = Tensor | Number | None
+Walked = Tensor | Number | None
 
 
 @collector_paused()
 def concretize(
-    graph: Graph, inputs: Sequence[Any], device: torch.device | None = None
+    graph: Graph, inputs: Sequence[object], device: torch.device | None = None
 ) -> Concretization:
     """`device` is the fusion's own, where the inputs do not tell."""
     inputs = plain_inputs(graph, inputs)
@@ -73,7 +73,7 @@ def run_walk(walk: Walk, device: torch.device | None) -> Concretization:
     return Concretization(walk.key(), remove_dead_code(concrete), graph, device)
 
 
-def _current(walk: Walk, value: Value) -> Any:
+def _current(walk: Walk, value: Walked) -> Any:
     if isinstance(value, Tensor):
         return walk.current(value)
     return value and Number(walk.resolve(value.poly), value.dtype)
