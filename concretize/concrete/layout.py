@@ -1,6 +1,7 @@
 """Strides: how eager lays out a fresh tensor, and how a view's follow from its operand's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from concretize.concrete.attributes import Group
 from concretize.concrete.ir import Layout as Layout
@@ -9,17 +10,28 @@ from concretize.concrete.ir import Order as Order
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.symbolic.symbols import Symbols
 
+Extent = TypeVar("Extent")
+
 
 def row_major(rank: int) -> Order:
     return tuple(range(rank))
 
 
-def dense(shape: Shape, order: Order, symbols: Symbols) -> Layout:
-    strides = [ONE] * len(shape)
+def packed_strides(
+    shape: Sequence[Extent], order: Order, one: Extent, times: Callable[[Extent, Extent], Extent]
+) -> tuple[Extent, ...]:
+    """Those that leave no gap. An extent may be a `Poly` or an `Expr`."""
+    strides = [one] * len(shape)
     for outer, inner in zip(order[-2::-1], order[:0:-1]):
-        extent = ONE if shape[inner] == ZERO else shape[inner]
-        strides[outer] = symbols.compact(strides[inner] * extent)
-    return Layout(tuple(strides))
+        strides[outer] = times(strides[inner], shape[inner])
+    return tuple(strides)
+
+
+def dense(shape: Shape, order: Order, symbols: Symbols) -> Layout:
+    def times(stride: Poly, extent: Poly) -> Poly:
+        return stride if extent == ZERO else symbols.compact(stride * extent)
+
+    return Layout(packed_strides(shape, order, ONE, times))
 
 
 def complete_order(partial: Sequence[int], rank: int) -> Order:

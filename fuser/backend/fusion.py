@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from concretize.errors import DefinitionError
 from concretize.graph.calls import PythonCall
 from concretize.graph.ir import OPAQUE, Device
-from concretize.graph.scalars import SCALAR_OPS
+from concretize.symbolic.operations import SCALAR_OPS
 from fuser.aten import Unsupported, lower
 from fuser.aten.devices import Devices
 from fuser.aten.matrices import is_library_call

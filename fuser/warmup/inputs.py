@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from concretize.concrete.ir import ConcreteGraph, Output
-from concretize.concrete.layout import dense
+from concretize.concrete.layout import dense, packed_strides, row_major
 from concretize.errors import ArgumentError
 from concretize.graph.ir import Graph
 from concretize.symbolic import expr
@@ -61,7 +61,7 @@ Input = Geometry | Expr
 
 
 def dense_strides(sizes: Sequence[Expr]) -> tuple[Expr, ...]:
-    return tuple(expr.product(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    return packed_strides(sizes, row_major(len(sizes)), constant(1), Expr.__mul__)
 
 
 def fixed(value: object) -> Expr:

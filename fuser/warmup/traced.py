@@ -7,15 +7,14 @@ from functools import partial
 import torch
 
 from concretize.errors import TraceError, located
-from concretize.symbolic.expr import Expr, all_of, constant, given, read
+from concretize.symbolic.expr import Expr, all_of, constant
 from fuser.tracing.function import Traces
 from fuser.tracing.gradients import Differentiated
 from fuser.tracing.signature import fetch_again
 from fuser.tracing.state import Link, State
-from fuser.tracing.terms import Term, needed_for
 from fuser.tracing.trace import Trace
 from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leaves, realize
-from fuser.warmup.inputs import Geometry, Input, dense_strides, fixed, input_of, substitution
+from fuser.warmup.inputs import Geometry, Input, dense_strides, input_of, substitution
 from fuser.warmup.ranges import Point, TensorSpec, Varying
 from fuser.warmup.routes import Failed, Fusion, Route
 from fuser.warmup.space import Space, no_formula
@@ -24,31 +23,6 @@ from fuser.warmup.space import Space, no_formula
 def traces_of(subject: object) -> Traces | None:
     traces = getattr(subject, "_traces", None)
     return traces if isinstance(traces, Traces) else None
-
-
-def _expr(term: Term, inputs: Mapping[str, Input]) -> Expr:
-    known: dict[Term, Expr] = {}
-    leaves = {}
-    for v, x in inputs.items():
-        if isinstance(x, Geometry):
-            axes = range(len(x.sizes))
-            leaves[f"{v}.shape"] = Expr("tuple", tuple(read("size", v, a) for a in axes))
-            leaves[f"{v}.stride()"] = Expr("tuple", tuple(read("stride", v, a) for a in axes))
-            leaves[f"{v}.is_contiguous()"] = read("contiguous", v)
-        else:
-            leaves |= dict.fromkeys((v, f"int({v})", f"float({v})"), given(v))
-    for step in needed_for(term, known.__contains__):
-        args = tuple(known[operand] for operand in step.operands)
-        if step.op == "constant":
-            known[step] = fixed(step.value)
-        elif step.op == "leaf":
-            known[step] = leaves[step.payload]
-        elif step.op == "item":
-            at = step.operands[1].value
-            known[step] = args[0].args[at] if args[0].op == "tuple" else Expr("at", args[:1], at)
-        else:
-            known[step] = Expr(step.op, args, step.payload)
-    return known[term]
 
 
 def _leaf_names(links: Sequence[Link]) -> dict[str, str]:
@@ -123,14 +97,10 @@ class Traced:
         self._traces.pinned.add(trace)
         read, unread = self._read(fetch_again(trace.state, arguments), names, named_leaves(real))
         over_ranges = substitution(read)
-        guards = [
-            _expr(guard, read) if guard.value is True else _expr(guard, read).eq(fixed(guard.value))
-            for guard in trace.outline.guards
-        ]
-        serves = all_of(over_ranges(guards))
+        serves = all_of(over_ranges(trace.outline.guards))
         region = space.region(serves, point, no_formula(function.name), all_ranges(unread))
         inputs = [
-            over_ranges([_expr(origin, read)])[0] if isinstance(origin, Term) else read[origin]
+            over_ranges([origin])[0] if isinstance(origin, Expr) else read[origin]
             for origin in trace.outline.origins
         ]
         return Route(region, [self._fusion(trace, inputs)])
