@@ -4,14 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import torch
+
 from codegen.kernel.ir import Kernel
-from concretize.symbolic.expr import Expr, given
-from concretize.symbolic.printing import Printer
+from concretize.symbolic.expr import Expr
 
 T = TypeVar("T")
 
 Variant = tuple[int, ...]
 """The values of a kernel's tuning facts in one call."""
+Loaded = Callable[..., int]
+"""A kernel that is ready to launch."""
 
 
 class Fact(NamedTuple):
@@ -29,22 +32,6 @@ class Arguments(NamedTuple, Generic[T]):
     pointers: tuple[T, ...]
     sizes: tuple[T, ...]
     scalars: tuple[T, ...]
-
-
-class TextFact(NamedTuple):
-    name: str
-    expression: str
-
-
-def text_facts(
-    facts: Callable[[Kernel, Arguments[Expr]], tuple[Fact, ...]],
-    kernel: Kernel,
-    arguments: Arguments[str],
-) -> tuple[TextFact, ...]:
-    """`tuning_facts` as Python, for the callers that do not yet have expressions to give."""
-    leaves = Arguments(*(tuple(map(given, part)) for part in arguments))
-    printer = Printer(lambda code: code if code.isidentifier() else f"({code})")
-    return tuple(TextFact(name, printer.text(e)) for name, e in facts(kernel, leaves))
 
 
 class Description(NamedTuple):
@@ -79,13 +66,13 @@ class Target(Protocol):
     name: str
     """"cpu", "interpreter", "cuda:sm_90" or "hip:gfx942"."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def fingerprint(self) -> str:
         """Everything besides the kernel that shapes a binary: features and tool versions."""
 
-    def facts(self, kernel: Kernel, arguments: Arguments[str]) -> tuple[TextFact, ...]: ...
-
-    def tuning_facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
+    def facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
         """The facts that choose a variant. They are computed before anything is allocated, so
         `arguments.pointers` only agree with the real addresses modulo 16."""
 
@@ -97,13 +84,18 @@ class Target(Protocol):
 
     def assembly(self, compiled: CompiledKernel) -> str: ...
 
-    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
+    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Loaded:
         """Makes a kernel ready to launch. Dropping the result frees its native code."""
 
-    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
+    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, object]]:
         """Lines to run once in each call before its launches, and the globals that these lines
-        and the launches use. The tensors' device is current by then."""
+        and the launches use, besides those of the host's runtime. The tensors' device is current by
+        then."""
 
     def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:
         """A Python expression that launches `loaded`. Pointers are integer addresses. Its value
         is the number of a `check` that failed, or false."""
+
+
+TargetFor = Callable[[torch.device], Target]
+"""Gives the back end of each device that a plan launches kernels on."""

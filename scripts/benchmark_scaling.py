@@ -12,6 +12,7 @@ import os
 import sys
 import time
 import tracemalloc
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -25,11 +26,15 @@ import fuser
 from benchmarks import large_graphs
 from benchmarks.large_graphs import LargeGraph
 from codegen.fuse.grouping import segment
-from codegen.host.host import write_host
-from codegen.program import lower_all
+from codegen.fuse.lowered import lower_all
+from codegen.pipeline import link
+from codegen.plan.assemble import assemble
+from codegen.plan.memory import plan_memory
+from codegen.plan.verify import verify
 from concretize.collector import collector_paused
 from concretize.normalize.normalize import normalize
-from fuser.service.targets import placement_on
+from fuser.service.runtime import torch_runtime
+from fuser.service.targets import target_for
 
 SIZES = {
     "chain": 20_000,
@@ -90,10 +95,11 @@ def _stages(graph: LargeGraph, meter: Meter) -> dict[str, float]:
         with meter(costs, "segment"):
             segments = segment(normalized)
         with meter(costs, "lower"):
-            program = lower_all(segments)
+            lowered = lower_all(segments)
+        with meter(costs, "plan"):
+            plan = verify(plan_memory(assemble(call, lowered, torch.device("cpu"), False)))
         with meter(costs, "host"):
-            host = write_host(call, program, placement_on(torch.device("cpu")), False)
-            host.link(dict.fromkeys(host.kernels, {}), "benchmark")  # noqa: RUF024
+            link(plan, target_for, lambda tuned: defaultdict(dict), torch_runtime(), "benchmark")
     return costs
 
 

@@ -27,13 +27,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import fuser
 from benchmarks.workloads import SCALES, WORKLOADS
-from codegen.program import build_program
+from codegen.pipeline import build_plan
+from codegen.plan.tuning import tune
 from codegen.triton import language, named_target
 from codegen.triton.calls import launch_function
 from codegen.triton.resources import Resources, resources
 from codegen.triton.targets import module_of
+from concretize.symbolic.expr import evaluate
+from fuser.service.building import requests_for
 from fuser.service.service import SERVICE
-from fuser.service.targets import placement_named
+from fuser.service.targets import targets_named
 
 TARGETS = ("cuda:sm_80", "cuda:sm_90", "hip:gfx942")
 Arguments = tuple[Any, ...]
@@ -153,14 +156,15 @@ def _grids(kernel: Any, arguments: list[int]) -> list[int]:
 
 def compiled(function: Any, arguments: Arguments, name: str) -> Iterator[Figures]:
     """For each launch of a jit function."""
-    target, placement = named_target(name), placement_named(name)
-    program = build_program(function.definition(*arguments).concretize(arguments).graph)
-    for launch, request in zip(program.launches, SERVICE.requests(program, arguments, placement)):
+    target, call = named_target(name), function.definition(*arguments).concretize(arguments)
+    plan = build_plan(call, torch.device("meta")).plan
+    requests = requests_for(tune(plan, targets_named(name)), arguments)
+    for launch, request in zip(plan.launches, requests):
         (built,) = SERVICE.kernels.get([request])
-        bound, used = launch.bound, resources(built.compiled)
+        used = resources(built.compiled)
         schedule = target.schedule(request.kernel, request.variant)
-        numbers = map(program.graph.symbols.value, (*bound.sizes, *bound.scalars))
-        programs = max(_grids(built.compiled, [*[0] * len(bound.pointers), *numbers]))
+        numbers = evaluate([*launch.sizes, *launch.scalars], arguments)
+        programs = max(_grids(built.compiled, [*[0] * len(launch.pointers), *numbers]))
         elements = math.prod(schedule.tile) / schedule.threads
         per_element = [count / elements for count in used.instructions]
         busy = min(1, programs / target.device.processors)

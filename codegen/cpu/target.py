@@ -1,7 +1,6 @@
 """The CPU as a target."""
 
 from functools import cache
-from typing import Any
 
 from codegen.cpu import native
 from codegen.cpu.module import write_module
@@ -12,9 +11,8 @@ from codegen.target import (
     CompiledKernel,
     Description,
     Fact,
-    TextFact,
+    Loaded,
     Variant,
-    text_facts,
 )
 from concretize.symbolic.expr import Expr, constant, product
 
@@ -32,10 +30,7 @@ class CpuTarget:
     def fingerprint(self) -> str:
         return f"{self.processor.fingerprint} threads={'openmp' in self.features}"
 
-    def facts(self, kernel: Kernel, arguments: Arguments[str]) -> tuple[TextFact, ...]:
-        return text_facts(self.tuning_facts, kernel, arguments)
-
-    def tuning_facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
+    def facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
         analysis, row_axes = Analysis(kernel), kernel.outer - (not kernel.inner)
         if not row_axes or analysis.scatters or not kernel.is_flat:
             return ()
@@ -47,9 +42,7 @@ class CpuTarget:
         return (Fact("many short rows", short & (rows[-1] >= _VECTOR) & many),)
 
     def general(self, kernel: Kernel) -> Variant:
-        return (0,) * len(
-            self.tuning_facts(kernel, Arguments((), (constant(1),) * kernel.sizes, ()))
-        )
+        return (0,) * len(self.facts(kernel, Arguments((), (constant(1),) * kernel.sizes, ())))
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
         source = write_module(kernel, any(variant), about, self.features)
@@ -58,10 +51,11 @@ class CpuTarget:
     def assembly(self, compiled: CompiledKernel) -> str:
         return str(native.translate(compiled.source, self.processor, to_assembly=True))
 
-    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
-        return native.load(compiled.binary)
+    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Loaded:
+        loaded: Loaded = native.load(compiled.binary)
+        return loaded
 
-    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
+    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, object]]:
         return [], {}
 
     def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:

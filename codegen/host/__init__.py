@@ -1,1 +1,1 @@
-"""The generated Python function that checks a key, allocates and launches."""
+"""Prints a plan as a Python function, and links that to its kernels and to torch."""

@@ -1,43 +1,55 @@
 """Writes a plan's host function.
 
 It takes the list of inputs. If the plan does not serve them it returns an int, having done
-nothing; otherwise it returns the list of outputs. No name of the user's appears in it.
+nothing; otherwise it returns the list of outputs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from codegen.fuse.storing import LIBRARY
-from codegen.host.guard import WRONG_INPUTS, write_guard
-from codegen.host.integers import Integers
-from codegen.host.placement import Placement
-from codegen.host.runtime import namespace
+from codegen.host.arithmetic import Arithmetic
+from codegen.host.inputs import WRONG_INPUTS, check_inputs, check_memory
+from codegen.host.names import Names
+from codegen.host.runtime import Runtime, namespace
 from codegen.host.steps import StepWriter
 from codegen.kernel.ir import Kernel
-from codegen.program import Program
-from codegen.target import Target, Variant
+from codegen.plan.ir import Invoke, Matmul, Plan, Transfer
+from codegen.plan.tuning import Tuned
+from codegen.target import Loaded, Target, Variant
 from concretize.collector import collector_paused
-from concretize.concrete.concretization import Concretization
+from concretize.symbolic.operations import NAMESPACE
 
-HostFunction = Callable[[Sequence[Any]], list[Any] | int]
+HostFunction = Callable[[Sequence[object]], list[Any] | int]
 
 
-@dataclass(frozen=True)
-class Host:
+class VariantTable(Protocol):
+    """The loaded variants of one kernel."""
+
+    def __getitem__(self, variant: Variant, /) -> Loaded: ...
+
+    def load(self, variant: Variant, inputs: Sequence[object]) -> Loaded:
+        """One that is not in the table, for a call with these inputs."""
+
+
+class Host(NamedTuple):
     source: str
-    constants: Mapping[str, Any]
+    pieces: Mapping[str, str]
+    """The source of each function that does a part of its arithmetic."""
+    constants: Mapping[str, object]
     kernels: tuple[tuple[Target, Kernel], ...]
 
-    def link(
-        self, variants: Mapping[tuple[Target, Kernel], Mapping[Variant, Any]], name: str
-    ) -> HostFunction:
-        """`variants` gives each kernel's loaded code by its facts, and has `load` for a miss."""
-        scope = dict(self.constants)
-        scope |= {f"variants{number}": variants[k] for number, k in enumerate(self.kernels)}
-        exec(compile(self.source, f"<fuser plan of {name!r}>", "exec"), scope)
-        function: HostFunction = scope.pop("run")  # no cycle, so dropping it frees its kernels
-        return function
+    def link(self, tables: Mapping[tuple[Target, Kernel], VariantTable], name: str) -> HostFunction:
+        file, scope = f"<fuser plan of {name!r}>", dict(self.constants)
+        scope |= {f"variants{number}": tables[k] for number, k in enumerate(self.kernels)}
+        for piece, source in self.pieces.items():
+            scope[piece] = _define(piece, source, file, dict(NAMESPACE))
+        return _define("run", self.source, file, scope)
+
+
+def _define(name: str, source: str, file: str, scope: dict[str, Any]) -> HostFunction:
+    exec(compile(source, file, "exec"), scope)
+    function: HostFunction = scope.pop(name)  # no cycle, so dropping it frees its kernels
+    return function
 
 
 def _indented(lines: Sequence[str]) -> list[str]:
@@ -45,37 +57,37 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 
 @collector_paused()
-def write_host(
-    call: Concretization, program: Program, placement: Placement, owns_inputs: bool
-) -> Host:
-    integers = Integers(program.graph.symbols, [])
-    named = write_guard(call, placement, integers)
-    steps = StepWriter(program, placement, integers)
-    steps.write(range(len(call.dynamic.inputs)) if owns_inputs else ())
-    kernels = {k: n for n, k in enumerate(dict.fromkeys(kernel for kernel, _ in steps.variants))}
+def write_host(plan: Plan, tuned: Sequence[Tuned], runtime: Runtime) -> Host:
+    """`tuned` has an entry for each launch."""
+    names = Names()
+    steps = StepWriter(plan, tuned, names, runtime)
+    arithmetic = Arithmetic(plan.guard, names.wanted, [facts for _, _, facts in steps.loaded])
+    head = [*check_inputs(plan, names, arithmetic.strided), *arithmetic.lines, *check_memory(plan)]
     # The walk turns each of these into an error that names the input and the user's line.
     errors = "ValueError, RuntimeError, ArithmeticError"
-    body = ["try:", *_indented(integers.lines), f"except ({errors}): return {WRONG_INPUTS}"]
-    scope = namespace() | steps.constants | named
-    for (kernel, facts), name in steps.variants.items():
-        table = f"variants{kernels[kernel]}"
+    body = ["try:", *_indented(head), f"except ({errors}): return {WRONG_INPUTS}"]
+    kernels: dict[tuple[Target, Kernel], int] = {}
+    for (target, kernel, facts), (name, _) in steps.loaded.items():
+        table = f"variants{kernels.setdefault((target, kernel), len(kernels))}"
         body += [
-            f"try: {name} = {table}[{facts}]",
+            f"try: {name} = {table}[{arithmetic.text(facts)}]",
             f"except KeyError as absent: {name} = {table}.load(absent.args[0], inputs)",
         ]
     if kernels:
-        titled = [f"{name} = Profiled({name}, {title!r})" for name, title in steps.titles.items()]
-        body += ["if profiler._is_profiler_enabled:", *_indented(titled), *steps.prologue]
-    if any(node.op in LIBRARY for node in program.graph.nodes):
+        titled = [
+            f"{name} = in_profile({name}, {title!r})" for name, title in steps.loaded.values()
+        ]
+        body += [f"if profiler.{runtime.profiling[1]}:", *_indented(titled), *steps.prologue]
+    if any(isinstance(step, Matmul | Transfer | Invoke) for step in plan.steps):
         body += ["with library_mode():", *_indented(steps.lines)]
     else:
         body += steps.lines
-    if steps.gpus:
+    if steps.gpu is not None:
         body = [
-            f"previous_device = enter_device({steps.gpus[0].index})",
+            f"previous_device = enter_device({steps.gpu.index})",
             "try:",
             *_indented(body),
             "finally: leave_device(previous_device)",
         ]
     source = "\n".join(["def run(inputs):", *_indented(body), ""])
-    return Host(source, scope, tuple(kernels))
+    return Host(source, arithmetic.pieces, namespace(runtime) | names.globals, tuple(kernels))

@@ -1,43 +1,62 @@
-"""What generated host functions call. All their use of torch's private API is here."""
+"""What host functions call."""
 
 import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from codegen.fuse.draft import Failure
 from concretize.errors import FuserError, InputError, ShapeError, Source, located
 from concretize.graph.ir import dtype_name
-from concretize.graph.scalars import NAMESPACE
-from concretize.symbolic.overlap import overlapping
+from concretize.symbolic.operations import NAMESPACE
 from concretize.walk.inputs import PLAIN_TENSORS
 
 HUGE_PAGE = 2 << 20
 HUGE_BUFFER = 4 * HUGE_PAGE
 """From this size on, page faults can cost more than the kernel that fills the buffer."""
 
-_FAST = torch._C._dynamo.guards
+Sizes = Sequence[int]
+Profiled = Callable[[str], AbstractContextManager[object]]
 
 
-def _view(
-    base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
-) -> torch.Tensor:
+class Runtime(NamedTuple):
+    """What torch offers only in private, or too slowly in public. Whoever links a plan gives it."""
+
+    allocator: Callable[[torch.device], Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]]
+    """As `torch.empty_strided`, on that device."""
+    reinterpret: Callable[[torch.Tensor, Sizes, Sizes, int], torch.Tensor] | None
+    """A tensor in the same memory that torch does not track as a view. The offset is added."""
+    is_unshared: Callable[[torch.Tensor], bool]
+    """Whether this tensor fills its memory, and is the only way to reach it."""
+    find_op: Callable[[str], Callable[..., object]]
+    library_mode: Callable[[], AbstractContextManager[object]]
+    """A context in which autograd records nothing and autocast changes no type."""
+    dispatch_modes: Callable[[], int]
+    function_modes: Callable[[], int]
+    """How many of each kind are active."""
+    profiling: tuple[object, str]
+    """An object, and its attribute that says whether torch's profiler is running."""
+    profiled: Profiled
+    """A named range in the profiler."""
+    enter_device: Callable[[int], int]
+    """Makes a GPU current, and gives the one that was."""
+    leave_device: Callable[[int], int]
+    current_stream: Callable[[int], int]
+
+
+def _view(base: torch.Tensor, shape: Sizes, strides: Sizes, offset: int) -> torch.Tensor:
     """A view that torch knows to be one, so that it shares the version counter."""
     source = base.detach() if base.requires_grad else base
     return source.as_strided(shape, strides, base.storage_offset() + offset)
 
 
 def _retyped(
-    base: torch.Tensor,
-    dtype: torch.dtype,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    offset: int,
+    base: torch.Tensor, dtype: torch.dtype, shape: Sizes, strides: Sizes, offset: int
 ) -> torch.Tensor:
     """As `_view`, in elements of another type."""
     start, rest = divmod(int(base.storage_offset()) * base.element_size(), dtype.itemsize)
@@ -47,25 +66,8 @@ def _retyped(
     return nothing.view(dtype).as_strided(shape, strides, start + offset)
 
 
-def constant_name(value: torch.dtype | torch.device) -> str:
-    """What a host function calls it."""
-    if isinstance(value, torch.dtype):
-        return f"{dtype_name(value)}_type"
-    return f"{value.type}{'' if value.index is None else value.index}_device"
-
-
 @cache
-def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
-    fast: Callable[..., torch.Tensor] | None = getattr(_FAST, f"_empty_strided_{device.type}", None)
-    if fast is not None and not torch.version.hip:
-        return fast
-    return lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype, device=device
-    )
-
-
-@cache
-def _madvise() -> Callable[..., int] | None:
+def _madvise() -> Callable[[int, int, int], int] | None:
     if sys.platform != "linux":
         return None
     function = ctypes.CDLL(None).madvise
@@ -73,11 +75,12 @@ def _madvise() -> Callable[..., int] | None:
     return function
 
 
-def _use_huge_pages(address: int, size: int) -> None:
-    madvise = _madvise()
+def _in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    madvise, address, size = _madvise(), tensor.data_ptr(), tensor.nbytes
     start, stop = -(-address // HUGE_PAGE) * HUGE_PAGE, (address + size) // HUGE_PAGE * HUGE_PAGE
     if madvise:
         madvise(start, stop - start, mmap.MADV_HUGEPAGE)  # only advice: a refusal changes nothing
+    return tensor
 
 
 def _conform(
@@ -111,51 +114,33 @@ def _failure(failures: Sequence[Failure], number: int) -> FuserError | MemoryErr
     return error(located(message + ".", source))
 
 
-def _library_mode() -> Callable[[], Any]:
-    """A context in which autograd records nothing and autocast changes no type."""
-    key = torch._C.DispatchKey
-    names = ("AutogradFunctionality", "AutogradOther", "AutocastCPU", "AutocastCUDA")
-    keys = [torch._C.DispatchKeySet(getattr(key, name)) for name in names]
-    return partial(torch._C._ExcludeDispatchKeyGuard, keys[0] | keys[1] | keys[2] | keys[3])
-
-
-def profiled(name: str) -> AbstractContextManager[None]:
-    """A range in `torch.profiler`, if that is running."""
-    if torch.autograd.profiler._is_profiler_enabled:
-        return torch._C._profiler._RecordFunctionFast(name)
-    return nullcontext()
-
-
-class _Profiled:
+def _in_profile(profiled: Profiled, loaded: Callable[..., int], name: str) -> Callable[..., int]:
     """Stands in for a loaded kernel while the profiler runs."""
 
-    def __init__(self, loaded: Any, name: str) -> None:
-        self._loaded, self._name = loaded, name
+    def launch(*arguments: object) -> int:
+        with profiled(name):
+            return loaded(*arguments)
 
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(self._loaded, attribute)
-
-    def __call__(self, *arguments: Any) -> Any:
-        with profiled(self._name):
-            return self._loaded(*arguments)
+    return launch
 
 
-@cache
-def namespace() -> dict[str, Any]:
+def namespace(runtime: Runtime) -> dict[str, object]:
     return NAMESPACE | {
-        "torch": torch,
         "PLAIN_TENSORS": PLAIN_TENSORS,
-        "overlapping": overlapping,
-        "reinterpret": getattr(_FAST, "_reinterpret_tensor", _view),
+        "reinterpret": runtime.reinterpret or _view,
         "view": _view,
         "retyped": _retyped,
-        "use_huge_pages": _use_huge_pages,
+        "is_unshared": runtime.is_unshared,
+        "in_huge_pages": _in_huge_pages,
         "conform": _conform,
         "failure": _failure,
-        "profiler": torch.autograd.profiler,
-        "Profiled": _Profiled,
-        "library_mode": _library_mode(),
-        "enter_device": torch.cuda._exchange_device,
-        "leave_device": torch.cuda._maybe_exchange_device,
+        "profiler": runtime.profiling[0],
+        "in_profile": partial(_in_profile, runtime.profiled),
+        "library_mode": runtime.library_mode,
+        "dispatch_modes": runtime.dispatch_modes,
+        "function_modes": runtime.function_modes,
+        "enter_device": runtime.enter_device,
+        "leave_device": runtime.leave_device,
+        "current_stream": runtime.current_stream,
         "increment_version": torch.autograd.graph.increment_version,
     }

@@ -1,61 +1,60 @@
-"""The second half of a host function: allocate, launch, call libraries, free, return."""
+"""The end of a host function: allocates, launches, calls libraries, frees and returns."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from codegen.fuse.lower import Launch
-from codegen.host.integers import Integers, as_tuple, input_name, input_pointer
-from codegen.host.placement import Placement
-from codegen.host.runtime import HUGE_BUFFER, allocator, constant_name
+from codegen.host.names import Names, input_name, measure_name
+from codegen.host.runtime import HUGE_BUFFER, Runtime
 from codegen.kernel.ir import Kernel
-from codegen.program import Program
+from codegen.plan.ir import (
+    Allocate,
+    Free,
+    Geometry,
+    Invoke,
+    Launch,
+    Matmul,
+    Number,
+    Operand,
+    Plan,
+    Proviso,
+    Reuse,
+    TensorInput,
+    Transfer,
+    Whole,
+)
+from codegen.plan.memory import needed_as_tensors
+from codegen.plan.tuning import Tuned
 from codegen.target import Arguments, Target
-from concretize.concrete.ir import Node, Output
-from concretize.concrete.layout import same_layout
-from concretize.graph.ir import OPAQUE
-from concretize.symbolic.poly import ONE, ZERO
+from concretize.symbolic.expr import Expr
+from concretize.symbolic.printing import as_tuple
 
 _RESULT_FACTS = ("shape", "stride()", "dtype", "device", "data_ptr() % 16")
+_CONVERSIONS = {torch.bool: "bool({})", torch.int64: "int({})"}
 
 
 class StepWriter:
-    """Integers go to `integers.lines`, which run before any of the `lines` here."""
+    """Its `lines` read the numbers that it asks `names` for, and the kernels in `loaded`."""
 
-    def __init__(self, program: Program, placement: Placement, integers: Integers) -> None:
-        self.program, self.placement, self.integers = program, placement, integers
-        self.nodes, self.locations = program.graph.nodes, program.memory.locations
-        self.symbols = program.graph.symbols
+    def __init__(self, plan: Plan, tuned: Sequence[Tuned], names: Names, runtime: Runtime) -> None:
+        self._plan, self._buffers, self._names, self._runtime = plan, plan.buffers, names, runtime
+        self._tuned = iter(tuned)
         self.lines: list[str] = []
-        self.constants: dict[str, Any] = {}
-        self.variants: dict[tuple[tuple[Target, Kernel], str], str] = {}
-        """The name of the loaded kernel, for each kernel and text of its facts."""
-        self.titles: dict[str, str] = {}
-        """What the profiler calls each loaded kernel."""
-        self.gpus = placement.gpus(program)
-        """The first must be current when `lines` start."""
+        self.loaded: dict[tuple[Target, Kernel, Expr], tuple[str, str]] = {}
+        """For each kernel and tuple of its facts, a variable and what the profiler calls it."""
+        devices = [plan.device, *(buffer.device for buffer in plan.buffers)]
+        self.gpu = next((device for device in devices if device and device.type == "cuda"), None)
+        """It must be current when `lines` start."""
         self.prologue: list[str] = []
         """The lines that come before these."""
-        self._current = self.gpus[0] if self.gpus else None
+        self._current = self.gpu
         self._prepared: torch.device | None = None
         """The device whose target's prologue ran last."""
-        self._results: dict[int, list[int]] = {}
-        for position, node in enumerate(self.nodes):
-            if node.op == "result":
-                self._results.setdefault(node.args[0], []).append(position)
-
-    def _constant(self, hint: str, value: Any) -> str:
-        name = f"{hint}{len(self.constants)}"
-        self.constants[name] = value
-        return name
-
-    def _named(self, value: torch.dtype | torch.device) -> str:
-        self.constants[constant_name(value)] = value
-        return constant_name(value)
-
-    def _device(self, position: int) -> torch.device:
-        return self.placement.device(self.nodes[position].device)
+        self._as_tensors = needed_as_tensors(plan)
+        self._misshapen: set[int] = set()
+        """The buffers whose variable may hold a tensor of another geometry."""
+        self._write()
 
     def _enter(self, device: torch.device) -> None:
         """Allocations and launches go to the current GPU."""
@@ -66,185 +65,193 @@ class StepWriter:
     def _prepare(self, target: Target, device: torch.device) -> None:
         self._enter(device)
         lines, names = target.prologue(device.index)
-        self.constants |= names
+        self._names.globals |= names
         if lines and device != self._prepared:
             (self.prologue if self._prepared is None else self.lines).extend(lines)
             self._prepared = device
 
-    def _tensor(self, storage: int) -> str:
-        node = self.nodes[storage]
-        return input_name(node.attrs[0]) if node.op == "input" else f"t{storage}"
+    def _device(self, buffer: int) -> torch.device:
+        return self._buffers[buffer].device or self._plan.device
 
-    def _pointer(self, storage: int) -> str:
-        node = self.nodes[storage]
-        return input_pointer(node.attrs[0]) if node.op == "input" else f"t{storage}_pointer"
+    def _tensor(self, buffer: int) -> str:
+        number = self._buffers[buffer].input
+        return f"t{buffer}" if number is None else input_name(number)
 
-    def _geometry(self, position: int) -> str:
-        strides = self.locations[position].layout.strides
-        return f"{self.integers.names(self.nodes[position].shape)}, {self.integers.names(strides)}"
+    def _pointer(self, buffer: int) -> str:
+        number = self._buffers[buffer].input
+        return f"t{buffer}_pointer" if number is None else measure_name(number, "address")
 
-    def _allocate(self, storage: int) -> None:
-        node, tensor, pointer = self.nodes[storage], self._tensor(storage), self._pointer(storage)
-        device, dtype = self._device(storage), self._named(node.dtype)
-        is_own = device == self.placement.own
-        allocate = "allocate" if is_own else f"allocate_on_{constant_name(device)}"
-        self.constants[allocate] = allocator(device)
+    def _read_pointer(self, buffer: int) -> None:
+        self.lines.append(f"t{buffer}_pointer = t{buffer}.data_ptr()")
+
+    def _geometry(self, geometry: Geometry) -> str:
+        return f"{self._names.numbers(geometry.shape)}, {self._names.numbers(geometry.strides)}"
+
+    def _allocation(self, buffer: int) -> str:
+        device, declared = self._device(buffer), self._buffers[buffer]
+        is_own = device == self._plan.device
+        allocate = "allocate" if is_own else f"allocate_on_{self._names.constant(device)}"
+        self._names.globals[allocate] = self._runtime.allocator(device)
         self._enter(device)
-        self.lines.append(f"{tensor} = {allocate}({self._geometry(storage)}, {dtype})")
-        self.lines.append(f"{pointer} = {tensor}.data_ptr()")
-        count, limit = self.symbols.product(node.shape), HUGE_BUFFER // node.dtype.itemsize
-        if device.type == "cpu" and (count.constant is None or count.constant >= limit):
-            name = " * ".join(self.integers.name(n) for n in node.shape if n != ONE)
-            size = f"{name} * {node.dtype.itemsize}"
-            self.lines.append(f"if {name} >= {limit}: use_huge_pages({pointer}, {size})")
+        dtype = self._names.constant(declared.dtype)
+        return f"{allocate}({self._geometry(declared.geometry)}, {dtype})"
+
+    def _is_huge(self, buffer: int) -> str | None:
+        """A test, unless it never is."""
+        declared = self._buffers[buffer]
+        shape, limit = declared.geometry.shape, HUGE_BUFFER // declared.dtype.itemsize
+        fixed = [extent.integer for extent in shape if extent.integer is not None]
+        if self._device(buffer).type != "cpu" or 0 in fixed:
+            return None
+        if len(fixed) == len(shape) and math.prod(fixed) < limit:
+            return None
+        return f"{' * '.join(self._names.number(n) for n in shape if n.integer != 1)} >= {limit}"
+
+    def _allocate(self, buffer: int) -> None:
+        self.lines.append(f"t{buffer} = {self._allocation(buffer)}")
+        if is_huge := self._is_huge(buffer):
+            self.lines.append(f"if {is_huge}: in_huge_pages(t{buffer})")
+        self._read_pointer(buffer)
+
+    def _reshaped(self, buffer: int, old: int) -> str:
+        """The tensor of `old`, with the geometry of `buffer` if anything will look at that."""
+        geometry, tensor = self._buffers[buffer].geometry, self._tensor(old)
+        if geometry == self._buffers[old].geometry and old not in self._misshapen:
+            return tensor
+        if buffer in self._as_tensors:
+            return f"reinterpret({tensor}, {self._geometry(geometry)}, 0)"
+        self._misshapen.add(buffer)
+        return tensor
+
+    def _reuse(self, step: Reuse) -> None:
+        buffer, old = step.buffer, step.old
+        if step.proviso is Proviso.UNSHARED:
+            self._take_input(buffer, self._tensor(old))
+        elif step.proviso is Proviso.NONE:
+            reshaped = self._reshaped(buffer, old)
+            self.lines.append(f"t{buffer}, t{buffer}_pointer = {reshaped}, t{old}_pointer")
+        else:
+            allocation, release = self._allocation(buffer), f"t{old} = None; " * (not step.in_place)
+            self.lines += [
+                f"if observed: {release}t{buffer} = {allocation}",
+                f"else: t{buffer} = {self._reshaped(buffer, old)}",
+            ]
+            self._read_pointer(buffer)
+
+    def _take_input(self, buffer: int, given: str) -> None:
+        is_huge = self._is_huge(buffer)
+        if is_huge is None:
+            self._allocate(buffer)
+            return
+        allocation, geometry = self._allocation(buffer), self._buffers[buffer].geometry
+        self.lines += [
+            f"if {is_huge}:",
+            # The plan lets go of the caller's tensor, so whoever else holds it shares the memory.
+            f"    {given} = reinterpret({given}, {self._geometry(geometry)}, 0)",
+            f"    t{buffer} = {given} if is_unshared({given}) else in_huge_pages({allocation})",
+            f"else: t{buffer} = {allocation}",
+        ]
+        self._read_pointer(buffer)
 
     def _launch(self, launch: Launch) -> None:
-        bound, name = launch.bound, self.integers.name
-        target = self.placement.target(self.program, launch)
-        self._prepare(target, self.placement.device(self.program.device_of(launch)))
-        for stage in launch.stored:
-            if self.locations[stage].storage == stage:
-                self._allocate(stage)
-        pointers, early = [], []
-        for number, (storage, offset, element, _) in enumerate(bound.pointers):
-            shift = "" if offset == ZERO else " + " + name(offset * element.dtype.itemsize)
-            pointers.append(
-                f"({self._pointer(storage)}{shift})" if shift else self._pointer(storage)
-            )
-            is_input = self.nodes[storage].op == "input"
-            early.append(pointers[number] if is_input else f"(0{shift})")
-        sizes, scalars = tuple(map(name, bound.sizes)), tuple(map(name, bound.scalars))
-        facts = target.facts(bound.kernel, Arguments(tuple(early), sizes, scalars))
-        variant = as_tuple([fact.expression for fact in facts])
-        wanted = (target, bound.kernel), variant
-        loaded = self.variants.setdefault(wanted, f"kernel{len(self.variants)}")
-        self.titles.setdefault(loaded, launch.about.name)
-        call = target.launch(bound.kernel, loaded, Arguments(tuple(pointers), sizes, scalars))
-        failures = self._constant("failures", bound.failures) if bound.failures else "()"
+        _, target, facts = next(self._tuned)
+        self._prepare(target, launch.device)
+        number = self._names.number
+        pointers = tuple(
+            self._pointer(buffer) + ("" if offset.integer == 0 else f" + {number(offset)}")
+            for buffer, offset in launch.pointers
+        )
+        sizes, scalars = tuple(map(number, launch.sizes)), tuple(map(number, launch.scalars))
+        wanted = target, launch.kernel, Expr("tuple", tuple(fact.expression for fact in facts))
+        loaded, _ = self.loaded.setdefault(wanted, (f"kernel{len(self.loaded)}", launch.about.name))
+        call = target.launch(launch.kernel, loaded, Arguments(pointers, sizes, scalars))
+        failures = self._names.bind("failures", launch.failures) if launch.failures else "()"
         self.lines.append(
             f"if failed := {call}: raise failure({failures}, failed)  # {launch.about.name}"
         )
 
-    def _scalar(self, node: Node) -> str:
-        name = self.integers.name(node.params[0])
-        return {torch.bool: "bool({})", torch.int64: "int({})"}.get(node.dtype, "{}").format(name)
+    def _operand(self, operand: Operand, view: str = "reinterpret") -> str:
+        if isinstance(operand, Number):
+            return _CONVERSIONS.get(operand.dtype, "{}").format(self._names.number(operand.value))
+        tensor = self._tensor(operand.buffer)
+        if isinstance(operand, Whole):
+            return tensor
+        where = f"{self._geometry(operand.geometry)}, {self._names.number(operand.offset)}"
+        if operand.dtype is None:
+            return f"{view}({tensor}, {where})"
+        return f"retyped({tensor}, {self._names.constant(operand.dtype)}, {where})"
 
-    def _operand(self, position: int) -> str:
-        node = self.nodes[position]
-        if node.op == "scalar":
-            return self._scalar(node)
-        _, storage, layout = self.locations[position]
-        own = self.locations[storage].layout
-        if node.shape == self.nodes[storage].shape and same_layout(
-            node.shape, layout, own, self.symbols
-        ):
-            return self._tensor(storage)
-        offset = self.integers.name(layout.offset)
-        return f"reinterpret({self._tensor(storage)}, {self._geometry(position)}, {offset})"
+    def _matmul(self, step: Matmul) -> None:
+        call = f"torch.{step.op}({', '.join(map(self._operand, step.operands))})"
+        self.lines.append(f"t{step.buffer} = {call}" + ".contiguous()" * (step.op == "matmul"))
+        self._read_pointer(step.buffer)
 
-    def _matmul(self, position: int) -> None:
-        node = self.nodes[position]
-        a, b, *bias = map(self._operand, node.args)
-        left, right = (self.nodes[arg].shape for arg in node.args[:2])
-        if bias:
-            call = f"torch.addmm({bias[0]}, {a}, {b})"
-        elif len(left) == len(right) in (2, 3) and left[:-2] == right[:-2]:
-            call = f"torch.{'mm' if len(left) == 2 else 'bmm'}({a}, {b})"
-        else:
-            call = f"torch.matmul({a}, {b}).contiguous()"
-        self.lines += [f"t{position} = {call}", f"t{position}_pointer = t{position}.data_ptr()"]
-
-    def _transfer(self, position: int) -> None:
-        node, tensor = self.nodes[position], f"t{position}"
-        source, to_gpu = self._operand(node.args[0]), self._device(position).type == "cuda"
-        self._allocate(position)
-        if not node.shape and self._device(node.args[0]).type == "cpu":
+    def _transfer(self, step: Transfer) -> None:
+        source, tensor = self._operand(step.operand), self._tensor(step.buffer)
+        from_cpu = self._device(step.operand.buffer).type == "cpu"
+        if from_cpu and not self._buffers[step.buffer].geometry.shape:
             self.lines.append(f"{tensor}.fill_({source}.item())")  # a copy would wait for the GPU
         else:  # the next step may read the CPU's memory, so a copy to there always waits
-            self.lines.append(f"{tensor}.copy_({source}, {node.attrs[0] and to_gpu})")
+            to_gpu = self._device(step.buffer).type == "cuda"
+            self.lines.append(f"{tensor}.copy_({source}, {step.non_blocking and to_gpu})")
 
-    def _call(self, position: int) -> None:
-        node = self.nodes[position]
-        operands = list(map(self._operand, node.args))
-        self.lines.append(f"results = {node.attrs[0].python(operands, self._constant)}")
-        for result in self._results.get(position, ()):
-            declared, tensor = self.nodes[result], f"t{result}"
-            self.lines.append(f"{tensor} = results[{declared.attrs[0]}]")
-            if declared.device is OPAQUE:
-                continue
-            kind = f"{self._named(declared.dtype)}, {self._named(self._device(result))}"
-            expected = f"{self._geometry(result)}, {kind}"
-            source = self._constant("source", declared.source)
-            actual = ", ".join(f"{tensor}.{fact}" for fact in _RESULT_FACTS)
-            self.lines += [
-                f"if ({actual}) != ({expected}, 0): "
-                f"{tensor} = conform({tensor}, {expected}, {source})",
-                f"{tensor}_pointer = {tensor}.data_ptr()",
-            ]
+    def _invoke(self, step: Invoke) -> None:
+        names, operands = self._names, list(map(self._operand, step.operands))
+        self.lines.append(
+            f"results = {step.call.python(operands, names.bind, self._runtime.find_op)}"
+        )
+        for position, buffer, source in step.results:
+            declared, tensor = self._buffers[buffer], self._tensor(buffer)
+            self.lines.append(f"{tensor} = results[{position}]")
+            if declared.device is not None:
+                kind = f"{names.constant(declared.dtype)}, {names.constant(declared.device)}"
+                expected = f"{self._geometry(declared.geometry)}, {kind}"
+                actual = ", ".join(f"{tensor}.{fact}" for fact in _RESULT_FACTS)
+                self.lines.append(
+                    f"if ({actual}) != ({expected}, 0): "
+                    f"{tensor} = conform({tensor}, {expected}, {names.bind('source', source)})"
+                )
+                self._read_pointer(buffer)
         self.lines.append("del results")
 
-    def _output(self, output: Output) -> str:
-        node = self.nodes[output.root]
-        if node.op == "scalar":
-            return self._scalar(node)
-        tensor = self._tensor(self.locations[output.root].storage)
-        if output.view is None:
-            return (
-                f"({tensor}.detach() if {tensor}.requires_grad else {tensor})"
-                if node.op == "input"
-                else tensor
-            )
-        shape, (strides, offset) = output.view
-        names = self.integers.names
-        if output.dtype is not None:
-            geometry = f"{names(shape)}, {names(strides)}, {self.integers.name(offset)}"
-            return f"retyped({tensor}, {self._named(output.dtype)}, {geometry})"
-        function = "view" if node.op == "input" else "reinterpret"
+    def _output(self, output: Operand) -> str:
+        if isinstance(output, Number) or self._buffers[output.buffer].input is None:
+            return self._operand(output)
+        tensor = self._operand(output, view="view")
+        is_whole = isinstance(output, Whole)
         return (
-            f"{function}({tensor}, {names(shape)}, {names(strides)}, {self.integers.name(offset)})"
+            f"({tensor}.detach() if {tensor}.requires_grad else {tensor})" if is_whole else tensor
         )
 
-    def _storages(self, step: Launch | int) -> list[int]:
-        if isinstance(step, Launch):
-            return [buffer.storage for buffer in step.bound.pointers]
-        touched = (step, *self.nodes[step].args, *self._results.get(step, ()))
-        return [self.locations[p].storage for p in touched if p in self.locations]
+    def _begin(self) -> None:
+        plan, lines = self._plan, self.lines
+        tensors = {n: spec for n, spec in enumerate(plan.inputs) if isinstance(spec, TensorInput)}
+        if plan.owns_inputs and plan.inputs:
+            lines.append("inputs.clear()")
+        if written := [input_name(number) for number, spec in tensors.items() if spec.written]:
+            lines.append(f"increment_version({as_tuple(written)})")
+        used = {buffer.input for buffer in plan.buffers}
+        if plan.owns_inputs and (unused := [input_name(n) for n in tensors if n not in used]):
+            lines.append(f"del {', '.join(unused)}")
+        if any(type(step) is Reuse and step.proviso is Proviso.UNOBSERVED for step in plan.steps):
+            lines.append("observed = dispatch_modes() or function_modes()")
 
-    def _frees(self, owned_inputs: Sequence[int]) -> dict[int, list[str]]:
-        """The names to delete after each step; -1 is before the first."""
-        graph = self.program.graph
-        last_use = {input_name(number): -1 for number in owned_inputs}
-        for number, step in enumerate(self.program.steps):
-            for storage in self._storages(step):
-                if owned_inputs or self.nodes[storage].op != "input":
-                    last_use[self._tensor(storage)] = number
-        survivors = [output.root for output in graph.outputs] + [w for w, _ in graph.writes]
-        for position in survivors:
-            if position in self.locations:
-                last_use.pop(self._tensor(self.locations[position].storage), None)
-        for definition in self.symbols.definitions:
-            if definition.op == "scalar":  # any later line may read a number
-                last_use.pop(input_name(definition.attr), None)
-        frees: dict[int, list[str]] = {}
-        for name, number in last_use.items():
-            frees.setdefault(number, []).append(name)
-        return frees
-
-    def write(self, owned_inputs: Sequence[int]) -> None:
-        """`owned_inputs` are freed after their last use, as intermediates are."""
-        frees, graph = self._frees(owned_inputs), self.program.graph
-        if owned_inputs:
-            self.lines.append("inputs.clear()")
-        if graph.writes:
-            self.lines.append(
-                f"increment_version({as_tuple([self._tensor(w) for w, _ in graph.writes])})"
-            )
-        for number, step in enumerate(self.program.steps):
-            if number - 1 in frees:
-                self.lines.append("del " + ", ".join(frees[number - 1]))
-            if isinstance(step, Launch):
-                self._launch(step)
-            else:
-                writers = {"matmul": self._matmul, "transfer": self._transfer, "call": self._call}
-                writers.get(self.nodes[step].op, self._allocate)(step)
-        self.lines.append(f"return [{', '.join(map(self._output, graph.outputs))}]")
+    def _write(self) -> None:
+        self._begin()
+        for step in self._plan.steps:
+            match step:
+                case Launch():
+                    self._launch(step)
+                case Allocate():
+                    self._allocate(step.buffer)
+                case Free():
+                    self.lines.append(f"del {', '.join(map(self._tensor, step.buffers))}")
+                case Reuse():
+                    self._reuse(step)
+                case Matmul():
+                    self._matmul(step)
+                case Transfer():
+                    self._transfer(step)
+                case Invoke():
+                    self._invoke(step)
+        self.lines.append(f"return [{', '.join(map(self._output, self._plan.outputs))}]")

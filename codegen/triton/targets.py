@@ -16,10 +16,9 @@ from codegen.target import (
     CompiledKernel,
     Description,
     Fact,
+    Loaded,
     Target,
-    TextFact,
     Variant,
-    text_facts,
 )
 from codegen.triton.autotune import Tuner, tunable
 from codegen.triton.facts import Choice, facts
@@ -47,10 +46,7 @@ class _TritonTarget:
 
         return f"{self.name} {self.device.processors} processors, triton {triton.__version__}"
 
-    def facts(self, kernel: Kernel, arguments: Arguments[str]) -> tuple[TextFact, ...]:
-        return text_facts(self.tuning_facts, kernel, arguments)
-
-    def tuning_facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
+    def facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
         return facts(_family(kernel, self.device), arguments)
 
     def general(self, kernel: Kernel) -> Variant:
@@ -93,12 +89,12 @@ class InterpreterTarget(_TritonTarget):
     def assembly(self, compiled: CompiledKernel) -> str:
         return ""
 
-    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
+    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Loaded:
         from codegen.triton import interpreter
 
         return interpreter.load(module_of(compiled))
 
-    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
+    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, object]]:
         return [], {"stream": None}
 
 
@@ -131,17 +127,15 @@ class GpuTarget(_TritonTarget):
     def assembly(self, compiled: CompiledKernel) -> str:
         return str(compiled.metadata["assembly"])
 
-    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
+    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Loaded:
         from codegen.triton import launcher
 
         module, metadata = module_of(compiled), compiled.metadata["triton"]
         return launcher.load(module, compiled.binary, metadata, self.device, self.index)
 
-    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, Any]]:
+    def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, object]]:
         index = self.index if device_index is None else device_index
-        # What Triton and Inductor call: `torch.cuda.current_stream` takes microseconds.
-        current = getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream)
-        return [f"stream = current_stream({index})"], {"current_stream": current}
+        return [f"stream = current_stream({index})"], {}
 
 
 class AutotuningTarget(GpuTarget):
@@ -158,7 +152,7 @@ class AutotuningTarget(GpuTarget):
         stored = [[c.source, base64.b64encode(c.binary).decode(), c.metadata] for c in others]
         return replace(first, metadata={**first.metadata, "alternatives": stored})
 
-    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Any:
+    def load(self, kernel: Kernel, compiled: CompiledKernel) -> Loaded:
         candidates = [compiled] + [
             CompiledKernel(compiled.name, source, base64.b64decode(binary), self, metadata)
             for source, binary, metadata in compiled.metadata["alternatives"]
@@ -169,10 +163,6 @@ class AutotuningTarget(GpuTarget):
         identity = [self.fingerprint, *(c.metadata["triton"]["hash"] for c in candidates)]
         key = hashlib.sha256(" ".join(identity).encode()).hexdigest()
         return Tuner(kernel, launches, key, torch.device("cuda", self.index))
-
-
-def _current_stream(index: int) -> int:
-    return int(torch.cuda.current_stream(index).cuda_stream)
 
 
 def _named_device(name: str) -> Device:

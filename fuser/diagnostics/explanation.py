@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from codegen.fuse.lower import Launch
-from codegen.host.variants import facts_of
-from codegen.program import Program, build_program
+from codegen.fuse.lowered import Lowered
+from codegen.pipeline import build_plan
+from codegen.plan.tuning import tune
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.printing import node_lines
 from concretize.errors import Source
@@ -18,9 +19,10 @@ from fuser.diagnostics.events import Cause, Graphs, Model, Place, counted, print
 from fuser.diagnostics.keys import explain_plan
 from fuser.diagnostics.pictures import picture, step_name
 from fuser.diagnostics.variants import explain_variant
+from fuser.service.building import requests_for
 from fuser.service.plans import PlanCache
 from fuser.service.service import SERVICE
-from fuser.service.targets import placement_on
+from fuser.service.targets import targets_on
 
 _NO_OPS = ("input", "scalar", "result")
 
@@ -105,27 +107,27 @@ def _rewrites(call: Concretization) -> list[Item]:
     return items
 
 
-def _segments(program: Program) -> list[Item]:
-    nodes, items = program.graph.nodes, []
-    for number, step in enumerate(program.steps, 1):
+def _segments(lowered: Lowered) -> list[Item]:
+    nodes, items = lowered.graph.nodes, []
+    for number, step in enumerate(lowered.steps, 1):
         if isinstance(step, Launch):
             ops = dict.fromkeys(nodes[p].op for p in step.covered if nodes[p].op not in _NO_OPS)
             items.append(
-                _item(step.source, f"{number}. {step_name(program, step)}: {', '.join(ops)}")
+                _item(step.source, f"{number}. {step_name(lowered, step)}: {', '.join(ops)}")
             )
     return items
 
 
-def _refusals(program: Program, input_names: Sequence[str]) -> list[Item]:
-    nodes, names = program.graph.nodes, node_lines(program.graph, input_names)[1]
+def _refusals(lowered: Lowered, input_names: Sequence[str]) -> list[Item]:
+    nodes, names = lowered.graph.nodes, node_lines(lowered.graph, input_names)[1]
     found = [
-        (stage, f"is not in step {step + 1}, {step_name(program, program.steps[step])}: {reason}")
-        for stage, step, reason in program.refusals
+        (stage, f"is not in step {step + 1}, {step_name(lowered, lowered.steps[step])}: {reason}")
+        for stage, step, reason in lowered.refusals
     ]
-    outputs = {output.root for output in program.graph.outputs}
+    outputs = {output.root for output in lowered.graph.outputs}
     found += [
-        (stage, f"goes through memory: {program.memory.stages[stage]}")
-        for launch in program.launches
+        (stage, f"goes through memory: {lowered.memory.stages[stage]}")
+        for launch in lowered.launches
         for stage in launch.stored
         if stage not in outputs
     ]
@@ -137,16 +139,16 @@ def explain(plans: PlanCache, inputs: Sequence[object]) -> Explanation:
     call = concretize(graph, inputs)
     is_meta = call.device is not None and call.device.type == "meta"
     record = plans.record_of(call, inputs, torch.get_default_device() if is_meta else None)
-    program = build_program(call.graph)
-    placement = placement_on(record.device, plans.autotune)
-    requests = SERVICE.requests(program, inputs, placement)
+    record.plan, lowered = build_plan(call, record.device, plans.owns_inputs)
+    tuned = tune(record.plan, targets_on(record.device, plans.autotune))
+    requests = requests_for(tuned, inputs)
     with SERVICE.lock:
         plan, kernels = plans.find(record), SERVICE.kernels
-        needed = {request[:3] for request in requests if not kernels.holds(request)}
+        needed = {request.identity for request in requests if not kernels.holds(request)}
         cause = explain_plan(plans.need_of(record))
         lacking = [
             launch
-            for launch, request in zip(program.launches, requests)
+            for launch, request in zip(tuned, requests)
             if plan and request.variant not in plan.variants[request.target, request.kernel]
             if not kernels.pinned(request)
         ]
@@ -154,9 +156,8 @@ def explain(plans: PlanCache, inputs: Sequence[object]) -> Explanation:
     if hit:
         cause = Cause(reuse=cause.reuse)
     elif plan:
-        facts = facts_of(program, lacking[0], placement.target(program, lacking[0]))
-        cause = explain_variant(plan.record, lacking[0], facts, record.calls[0])
-    library = [step for step in program.steps if isinstance(step, int)]
+        cause = explain_variant(plan.record, lacking[0].launch, lacking[0].facts, record.calls[0])
+    library = [step for step in lowered.steps if isinstance(step, int)]
     return Explanation(
         function=plans.name,
         hit=hit,
@@ -164,12 +165,12 @@ def explain(plans: PlanCache, inputs: Sequence[object]) -> Explanation:
         cause=cause,
         branches=_branches(call),
         rewrites=_rewrites(call),
-        segments=_segments(program),
-        refusals=_refusals(program, [spec.name for spec in graph.inputs]),
+        segments=_segments(lowered),
+        refusals=_refusals(lowered, [spec.name for spec in graph.inputs]),
         aten=[
-            _item(program.graph.nodes[step].source, name.removeprefix("ATen "))
+            _item(lowered.graph.nodes[step].source, name.removeprefix("ATen "))
             for step in library
-            if (name := step_name(program, step)).startswith("ATen ")
+            if (name := step_name(lowered, step)).startswith("ATen ")
         ],
-        graphs=picture(graph, program, limit=None),
+        graphs=picture(graph, lowered, limit=None),
     )

@@ -116,7 +116,7 @@ def _ended(ended: MissEnded) -> None:
     event.kernels_reused = miss.kernels_reused
     if isinstance(need, NewPlan) and isinstance(miss.outcome, PlanBuilt):
         wanted = audience.wants_graphs()
-        event.graphs = picture(need.record.graph, miss.outcome.program) if wanted else None
+        event.graphs = picture(need.record.graph, miss.outcome.lowered) if wanted else None
     audience.publish(event)
     for level, note in asides:
         audience.publish(_event(level, miss.function, Cause(note=note)))

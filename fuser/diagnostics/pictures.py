@@ -1,7 +1,7 @@
 """A plan's graph before and after concretization, with the steps that compute each node."""
 
 from codegen.fuse.lower import Launch
-from codegen.program import Program
+from codegen.fuse.lowered import Lowered
 from concretize.concrete.printing import node_lines
 from concretize.graph.ir import Graph
 from fuser.diagnostics.events import Graphs, Line
@@ -10,20 +10,20 @@ MAX_LINES = 400
 """For each graph in an event. `fd.explain` shows whole graphs."""
 
 
-def step_name(program: Program, step: Launch | int) -> str:
+def step_name(lowered: Lowered, step: Launch | int) -> str:
     if isinstance(step, Launch):
         return f"kernel {step.about.name}"
-    node = program.graph.nodes[step]
+    node = lowered.graph.nodes[step]
     if node.op in ("matmul", "transfer", "call"):
         return f"ATen {node.attrs.call if node.op == 'call' else node.op}"
     return "allocation"
 
 
-def picture(graph: Graph, program: Program, limit: int | None = MAX_LINES) -> Graphs:
-    concrete = program.graph
+def picture(graph: Graph, lowered: Lowered, limit: int | None = MAX_LINES) -> Graphs:
+    concrete = lowered.graph
     texts, names = node_lines(concrete, [spec.name for spec in graph.inputs])
     steps: dict[int, list[int]] = {position: [] for position in texts}
-    for number, step in enumerate(program.steps):
+    for number, step in enumerate(lowered.steps):
         for position in step.covered if isinstance(step, Launch) else (step,):
             steps[position].append(number)
     for position, node in enumerate(concrete.nodes):
@@ -39,5 +39,5 @@ def picture(graph: Graph, program: Program, limit: int | None = MAX_LINES) -> Gr
         after[limit:] = [Line(text=f"... and {len(after) - limit} more lines")]
     shown = 1 + max((step for line in after for step in line.steps), default=-1)
     return Graphs(
-        before=before, after=after, steps=[step_name(program, s) for s in program.steps[:shown]]
+        before=before, after=after, steps=[step_name(lowered, s) for s in lowered.steps[:shown]]
     )

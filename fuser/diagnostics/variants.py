@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from codegen.fuse.lower import Launch
-from codegen.host.variants import facts_of, variant_of
-from codegen.program import build_program
+from codegen.plan.ir import Launch
+from codegen.plan.tuning import tune, variant_of
 from codegen.target import Fact
 from concretize.symbolic.expr import TRUE, Expr
-from concretize.walk.walk import concretize
 from fuser.diagnostics import advice
 from fuser.diagnostics.calls import compare
 from fuser.diagnostics.conditions import Writer
@@ -131,10 +129,8 @@ def explain_variant(record: PlanRecord, launch: Launch, facts: Sequence[Fact], c
 
 
 def explain_missing_variant(need: NewVariant) -> Cause:
-    # Lowering again, when someone asks, is better than keeping every plan's program.
     record, call = need.record, remember(need.inputs)
-    program = build_program(concretize(record.graph, need.inputs).graph)
-    launches = (launch for launch in program.launches if launch.bound.kernel == need.kernel)
-    candidates = [(launch, facts_of(program, launch, need.target)) for launch in launches]
-    launch, facts = min(candidates, key=lambda pair: variant_of(pair[1], call) != need.variant)
+    launches = tuple(launch for launch in record.plan.launches if launch.kernel == need.kernel)
+    tuned = tune(record.plan._replace(steps=launches), lambda device: need.target)
+    launch, _, facts = min(tuned, key=lambda one: variant_of(one.facts, call) != need.variant)
     return explain_variant(record, launch, facts, call)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, Self
 
-from codegen.host.runtime import profiled
 from fuser.events.bus import emit
 from fuser.events.needs import Need, Outcome
+from fuser.torch_private.host import profiled
 
 _current: ContextVar["Miss | None"] = ContextVar("fuser miss", default=None)
 

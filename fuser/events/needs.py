@@ -7,8 +7,8 @@ wants it, and only while that subscriber handles the event.
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from codegen.fuse.lowered import Lowered
 from codegen.kernel.ir import Kernel
-from codegen.program import Program
 from codegen.target import Target, Variant
 from concretize.errors import Source
 from fuser.events.records import PlanRecord
@@ -130,7 +130,7 @@ class TraceMade(NamedTuple):
 
 
 class PlanBuilt(NamedTuple):
-    program: Program
+    lowered: Lowered
 
 
 Outcome = LimitReached | TraceMade | PlanBuilt

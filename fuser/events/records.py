@@ -1,11 +1,12 @@
 """What is remembered of a call: its numbers, and its tensors' geometry, but never their data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from codegen.plan.ir import Plan
 from concretize.concrete.key import Key
 from concretize.graph.ir import Graph
 
@@ -46,6 +47,8 @@ class PlanRecord:
     key: Key
     calls: list[Call]
     """The call that built the plan, then the latest of those that needed new variants."""
+    plan: Plan = field(init=False, repr=False)
+    """Once it is built."""
 
     def add_call(self, inputs: Sequence[object]) -> None:
         self.calls.append(remember(inputs))

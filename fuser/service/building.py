@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from codegen.fuse.lower import Launch
 from codegen.kernel.ir import Kernel
-from codegen.target import CompiledKernel, Description, Target, Variant
+from codegen.plan.ir import Launch
+from codegen.plan.tuning import Tuned, variant_of
+from codegen.target import CompiledKernel, Description, Loaded, Target, Variant
 from concretize.errors import CompileError, Source, located
+from concretize.symbolic.expr import Expr
 from fuser.service.background import start
 from fuser.service.turns import turn
 from fuser.settings import settings
@@ -21,9 +23,11 @@ if TYPE_CHECKING:
 _HEADER = "<header>"
 """Stands for the header on disk, since other programs share the kernel but not its lines."""
 
+Identity = tuple[Target, Kernel, Variant]
+
 
 class Request(NamedTuple):
-    """The first three fields are a kernel's identity."""
+    """A variant of a kernel, with what to call it in its source and in errors."""
 
     target: Target
     kernel: Kernel
@@ -31,9 +35,22 @@ class Request(NamedTuple):
     about: Description
     source: Source
 
+    @property
+    def identity(self) -> Identity:
+        return self.target, self.kernel, self.variant
+
     @staticmethod
     def of(target: Target, launch: Launch, variant: Variant = ()) -> "Request":
-        return Request(target, launch.bound.kernel, variant, launch.about, launch.source)
+        return Request(target, launch.kernel, variant, launch.about, launch.source)
+
+
+def requests_for(tuned: Sequence[Tuned], inputs: Sequence[object]) -> list[Request]:
+    """What each launch needs in a call with these inputs."""
+    known: dict[Expr, object] = {}
+    return [
+        Request.of(target, launch, variant_of(facts, inputs, known))
+        for launch, target, facts in tuned
+    ]
 
 
 class Built:
@@ -41,10 +58,10 @@ class Built:
 
     def __init__(self, kernel: Kernel, compiled: CompiledKernel, from_disk: bool) -> None:
         self.kernel, self.compiled, self.from_disk = kernel, compiled, from_disk
-        self._loaded: Any = None
+        self._loaded: Loaded | None = None
 
     @property
-    def loaded(self) -> Any:
+    def loaded(self) -> Loaded:
         if self._loaded is None:
             with turn(self):
                 if self._loaded is None:
@@ -81,7 +98,7 @@ def _on_disk(request: Request) -> "tuple[DiskCache, str] | None":
     from fuser.storage.disk import disk_cache
     from fuser.storage.entries import key_of
 
-    return disk_cache(chosen), key_of(*request[:3])
+    return disk_cache(chosen), key_of(*request.identity)
 
 
 def is_stored(request: Request) -> bool:

@@ -3,22 +3,19 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
-from codegen.target import Variant
+from codegen.target import Loaded, Variant
 from fuser.events.bus import emit
 from fuser.events.misses import Miss, count_kernels, stage
 from fuser.events.needs import NewVariant, WarmKernels
 from fuser.events.notices import DiskHit, KernelBuilt, KernelEvicted
 from fuser.events.records import PlanRecord
 from fuser.service.background import Background
-from fuser.service.building import Built, Request, build, build_all, is_stored
+from fuser.service.building import Built, Identity, Request, build, build_all, is_stored
 from fuser.service.turns import LOCK, turn
 from fuser.settings import settings
 
 MAX_KERNELS = 2048
-
-Identity = tuple[Any, ...]
 
 
 class KernelCache:
@@ -32,13 +29,13 @@ class KernelCache:
         """What was warmed up, and so is never evicted."""
 
     def _find(self, request: Request) -> Built | None:
-        return self._pinned.get(request[:3]) or self._built.get(request[:3])
+        return self._pinned.get(request.identity) or self._built.get(request.identity)
 
     def holds(self, request: Request) -> bool:
         return self._find(request) is not None
 
     def _build_once(self, request: Request) -> Built:
-        identity: Identity = request[:3]
+        identity = request.identity
         with turn(identity):
             built = self._finished.get(identity) or self._find(request)
             if built is None:
@@ -50,8 +47,8 @@ class KernelCache:
         with LOCK:
             if self._find(request):
                 return
-            self._built[request[:3]] = built
-            self._finished.pop(request[:3], None)
+            self._built[request.identity] = built
+            self._finished.pop(request.identity, None)
             self.disk_hits += built.from_disk
             self.compiled += not built.from_disk
         emit(KernelBuilt(built.compiled))
@@ -60,14 +57,14 @@ class KernelCache:
         """Each distinct kernel once, in order. Nothing is cached unless all of them compile."""
         wanted: dict[Identity, Request] = {}
         for request in requests:
-            wanted.setdefault(request[:3], request)
+            wanted.setdefault(request.identity, request)
         found = {i: built for i, request in wanted.items() if (built := self._find(request))}
         missing = [request for identity, request in wanted.items() if identity not in found]
         with stage("compile"):
             for request, built in zip(missing, build_all(missing, self._build_once, advance)):
-                found[request[:3]] = built
+                found[request.identity] = built
                 self._add(request, built)
-        from_disk = [request for request in missing if found[request[:3]].from_disk]
+        from_disk = [request for request in missing if found[request.identity].from_disk]
         count_kernels(len(missing) - len(from_disk), len(from_disk), len(wanted) - len(missing))
         for request in from_disk:
             emit(DiskHit(request.about.name))
@@ -93,7 +90,7 @@ class KernelCache:
                     self._built.pop(identity, None)
 
     def pinned(self, request: Request) -> Built | None:
-        return self._pinned.get(request[:3])
+        return self._pinned.get(request.identity)
 
     def serving(self, request: Request) -> Request:
         """What a call runs: the general variant, if its own is to be compiled in the background."""
@@ -101,7 +98,7 @@ class KernelCache:
             return request
         return request._replace(variant=request.target.general(request.kernel))
 
-    def get_later(self, request: Request, deliver: Callable[[Any], None]) -> None:
+    def get_later(self, request: Request, deliver: Callable[[Loaded], None]) -> None:
         """Gives the loaded kernel to `deliver`, in another thread. No call waits for it."""
 
         def job() -> None:
@@ -118,20 +115,20 @@ class KernelCache:
         self._pinned.clear()
 
 
-class Variants(dict[Variant, Any]):
+class Variants(dict[Variant, Loaded]):
     """One kernel's loaded variants, as a host function looks them up."""
 
     def __init__(self, cache: KernelCache, request: Request, record: PlanRecord) -> None:
         self._cache, self._request, self._record = cache, request, record
 
-    def load(self, variant: Variant, inputs: Sequence[object]) -> Any:
+    def load(self, variant: Variant, inputs: Sequence[object]) -> Loaded:
         """Adds a variant that a call with these inputs did not find here."""
         cache, record = self._cache, self._record
         request = self._request._replace(variant=tuple(map(int, variant)))
         if warmed := cache.pinned(request):
             return self.setdefault(variant, warmed.loaded)
         with Miss(record.function) as miss:
-            miss.confirm(NewVariant(record, inputs, *request[:3], cache.holds(request)))
+            miss.confirm(NewVariant(record, inputs, *request.identity, cache.holds(request)))
             serving = cache.serving(request)
             (built,) = cache.get([serving])
             loaded = self.setdefault(variant, built.loaded)

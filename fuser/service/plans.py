@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 
-from codegen.host.guard import WRONG_INPUTS
 from codegen.host.host import HostFunction
-from codegen.kernel.ir import Kernel
-from codegen.target import Target
+from codegen.host.inputs import WRONG_INPUTS
+from codegen.pipeline import build_plan
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.key import Key
 from concretize.errors import CompileError, InputError
@@ -28,8 +27,8 @@ from fuser.events.misses import Miss, stage
 from fuser.events.needs import NewPlan, PlanBuilt
 from fuser.events.notices import PlanEvicted
 from fuser.events.records import PlanRecord, remember
-from fuser.service.kernels import Variants
-from fuser.service.service import SERVICE
+from fuser.service.service import SERVICE, Tables
+from fuser.service.targets import targets_on
 from fuser.service.turns import turn
 
 MAX_PLANS = 256
@@ -38,19 +37,18 @@ _CLOCK = itertools.count()
 
 
 @dataclass(eq=False)
-class Plan:
-    key: Key
+class CachedPlan:
     run: HostFunction
-    variants: dict[tuple[Target, Kernel], Variants]
+    variants: Tables
     record: PlanRecord
-    alternatives: dict[int, "Plan"] = field(default_factory=dict)
+    alternatives: dict[int, "CachedPlan"] = field(default_factory=dict)
     """The plan that last served a call which failed each clause of this one's guard."""
     last_used: int = 0
     pinned: bool = False
     """Whether it was warmed up, and so is never evicted."""
 
 
-def _no_plan(inputs: Sequence[Any]) -> int:
+def _no_plan(inputs: Sequence[object]) -> int:
     return WRONG_INPUTS
 
 
@@ -77,8 +75,8 @@ class PlanCache:
         self.owns_inputs, self.autotune = owns_inputs, autotune
         self.recent: HostFunction = _no_plan
         """Runs the most recently used plan, or gives an int if that does not serve the call."""
-        self._latest: Plan | None = None
-        self._plans: dict[tuple[torch.device, Key], Plan] = {}
+        self._latest: CachedPlan | None = None
+        self._plans: dict[tuple[torch.device, Key], CachedPlan] = {}
         self._missed = 0
         """How many plans calls have built, which leaves out those of warm-up."""
         self._evicted: deque[int] = deque(maxlen=4 * MAX_PLANS)
@@ -93,12 +91,12 @@ class PlanCache:
         self._missed = 0
         self._evicted.clear()
 
-    def _use(self, plan: Plan) -> None:
+    def _use(self, plan: CachedPlan) -> None:
         if self._latest is not None:
             self._latest.last_used = next(_CLOCK)
         self.recent, self._latest, plan.last_used = plan.run, plan, next(_CLOCK)
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[object]) -> list[Any]:
         outputs = self._run_known(inputs)
         if outputs is None:
             plain = plain_inputs(self.graph, inputs)
@@ -107,7 +105,7 @@ class PlanCache:
             outputs = self._run_known(plain)
         return self._run_new(plain) if outputs is None else outputs
 
-    def _run_new(self, inputs: Sequence[Any]) -> list[Any]:
+    def _run_new(self, inputs: Sequence[object]) -> list[Any]:
         plan = self._plan_for(inputs)
         result = plan.run(inputs)
         if isinstance(result, int):
@@ -115,8 +113,8 @@ class PlanCache:
         self._use(plan)
         return result
 
-    def _run_known(self, inputs: Sequence[Any]) -> list[Any] | None:
-        plan, trail = self._latest, list[tuple[Plan, int]]()
+    def _run_known(self, inputs: Sequence[object]) -> list[Any] | None:
+        plan, trail = self._latest, list[tuple[CachedPlan, int]]()
         while plan is not None and len(trail) < _MAX_TRAIL:
             result = plan.run(inputs)
             if not isinstance(result, int):
@@ -136,21 +134,21 @@ class PlanCache:
                 return result
         return None
 
-    def warm(self, inputs: Sequence[Any], device: torch.device) -> Plan:
+    def warm(self, inputs: Sequence[object], device: torch.device) -> CachedPlan:
         """Builds and pins the plan for inputs on `device` that are like these meta tensors."""
         plan = self._plan_for(inputs, device)
         plan.pinned = True
         return plan
 
     def record_of(
-        self, call: Concretization, inputs: Sequence[Any], device: torch.device | None = None
+        self, call: Concretization, inputs: Sequence[object], device: torch.device | None = None
     ) -> PlanRecord:
         device = resolved(device or call.device or self.default_device)
         if self.device is not None and resolved(self.device) != device:
             raise InputError(f"`device` is {self.device}, but the inputs are on {device}.")
         return PlanRecord(self.name, self.graph, device, call.key, [remember(inputs)])
 
-    def find(self, record: PlanRecord) -> Plan | None:
+    def find(self, record: PlanRecord) -> CachedPlan | None:
         return self._plans.get((record.device, record.key))
 
     def _recent_records(self) -> list[PlanRecord]:
@@ -161,7 +159,9 @@ class PlanCache:
         was_evicted = hash((record.device, record.key)) in self._evicted
         return NewPlan(record, number, self._recent_records, was_evicted)
 
-    def _plan_for(self, inputs: Sequence[Any], warming: torch.device | None = None) -> Plan:
+    def _plan_for(
+        self, inputs: Sequence[object], warming: torch.device | None = None
+    ) -> CachedPlan:
         with Miss(self.name) as miss:
             with (
                 stage("concretize"),
@@ -173,15 +173,16 @@ class PlanCache:
                 if plan := self.find(record):
                     return plan
                 miss.confirm(self.need_of(record, 0 if warming else self._missed + 1))
-                run, variants, program = SERVICE.build_plan(
-                    call, inputs, record, self.owns_inputs, self.autotune
-                )
-                plan = Plan(call.key, run, variants, record)
+                with stage("back end"):
+                    targets = targets_on(record.device, self.autotune)
+                with stage("segment"):
+                    record.plan, lowered = build_plan(call, record.device, self.owns_inputs)
+                plan = CachedPlan(*SERVICE.link(record.plan, targets, inputs, record), record)
                 with SERVICE.lock:
                     self._make_room()
                     self._plans[record.device, call.key] = plan
                     self._missed += not warming
-            miss.outcome = PlanBuilt(program)
+            miss.outcome = PlanBuilt(lowered)
         return plan
 
     def _make_room(self) -> None:

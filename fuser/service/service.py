@@ -1,27 +1,28 @@
-"""The one service behind every front end: it builds plans, and owns the kernels and the counts."""
+"""The one service behind every front end: it links plans, and owns the kernels and the counts."""
 
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
-from codegen.host.host import HostFunction, write_host
-from codegen.host.placement import Placement
-from codegen.host.variants import variant_for
+from codegen.host.host import HostFunction
 from codegen.kernel.ir import Kernel
-from codegen.program import Program, build_program
-from codegen.target import CompiledKernel, Target
+from codegen.pipeline import build_plan, link
+from codegen.plan.ir import Plan
+from codegen.plan.tuning import Tuned, tune
+from codegen.target import CompiledKernel, Target, TargetFor
 from concretize.concrete.concretization import Concretization
 from concretize.walk.inputs import plain_inputs
 from fuser.events.bus import emit
 from fuser.events.misses import stage
 from fuser.events.notices import Reset
 from fuser.events.records import PlanRecord
-from fuser.service.building import Request
+from fuser.service.building import Identity, Request, requests_for
 from fuser.service.kernels import KernelCache, Variants
-from fuser.service.targets import placement_named, placement_on
+from fuser.service.runtime import torch_runtime
+from fuser.service.targets import targets_named, targets_on
 from fuser.service.turns import LOCK
 
 
@@ -38,10 +39,12 @@ class Stats:
     """Ops that were left to ATen when a graph was traced. Library calls do not count."""
 
 
+Tables = dict[tuple[Target, Kernel], Variants]
+
+
 class Linked(NamedTuple):
     run: HostFunction
-    variants: dict[tuple[Target, Kernel], Variants]
-    program: Program
+    variants: Tables
 
 
 class Cache(Protocol):
@@ -61,52 +64,42 @@ class Service:
         with self.lock:
             self.fallback_ops += count
 
-    def requests(
-        self, program: Program, inputs: Sequence[Any], placement: Placement
-    ) -> list[Request]:
-        targets = [placement.target(program, launch) for launch in program.launches]
-        return [
-            Request.of(target, launch, variant_for(program, launch, inputs, target))
-            for target, launch in zip(targets, program.launches)
-        ]
-
-    def build_plan(
-        self,
-        call: Concretization,
-        inputs: Sequence[Any],
-        record: PlanRecord,
-        owns_inputs: bool,
-        autotune: bool,
+    def link(
+        self, plan: Plan, targets: TargetFor, inputs: Sequence[object], record: PlanRecord
     ) -> Linked:
-        with stage("back end"):
-            placement = placement_on(record.device, autotune)
-        with stage("segment"):
-            program = build_program(call.graph)
+        """Gets the kernels that `inputs` need. The others come when a call asks for them."""
+        tables: Tables = {}
+
+        def find_kernels(tuned: Sequence[Tuned]) -> Tables:
+            distinct: dict[Identity, Request] = {}
+            for request in map(self.kernels.serving, requests_for(tuned, inputs)):
+                distinct.setdefault(request.identity, request)
+            kernels = self.kernels.get(distinct.values())
+            with stage("link"):
+                for request, built in zip(distinct.values(), kernels):
+                    key = request.target, request.kernel
+                    if key not in tables:
+                        tables[key] = Variants(self.kernels, request, record)
+                    tables[key][request.variant] = built.loaded
+            return tables
+
         with stage("host code"):
-            host = write_host(call, program, placement, owns_inputs)
-        requests = list(map(self.kernels.serving, self.requests(program, inputs, placement)))
-        variants = {
-            (request.target, request.kernel): Variants(self.kernels, request, record)
-            for request in reversed(requests)
-        }
-        distinct = dict.fromkeys(request[:3] for request in requests)
-        kernels = self.kernels.get(requests)
-        with stage("link"):
-            for (target, kernel, variant), built in zip(distinct, kernels):
-                variants[target, kernel][variant] = built.loaded
-            function = host.link(variants, record.function)
+            run = link(plan, targets, find_kernels, torch_runtime(), record.function)
         with self.lock:
             self.concretizations += 1
-        return Linked(function, variants, program)
+        return Linked(run, tables)
 
     def compile_only(
-        self, call: Concretization, inputs: Sequence[Any], target_name: str | None
+        self, call: Concretization, inputs: Sequence[object], target_name: str | None
     ) -> list[CompiledKernel]:
-        device = call.device if call.device and call.device.type != "meta" else torch.device("cpu")
-        placement = placement_on(device) if target_name is None else placement_named(target_name)
-        requests = self.requests(
-            build_program(call.graph), plain_inputs(call.dynamic, inputs), placement
-        )
+        if target_name is None:
+            given = call.device
+            device = given if given and given.type != "meta" else torch.device("cpu")
+            targets = targets_on(device)
+        else:
+            device, targets = torch.device("meta"), targets_named(target_name)
+        tuned = tune(build_plan(call, device).plan, targets)
+        requests = requests_for(tuned, plain_inputs(call.dynamic, inputs))
         return [built.compiled for built in self.kernels.get(requests)]
 
 

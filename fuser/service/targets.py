@@ -5,8 +5,7 @@ from functools import cache, partial
 
 import torch
 
-from codegen.host.placement import Placement
-from codegen.target import Target
+from codegen.target import Target, TargetFor
 from concretize.errors import ArgumentError, InputError
 from fuser.settings import settings
 
@@ -51,16 +50,14 @@ def target_for(device: torch.device, autotune: bool = False) -> Target:
     return target_named("cpu")
 
 
-def placement_on(device: torch.device, autotune: bool = False) -> Placement:
-    """Of a fusion whose own device this is."""
-    placement = Placement(device, cache(partial(target_for, autotune=autotune)))
-    placement.target_for(device)  # raises unless fusions run there
-    return placement
+def targets_on(device: torch.device, autotune: bool = False) -> TargetFor:
+    """For the devices of a fusion whose own device this is."""
+    targets = cache(partial(target_for, autotune=autotune))
+    targets(device)  # raises unless fusions run there
+    return targets
 
 
-def placement_named(name: str) -> Placement:
-    """With this target for every kernel but those that a graph keeps on the CPU."""
+def targets_named(name: str) -> TargetFor:
+    """This target for every kernel but those on the CPU."""
     target = target_named(name)
-    return Placement(
-        torch.device("meta"), lambda device: target_for(device) if device.type == "cpu" else target
-    )
+    return lambda device: target_for(device) if device.type == "cpu" else target

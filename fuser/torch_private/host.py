@@ -1,5 +1,6 @@
 """The fast paths that plans call. Where a release of torch lacks one, the public way stands in."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, reduce
@@ -29,6 +30,8 @@ library_mode: Callable[[], AbstractContextManager[Any]] = partial(
 enter_device: Callable[[int], int] = torch.cuda._exchange_device
 """Makes a GPU the current one, and gives the one before."""
 leave_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 profiler = torch.autograd.profiler
 PROFILER_FLAG = "_is_profiler_enabled"
 """This attribute of `profiler` says whether it is running. Reading it is cheaper than any call."""
@@ -43,6 +46,25 @@ def allocator(device: torch.device) -> Allocator:
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )
+
+
+def _references(tensor: torch.Tensor) -> tuple[int, int]:
+    """To its storage, from C++ and from Python."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+def is_unshared(tensor: torch.Tensor) -> bool:
+    """Whether a CPU tensor fills a block from torch's allocator, and is the only way to reach it.
+
+    Memory from NumPy or a file is not resizable. A GPU may still be copying from pinned memory.
+    """
+    # What a lone tensor counts differs between releases of torch and of Python.
+    if _references(tensor) != _references(allocator(tensor.device)((1,), (1,), torch.uint8)):
+        return False
+    storage = tensor.untyped_storage()
+    fills = storage.nbytes() == tensor.nbytes and not tensor.data_ptr() % 16
+    return fills and storage.resizable() and not storage.is_shared() and not tensor.is_pinned()
 
 
 def _current_stream(index: int) -> int:

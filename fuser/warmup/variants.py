@@ -2,18 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 
-from codegen.fuse.lower import Launch
-from codegen.host.placement import Placement
-from codegen.host.variants import facts_of
 from codegen.kernel.ir import Kernel
-from codegen.program import build_program
+from codegen.pipeline import build_plan
+from codegen.plan.ir import Launch
+from codegen.plan.tuning import tune
 from codegen.target import Target, Variant
 from concretize.symbolic.expr import Expr, all_of, evaluate
-from fuser.service.building import Request
-from fuser.service.kernels import Identity
-from fuser.service.targets import target_for
+from fuser.service.building import Identity, Request
+from fuser.service.targets import targets_on
 from fuser.warmup.space import Search, Space, no_formula
 from fuser.warmup.survey import Found, Reach
 
@@ -40,13 +37,12 @@ def kernels_of(
     requests: dict[Identity, Request] = {}
     variants: dict[tuple[Target, Kernel], set[Variant]] = {}
     for found in plans:
-        program, why = build_program(found.call.graph), no_formula(found.plans.name)
-        placement = Placement(found.device, partial(target_for, autotune=found.plans.autotune))
+        cache, why = found.plans, no_formula(found.plans.name)
+        plan = build_plan(found.call, found.device, cache.owns_inputs).plan
         distinct: dict[tuple[Target, Kernel, tuple[Expr, ...]], Launch] = {}
-        for launch in program.launches:
-            target = placement.target(program, launch)
-            facts = tuple(fact.expression for fact in facts_of(program, launch, target))
-            distinct.setdefault((target, launch.bound.kernel, facts), launch)
+        for launch, target, tuning in tune(plan, targets_on(found.device, cache.autotune)):
+            facts = tuple(fact.expression for fact in tuning)
+            distinct.setdefault((target, launch.kernel, facts), launch)
         for (target, kernel, facts), launch in distinct.items():
             known = variants.setdefault((target, kernel), set())
             for reach in found.reaches:

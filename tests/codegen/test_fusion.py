@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from codegen.program import build_program
+from codegen.pipeline import lower_graph
 from tests.eager import check, define
 
 X, ROW = torch.randn(6, 40), torch.randn(40)
@@ -52,7 +52,7 @@ ONE_KERNEL = {
 
 
 def launches(fd, inputs):
-    return build_program(fd.concretize(inputs).graph).launches
+    return lower_graph(fd.concretize(inputs).graph).launches
 
 
 @pytest.mark.parametrize("name", ONE_KERNEL)
@@ -169,6 +169,6 @@ def test_a_residual_stream_keeps_one_tensor_alive_and_not_its_terms():
         return stream
 
     inputs = [torch.randn(6, 8), torch.randn(8, 8)]
-    launches = build_program(check(program, *inputs).concretize(inputs).graph).launches
+    launches = lower_graph(check(program, *inputs).concretize(inputs).graph).launches
     assert len(launches) == 5
     assert max(len(launch.bound.pointers) - len(launch.stored) for launch in launches) == 2

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import fuser
-from codegen.program import build_program
+from codegen.pipeline import lower_graph
 from tests.eager import EAGER, define_inputs
 
 
@@ -121,7 +121,7 @@ def test_a_cache_update_writes_only_its_row_and_copies_nothing(device):
     fd = define_update(_append, cache, row, 0)
     for position in (0, 1, 2, 499):
         assert_updates(fd, _append, cache, row, position)
-    program = build_program(fd.concretize([cache, row, 2]).graph)
+    program = lower_graph(fd.concretize([cache, row, 2]).graph)
     value = program.graph.symbols.value
     for launch in program.launches:
         kernel, sizes = launch.bound.kernel, launch.bound.sizes

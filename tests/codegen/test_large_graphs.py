@@ -12,7 +12,7 @@ import torch
 import fuser
 from benchmarks import large_graphs
 from codegen.fuse.grouping import MAX_KERNEL_COST
-from codegen.program import build_program
+from codegen.pipeline import lower_graph
 from tests.eager import EAGER, check, define_inputs
 
 
@@ -72,7 +72,7 @@ def test_these_graphs_run_on_each_back_end(make, device):
 
 
 def _kernels(fd, inputs):
-    return [launch.bound.kernel for launch in build_program(fd.concretize(inputs).graph).launches]
+    return [launch.bound.kernel for launch in lower_graph(fd.concretize(inputs).graph).launches]
 
 
 @pytest.mark.parametrize("make", [large_graphs.chain, large_graphs.pair_sums])

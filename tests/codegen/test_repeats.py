@@ -6,7 +6,7 @@ import torch
 import fuser
 from benchmarks import large_graphs
 from codegen.fuse import repeats
-from codegen.program import build_program
+from codegen.pipeline import lower_graph
 from tests.eager import EAGER, check, define, define_inputs
 
 
@@ -35,7 +35,7 @@ def test_twelve_equal_layers_are_lowered_once(lowered):
     inputs = torch.randn(3, 5), torch.eye(5), torch.randn(12, 5)
     fd = check(layers(layer, 12), *inputs)
     assert len(lowered) == 1
-    assert len(build_program(fd.concretize(inputs).graph).launches) == 12
+    assert len(lower_graph(fd.concretize(inputs).graph).launches) == 12
 
 
 @pytest.mark.parametrize("make", [large_graphs.cache_updates, large_graphs.parallel_units])
@@ -46,7 +46,7 @@ def test_ten_times_the_units_are_lowered_no_more_often(make, lowered):
             values = define_inputs(fd, graph.inputs)
             fd.add_output(graph.program(fd.ops, *values), values[0] if graph.in_place else None)
         lowered.clear()
-        build_program(fd.concretize(graph.inputs).graph)
+        lower_graph(fd.concretize(graph.inputs).graph)
         counts.append(len(lowered))
     assert counts[1] <= counts[0] <= 6
 

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import fuser
-from codegen.program import build_program, verify_devices
+from codegen.pipeline import build_plan
+from codegen.plan.verify import verify as verify_plan
 from concretize.errors import CompileError, DefinitionError
 from concretize.graph.ir import CPU, OPAQUE, Node
 from concretize.normalize.verify import verify
 
+OWN = torch.device("meta")
 META = [torch.empty(4, 3, device="meta"), torch.empty((), device="meta")]
 
 
@@ -36,26 +38,27 @@ def test_an_op_refuses_operands_on_different_devices(device, message):
 
 def test_arithmetic_on_a_cpu_scalar_joins_the_kernel_that_reads_it():
     fd = scaled(lambda ops, t: ops.sqrt(1 - t * t))
-    program = build_program(fd.concretize(META).graph)
-    assert [program.device_of(step) for step in program.steps] == [None]
+    plan, lowered = build_plan(fd.concretize(META), OWN)
+    assert len(lowered.steps) == 1 and [launch.device for launch in plan.launches] == [OWN]
     x, t = torch.randn(4, 3), torch.tensor(0.6)
     torch.testing.assert_close(fd.execute([x, t]), [x * 0.8])
 
 
 def test_an_integer_division_of_a_cpu_scalar_stays_on_the_cpu():
     fd = scaled(lambda ops, t: 7 // ops.cast(t, torch.int64))
-    program = build_program(fd.concretize(META).graph)
-    assert [program.device_of(launch) for launch in program.launches] == [CPU, None]
+    plan, _ = build_plan(fd.concretize(META), OWN)
+    assert [launch.device for launch in plan.launches] == [CPU, OWN]
 
 
 def test_the_verifiers_refuse_a_read_of_another_devices_memory():
-    program = build_program(scaled(lambda ops, t: t).concretize(META).graph)
-    nodes = tuple(n._replace(device=CPU) if n.op == "input" else n for n in program.graph.nodes)
-    faulty = replace(program.graph, nodes=nodes)
+    plan, lowered = build_plan(scaled(lambda ops, t: t).concretize(META), OWN)
+    nodes = tuple(n._replace(device=CPU) if n.op == "input" else n for n in lowered.graph.nodes)
+    faulty = replace(lowered.graph, nodes=nodes)
     with pytest.raises(CompileError, match="memory of another device"):
         verify(faulty)
+    moved = tuple(b if b.input is None else b._replace(device=CPU) for b in plan.buffers)
     with pytest.raises(CompileError, match="memory of another device"):
-        verify_devices(replace(program, graph=faulty))
+        verify_plan(plan._replace(buffers=moved))
 
 
 def test_a_node_that_was_pickled_without_a_device_is_on_the_fusions_own():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fuser
-from codegen.program import build_program
+from codegen.pipeline import lower_graph
 from concretize.walk.walk import concretize
 
 GPU = torch.device("cuda", 0)
@@ -36,7 +36,7 @@ def inputs(device, count=40):
 
 def scatters(function, arguments, device):
     graph = fuser.jit(function).definition(*arguments)._graph
-    launches = build_program(concretize(graph, arguments, device).graph).launches
+    launches = lower_graph(concretize(graph, arguments, device).graph).launches
     stores = [i.attr for launch in launches for i in launch.bound.kernel.body if i.op == "store"]
     return any(store.scattered for store in stores)
 

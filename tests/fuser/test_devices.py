@@ -29,15 +29,14 @@ def _fresh_start(monkeypatch, tmp_path):
 @pytest.fixture
 def plans(monkeypatch):
     """For each plan built so far, the types of the devices that its kernels run on."""
-    found, build = [], SERVICE.build_plan
+    found, link = [], SERVICE.link
 
-    def noting(call, inputs, record, *rest):
-        linked = build(call, inputs, record, *rest)
-        program = linked.program
-        found.append([(program.device_of(x) or record.device).type for x in program.launches])
+    def noting(plan, *rest):
+        linked = link(plan, *rest)
+        found.append([launch.device.type for launch in plan.launches])
         return linked
 
-    monkeypatch.setattr(SERVICE, "build_plan", noting)
+    monkeypatch.setattr(SERVICE, "link", noting)
     return found
 
 

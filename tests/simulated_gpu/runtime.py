@@ -7,8 +7,8 @@ from functools import cache
 import torch
 
 import codegen.triton
-from codegen.host import runtime
 from fuser.service.targets import target_named
+from fuser.torch_private import host
 
 
 class SimulatedTarget:
@@ -36,7 +36,7 @@ class SimulatedTarget:
 
     def launch(self, kernel, loaded, arguments):
         # Without their offsets, which may lead outside a buffer where a mask makes up for it.
-        bases = ", ".join(pointer.strip("()").partition(" ")[0] for pointer in arguments.pointers)
+        bases = ", ".join(pointer.partition(" ")[0] for pointer in arguments.pointers)
         return f"(check{self._index}({bases}) or {self._inner.launch(kernel, loaded, arguments)})"
 
 
@@ -51,7 +51,7 @@ def install(library, kernels):
         return SimulatedTarget(library, index, inner, other)
 
     codegen.triton.device_target = lambda device, autotune=False: target(device.index)
-    runtime._FAST._empty_strided_cuda = lambda shape, strides, dtype: torch.empty_strided(
+    host._FAST._empty_strided_cuda = lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device="cuda"
     )
     cuda = torch.cuda
@@ -59,8 +59,8 @@ def install(library, kernels):
     cuda.synchronize = lambda device=None: None
     cuda.current_device = lambda: library.current_device()
     cuda.device_count = lambda: 2
-    cuda._exchange_device = lambda index: library.exchange_device(index)
-    cuda._maybe_exchange_device = lambda index: library.exchange_device(index)
+    cuda._exchange_device = host.enter_device = lambda index: library.exchange_device(index)
+    cuda._maybe_exchange_device = host.leave_device = cuda._exchange_device
     cuda.set_sync_debug_mode = lambda mode: library.refuse_to_wait(mode == "error")
     cuda.default_generators = (torch.default_generator,) * 2  # which the CPU's kernels draw from
     cuda.random._lazy_init = lambda: None

@@ -5,7 +5,7 @@ import torch
 
 from codegen.cpu.native import Processor
 from codegen.cpu.target import CpuTarget
-from codegen.program import build_program
+from codegen.pipeline import lower_graph
 from tests.codegen.test_in_place import assert_updates, define_update
 from tests.eager import assert_like_eager, define
 
@@ -87,7 +87,7 @@ PROCESSORS = {
 def test_a_schedule_compiles_to_vector_code_for_each_processor(name, processor):
     x, (description, register) = torch.ones(9, 9, dtype=torch.float16), PROCESSORS[processor]
     target = CpuTarget(description)
-    launch = build_program(define(SCHEDULES[name][0], x).concretize([x]).graph).launches[0]
+    launch = lower_graph(define(SCHEDULES[name][0], x).concretize([x]).graph).launches[0]
     compiled = target.compile(launch.bound.kernel, (0,), launch.about)
     assert compiled.binary.startswith(b"\x7fELF")
     assert register in compiled.assembly

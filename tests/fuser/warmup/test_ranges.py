@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import fuser
-from codegen.host.variants import variant_for
-from codegen.program import build_program
+from codegen.pipeline import build_plan
+from codegen.plan.tuning import tune, variant_of
 from concretize.errors import LimitError
 from concretize.symbolic.expr import apply, constant, evaluate
 from concretize.symbolic.operations import SCALAR_OPS
@@ -144,17 +144,17 @@ def test_any_call_in_range_passes_under_no_recompiles(device):
 
 def test_the_gpu_variants_found_are_exactly_those_that_some_call_has(monkeypatch):
     target, wanted = target_named("cuda:sm_90"), []
-    monkeypatch.setattr(variants, "target_for", lambda *_, **__: target)
+    monkeypatch.setattr(variants, "targets_on", lambda *_: lambda device: target)
     monkeypatch.setattr(SERVICE.kernels, "pin", lambda requests, _: wanted.extend(requests))
     monkeypatch.setattr(plans.PlanCache, "warm", lambda *_: None)
     fd, expected = define(window), set()
     fuser.warm_up(fd, TensorSpec([3, 144]), Range(0, 4), Range(10, 140))
     for a, b in itertools.product(range(5), range(10, 141)):
         inputs = [torch.empty(3, 144, device="meta"), a, b]
-        program = build_program(fd.concretize(inputs).graph)
+        plan = build_plan(fd.concretize(inputs), torch.device("cpu")).plan
         expected |= {
-            (launch.bound.kernel, variant_for(program, launch, inputs, target))
-            for launch in program.launches
+            (launch.kernel, variant_of(facts, inputs))
+            for launch, _, facts in tune(plan, lambda device: target)
         }
     assert {request[1:3] for request in wanted} == expected and len(expected) > 4
 

@@ -1,0 +1,57 @@
+"""From a concretized call to a function that serves every call with its key.
+
+Each stage takes a value and returns a value. Nothing is cached here: that is the service's job.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from codegen.fuse.grouping import segment
+from codegen.fuse.lowered import Lowered, lower_all
+from codegen.host.host import HostFunction, VariantTable, write_host
+from codegen.host.runtime import Runtime
+from codegen.kernel.ir import Kernel
+from codegen.plan.assemble import assemble
+from codegen.plan.ir import Plan
+from codegen.plan.memory import plan_memory
+from codegen.plan.tuning import Tuned, tune
+from codegen.plan.verify import verify
+from codegen.target import Target, TargetFor
+from concretize.collector import collector_paused
+from concretize.concrete.concretization import Concretization
+from concretize.concrete.ir import ConcreteGraph
+from concretize.normalize.normalize import normalize
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    lowered: Lowered
+    """Which nodes each step covers, and why. Only diagnostics need it."""
+
+
+@collector_paused()
+def lower_graph(concrete: ConcreteGraph) -> Lowered:
+    return lower_all(segment(normalize(concrete)))
+
+
+@collector_paused()
+def build_plan(call: Concretization, device: torch.device, owns_inputs: bool = False) -> Planned:
+    """`device` is the fusion's own. No back end is involved yet."""
+    lowered = lower_graph(call.graph)
+    plan = assemble(call, lowered, device, owns_inputs)
+    return Planned(verify(plan_memory(plan)), lowered)
+
+
+def link(
+    plan: Plan,
+    target_for: TargetFor,
+    find_kernels: Callable[[Sequence[Tuned]], Mapping[tuple[Target, Kernel], VariantTable]],
+    runtime: Runtime,
+    name: str,
+) -> HostFunction:
+    """`find_kernels` gives a table for each kernel. It may compile them now, or as calls ask."""
+    tuned = tune(plan, target_for)
+    host = write_host(plan, tuned, runtime)
+    return host.link(find_kernels(tuned), name)

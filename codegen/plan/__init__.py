@@ -1,0 +1,1 @@
+"""The plan: what the host does in a call, as data."""

@@ -1,0 +1,21 @@
+"""What of torch the service hands to each plan that it links."""
+
+from codegen.host.runtime import Runtime
+from fuser.torch_private import host
+
+
+def torch_runtime() -> Runtime:
+    return Runtime(
+        allocator=host.allocator,
+        reinterpret=host.reinterpret,
+        is_unshared=host.is_unshared,
+        find_op=host.find_fast_op,
+        library_mode=host.library_mode,
+        dispatch_modes=host.dispatch_modes,
+        function_modes=host.function_modes,
+        profiling=(host.profiler, host.PROFILER_FLAG),
+        profiled=host.profiled,
+        enter_device=host.enter_device,
+        leave_device=host.leave_device,
+        current_stream=host.stream_reader(),
+    )
