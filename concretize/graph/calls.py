@@ -57,8 +57,10 @@ class TensorLiteral:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "TensorLiteral":
-        flat = tensor.cpu().clone(memory_format=torch.contiguous_format).view(-1)
-        data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+        data = b""
+        if tensor.numel() and not tensor.is_meta:
+            flat = tensor.cpu().clone(memory_format=torch.contiguous_format).view(-1)
+            data = flat.view(torch.uint8).numpy().tobytes()
         return TensorLiteral(tensor.dtype, tuple(tensor.shape), data, tensor.device)
 
     @cached_property
@@ -106,6 +108,17 @@ def find_op(name: str) -> Callable[..., Any]:
     return op
 
 
+def leaves_of(arguments: Sequence[Argument]) -> Iterator[Leaf]:
+    """The arguments, and the items of those that are lists, in order."""
+    waiting = list(arguments[::-1])
+    while waiting:
+        argument = waiting.pop()
+        if isinstance(argument, tuple):
+            waiting += argument[::-1]
+        else:
+            yield argument
+
+
 def _flattened(results: Sequence[object]) -> list[object]:
     return [x for item in results for x in (item if isinstance(item, list | tuple) else (item,))]
 
@@ -125,14 +138,7 @@ class LibraryCall:
     """Whether it may be dropped or moved. Other calls run in the order of their definition."""
 
     def leaves(self) -> Iterator[Leaf]:
-        """The arguments, and the items of those that are lists, in order."""
-        waiting = [*self.args, *(value for _, value in self.kwargs)][::-1]
-        while waiting:
-            argument = waiting.pop()
-            if isinstance(argument, tuple):
-                waiting += argument[::-1]
-            else:
-                yield argument
+        return leaves_of([*self.args, *(value for _, value in self.kwargs)])
 
     @property
     def slots(self) -> list[Slot]:
@@ -205,7 +211,7 @@ class LibraryCall:
         def leaf(x: Leaf) -> str:
             if isinstance(x, Slot):
                 return parameters[x] if parameters else prepared(x)
-            if x is None or type(x) in (bool, int, str) or (type(x) is float and math.isfinite(x)):
+            if x is None or type(x) in (bool, int) or (type(x) is float and math.isfinite(x)):
                 return repr(x)
             return bind("argument", _object(x))
 

@@ -1,7 +1,7 @@
 """`torch.use_deterministic_algorithms`. A GPU's scatter writes in no fixed order, so while that
 setting is on it is left to ATen, which sorts the indices first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -9,7 +9,7 @@ from concretize.concrete.attributes import Returned
 from concretize.concrete.key import Kind
 from concretize.concrete.layout import Order
 from concretize.graph.attributes import Called
-from concretize.graph.calls import PythonCall
+from concretize.graph.calls import LibraryCall, Slot
 from concretize.symbolic.conditions import eq, ne
 from concretize.symbolic.poly import ONE
 from concretize.symbolic.symbols import Definition
@@ -34,35 +34,23 @@ def needs_order(walk: Walk, values: Tensor, indices: Sequence[Tensor], accumulat
     return enabled
 
 
-def in_order(
-    walk: Walk, function: Callable[..., torch.Tensor], operands: Sequence[Tensor], order: Order
-) -> Tensor:
+def in_order(walk: Walk, call: LibraryCall, operands: Sequence[Tensor], order: Order) -> Tensor:
     """A call whose result is like its first operand."""
-    x, name = operands[0], walk.dynamic.nodes[walk.position].op
-    call = PythonCall(f"deterministic {name}", lambda *given: [function(*given)])
-    node = walk.fresh(
-        "call", [operand.node for operand in operands], x.dtype, (), attrs=Called(call)
-    )
+    x = operands[0]
+    nodes = [operand.node for operand in operands]
+    node = walk.fresh("call", nodes, x.dtype, (), attrs=Called(call))
     return walk.fresh("result", [node.node], x.dtype, x.shape, order, Returned(0))
 
 
-def index_put(
-    axes: tuple[int, ...],
-    wraps: bool,
-    accumulate: bool,
-    x: torch.Tensor,
-    values: torch.Tensor,
-    *indices: torch.Tensor,
-) -> torch.Tensor:
-    by_axis = dict(zip(axes, indices))
-    if not wraps:  # ATen wraps, so a negative index is moved out of range
-        by_axis = {a: index.where(index >= 0, x.size(a)) for a, index in by_axis.items()}
-    listed = [by_axis.get(axis) for axis in range(axes[-1] + 1)]
-    result: torch.Tensor = torch.ops.aten.index_put(x, listed, values, accumulate)
-    return result
+def index_put(axes: tuple[int, ...], wraps: bool, accumulate: bool) -> LibraryCall:
+    """Of (x, values, *indices)."""
+    checks = () if wraps else ("never_negative",)
+    slots = {axis: Slot(operand, checks) for operand, axis in enumerate(axes, 2)}
+    indices = tuple(slots.get(axis) for axis in range(axes[-1] + 1))
+    return LibraryCall("aten.index_put.default", (Slot(0), indices, Slot(1), accumulate))
 
 
-def scatter(
-    axis: int, accumulate: bool, x: torch.Tensor, values: torch.Tensor, index: torch.Tensor
-) -> torch.Tensor:
-    return (x.scatter_add if accumulate else x.scatter)(axis, index.long(), values)
+def scatter(axis: int, accumulate: bool) -> LibraryCall:
+    """Of (x, values, index)."""
+    name = "aten.scatter_add.default" if accumulate else "aten.scatter.src"
+    return LibraryCall(name, (Slot(0), axis, Slot(2, ("int64",)), Slot(1)))

@@ -1,7 +1,6 @@
 """Ops that read or replace part of a tensor. All become a `gather` or an `update`."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from concretize.concrete.attributes import Gathered, Pick, Updated
 from concretize.concrete.layout import Order, elementwise_order, row_major
@@ -96,7 +95,7 @@ def _index_put(walk: Walk, node: Node, x: Tensor, values: Tensor, *indices: Tens
     shape, picks, aligned = _advanced(walk, x, indices, axes)
     operands = [expand_to(walk, values, shape), *aligned]
     if determinism.needs_order(walk, operands[0], indices, accumulate):
-        put = partial(determinism.index_put, axes, wraps, accumulate)
+        put = determinism.index_put(axes, wraps, accumulate)
         return determinism.in_order(walk, put, [x, operands[0], *indices], preserved_order(x))
     return _update(walk, x, operands, preserved_order(x), Updated(picks, wraps, accumulate))
 
@@ -112,7 +111,7 @@ def _scatter(walk: Walk, node: Node, x: Tensor, values: Tensor, index: Tensor) -
         raise walk.error(f"the index {larger}")
     used = take_windows(walk, values, [Window(ZERO, ONE, extent) for extent in index.shape])
     if determinism.needs_order(walk, used, [index], accumulate):
-        scatter = partial(determinism.scatter, axis, accumulate)
+        scatter = determinism.scatter(axis, accumulate)
         return determinism.in_order(walk, scatter, [x, used, index], order)
     return _update(walk, x, [used, index], order, Updated(picks, accumulate=accumulate))
 

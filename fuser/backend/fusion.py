@@ -10,19 +10,19 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from concretize.errors import DefinitionError
-from concretize.graph.calls import PythonCall
+from concretize.graph.calls import Returns
 from concretize.graph.ir import OPAQUE, Device
 from concretize.symbolic.operations import SCALAR_OPS
-from fuser.aten import Unsupported, lower
+from fuser.aten import Unsupported, library, lower
 from fuser.aten.devices import Devices
 from fuser.aten.matrices import is_library_call
 from fuser.aten.normalization import takes_moments
 from fuser.backend import private
 from fuser.backend.nodes import NUMBERS, dense_order, example, picks, reads_dense, tensors_in
 from fuser.backend.scalars import is_arithmetic, lower_arithmetic, lower_expression
-from fuser.backend.snippet import Printer, Snippet
 from fuser.builder.ops import Ops
 from fuser.builder.values import GraphValue, Scalar, Tensor
+from fuser.torch_private.schemas import OpOverload
 
 Origins = Mapping[sympy.Expr, Sequence[tuple[Node, int | None]]]
 """For each symbol, the values outside any fusion that hold it: a tensor's axis, or a number."""
@@ -176,31 +176,33 @@ class Fusion:
     def add_lowered(self, node: Node) -> None:
         self.define(node, self.lowered(node, node.target))
 
-    def add_call(self, node: Node, pure: bool) -> None:
+    def add_call(self, node: Node, op: OpOverload, pure: bool) -> None:
         """Leaves the op to ATen, and keeps the fusion whole."""
-        operands = [self.value(operand) for operand in node.all_input_nodes]
+        args, kwargs = map_arg(node.args, self.value), map_arg(node.kwargs, self.value)
+        invoked = library.invocation(op, args, kwargs, pure=pure)
+        if invoked.call.returns is Returns.NESTED:
+            raise Unsupported("it returns a list among its results")
         model = example(node)
         many = isinstance(model, list | tuple)
         results = picks(node) if many else [] if model is None else [(node, 0)]
         results = [(target, position) for target, position in results if target.users]
         numbers = [target for target, _ in results if isinstance(example(target), NUMBERS)]
-        if numbers and not is_library_call(node.target):
+        if numbers and not is_library_call(op):
             raise Unsupported("it returns a number")
         lengths = {target: self.extent(example(target)) for target in numbers}  # attention's
         tensors = {target: p for target, p in results if isinstance(example(target), torch.Tensor)}
-        shapes = [[self.extent(size) for size in example(target).shape] for target in tensors]
-        call = self.ops.recorder.scalar(
-            "call", operands, PythonCall(str(node.target), _forward(node, many), pure)
-        )
+        declared = list(map(self._declared, tensors))
+        call = library.add_call(self.ops.recorder, invoked)
         self.defined.update(dict.fromkeys(target for target, _ in results))
         self.defined.update(lengths)
-        for (target, position), shape in zip(tensors.items(), shapes):
-            model = example(target)
-            with self.ops.recorder.on(self.device_of(target)):
-                value = self.ops.recorder.tensor(
-                    "result", [call, *shape], position, model.dtype, dense_order(model)
-                )
-            self.defined[target] = self._note(value, model)
+        for (target, position), expected in zip(tensors.items(), declared):
+            value = library.add_result(self.ops.recorder, call, position, expected)
+            self.defined[target] = self._note(value, example(target))
+
+    def _declared(self, node: Node) -> library.Declared:
+        model = example(node)
+        sizes = [self.extent(size) for size in model.shape]
+        return library.Declared(model.dtype, sizes, dense_order(model), self.device_of(node))
 
     def extent(self, size: int | torch.SymInt) -> Any:
         if isinstance(size, int):
@@ -216,12 +218,3 @@ class Fusion:
         given: Any = map_arg(node.args, self.value)
         condition, message = given
         self.ops.recorder.require(condition, str(message))
-
-
-def _forward(node: Node, many: bool) -> Any:
-    """A function of the node's operands, which returns a sequence."""
-    names = {operand: f"x{number}" for number, operand in enumerate(node.all_input_nodes)}
-    printer = Printer(names.__getitem__)
-    call = printer.call(node.target, node.args, node.kwargs)
-    source = f"def run({', '.join(names.values())}):\n    return {call}{'' if many else ','}\n"
-    return Snippet(source, printer.constants, str(node.target)).define()

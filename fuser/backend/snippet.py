@@ -26,7 +26,6 @@ class Snippet:
             for name, value in self.constants.items()
         } | more
         exec(compile(self.source, f"<fuser: {self.label}>", "exec"), namespace)
-        namespace["run"].snippet = self
         function: Callable[..., Any] = namespace["run"]
         return function
 

@@ -141,7 +141,7 @@ class _Splitter:
         except (Unsupported, DefinitionError) as reason:
             if not private.can_be_call(node.target):
                 raise Unsupported(str(reason)) from None
-            fusion.add_call(node, pure=not private.has_effects(node))
+            fusion.add_call(node, node.target, pure=not private.has_effects(node))
             if not is_library_call(node.target):
                 self._count(node, str(reason))
         self._done.update(pick for pick, _ in picks(node))

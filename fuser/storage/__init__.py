@@ -2,6 +2,7 @@
 
 fusions    a dynamic graph as JSON
 attributes the attributes of its ops
+calls      its calls to torch's ops
 entries    one compiled kernel as checksummed bytes
 disk       the folder of entries that processes share
 claims     which process writes an entry

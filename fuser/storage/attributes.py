@@ -32,16 +32,17 @@ def _dtype(name: str) -> torch.dtype:
 
 
 _Axes = Annotated[tuple[StrictInt, ...], Field(max_length=MAX_RANK)]
-_NotFinite = Annotated[Literal["nan", "-nan", "inf", "-inf"], AfterValidator(float)]
+NotFinite = Annotated[Literal["nan", "-nan", "inf", "-inf"], AfterValidator(float)]
+StoredType = Annotated[StrictStr, AfterValidator(_dtype)]
 _STORED_AS: dict[object, Any] = {
     bool: StrictBool,
     int: StrictInt,
     int | None: StrictInt | None,
     str: Text,
-    torch.dtype: Annotated[StrictStr, AfterValidator(_dtype)],
+    torch.dtype: StoredType,
     tuple[int, ...]: _Axes,
     tuple[int, ...] | None: _Axes | None,
-    bool | int | float | None: StrictBool | StrictInt | StrictFloat | _NotFinite | None,
+    bool | int | float | None: StrictBool | StrictInt | StrictFloat | NotFinite | None,
 }
 
 

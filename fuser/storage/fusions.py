@@ -10,9 +10,10 @@ from typing_extensions import TypedDict
 
 from concretize.errors import UNKNOWN_SOURCE, FormatError, FuserError, SavedSource, Source, located
 from concretize.graph.builder import GraphBuilder
-from concretize.graph.ir import MAX_NODES, MAX_RANK, Graph
+from concretize.graph.ir import MAX_NODES, MAX_RANK, OPAQUE, Device, Graph
 from concretize.graph.ops import OPS, PLACED
 from fuser.storage.attributes import Text, attribute_types, encode
+from fuser.storage.calls import decode_call, encode_call, is_call_name
 from fuser.storage.files import replacing
 
 FORMAT, VERSION = "fuser.fusion", 1
@@ -22,8 +23,7 @@ _STRICT = ConfigDict(strict=True, extra="forbid")
 _MANY = Field(max_length=MAX_NODES, fail_fast=True)
 _Position = Annotated[int, Field(ge=0, lt=MAX_NODES)]
 _Size = Annotated[int, Field(ge=-1, lt=2**63)]
-_Device = Annotated[str, Field(pattern=r"^(cpu|meta|cuda:[1-9]?[0-9])$")]
-_OPAQUE = ("call", "result")
+_Device = Annotated[str, Field(pattern=r"^(cpu|meta|opaque|cuda:[1-9]?[0-9])$")]
 _NONE = ("constant", (), (None,))
 """The node that stands for an operand that was left out."""
 
@@ -93,10 +93,12 @@ def _document(graph: Graph, name: str) -> dict[str, object]:
             stored |= {"name": encode(label)} | ({} if shape is None else {"shape": shape})
         if node.args:
             stored["args"] = node.args
-        if node.attrs:
+        if node.op == "call":
+            stored |= {"op": node.attrs.call.name, "attrs": encode_call(node.attrs.call)}
+        elif node.attrs:
             stored["attrs"] = dict(zip(attribute_types(node.op), map(encode, node.attrs)))
         if node.op in PLACED and node.device is not None:
-            stored["device"] = str(node.device)
+            stored["device"] = "opaque" if node.device is OPAQUE else str(node.device)
         nodes.append(stored | at(node.source))
     writes = [{"input": w.input, "node": w.node, **at(w.source)} for w in graph.writes]
     return {
@@ -152,7 +154,7 @@ def _read(path: str | os.PathLike[str]) -> _Fusion:
 
 
 def _attributes(op: str, stored: dict[str, object]) -> tuple[Any, ...]:
-    if op in _OPAQUE or op not in OPS:
+    if op == "call" or op not in OPS:
         raise FormatError(f"{op[:40]!r} is not an op that a saved fusion can hold.")
     types = attribute_types(op)
     if stored.keys() != types.keys():
@@ -166,10 +168,21 @@ def _attributes(op: str, stored: dict[str, object]) -> tuple[Any, ...]:
     return tuple(values)
 
 
+def _device(name: str | None) -> Device:
+    return None if name is None else OPAQUE if name == "opaque" else torch.device(name)
+
+
 def _add(builder: GraphBuilder, node: _Node, source: Source) -> None:
     op, args = node["op"], node.get("args", [])
+    device = _device(node.get("device"))
+    if is_call_name(op):
+        try:
+            call = decode_call(op, node.get("attrs"), len(args))
+        except ValidationError as error:
+            raise _problem(error, "attrs") from None
+        builder.add("call", args, (call,), source)
+        return
     attrs = _attributes(op, node.get("attrs", {}))
-    device = torch.device(node["device"]) if "device" in node else None
     if op == "input":
         (dtype, rank), shape = attrs, tuple(node["shape"]) if "shape" in node else None
         if args or "name" not in node or rank != (None if shape is None else len(shape)):

@@ -8,6 +8,8 @@ import torch
 from torch import _decomp
 from torch._ops import OperatorBase, OpOverload
 
+from concretize.graph.calls import Argument, LibraryCall, Returns, Slot, leaves_of
+
 __all__ = ["OpOverload", "OperatorBase"]
 
 _C: Any = torch._C
@@ -83,6 +85,21 @@ def counterpart(op: OpOverload, name: str) -> OpOverload | None:
     packet = getattr(torch.ops.aten, name, None) if op.namespace == "aten" else None
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return next((o for o in overloads if types(o) == types(op) and not o._schema.is_mutable), None)
+
+
+def call_of(
+    op: OpOverload, args: Sequence[Argument], kwargs: Mapping[str, Argument], pure: bool
+) -> LibraryCall:
+    """With what the schema says of its results, and of the slots that it writes."""
+    schema = schema_of(op)
+    named = dict(zip(schema.names, args), **kwargs)
+    targets = leaves_of([named.get(name) for name in schema.written])
+    if len(schema.listed) > 1:
+        returns = Returns.NESTED if any(schema.listed) else Returns.SEVERAL
+    else:
+        returns = Returns.SEVERAL if any(schema.listed) else Returns.ONE
+    written = tuple(target for target in targets if isinstance(target, Slot))
+    return LibraryCall(str(op), tuple(args), tuple(kwargs.items()), returns, written, pure)
 
 
 def fastest(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.aten import LOWERINGS, Unsupported
 from fuser.aten.creation import copied
 from fuser.aten.devices import follows_first
+from fuser.aten.library import is_random
 from fuser.aten.matrices import is_library_call
 from fuser.aten.normalization import takes_moments
 from fuser.builder.ops import Ops
@@ -21,7 +22,7 @@ from fuser.builder.values import Scalar, Tensor
 from fuser.service.plans import resolved
 from fuser.tracing import private
 from fuser.tracing.aliases import REPEATING, as_view, laid_out
-from fuser.tracing.calls import Calls, is_random
+from fuser.tracing.calls import Calls
 from fuser.tracing.generators import Generators
 from fuser.tracing.interrupts import Interrupts
 from fuser.tracing.layouts import Layouts

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import operator
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Protocol
 from unittest.mock import patch
 
@@ -26,6 +25,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
 
+from concretize.graph.calls import find_op
 from fuser.backend.private.assumptions import Assumptions, Unsavable
 
 log = logging.getLogger("fuser.backend")
@@ -43,16 +43,10 @@ class Linkable(Protocol):
     def link(self) -> Callable[[list[Any]], Any]: ...
 
 
-def _find_op(name: str) -> Any:
-    return operator.attrgetter(name)(torch.ops)
-
-
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, OpOverload):
-            return _find_op, (str(value),)
-        if isinstance(value, FunctionType) and (snippet := getattr(value, "snippet", None)):
-            return type(snippet).define, (snippet,)
+            return find_op, (str(value),)
         return NotImplemented
 
 

@@ -101,13 +101,18 @@ def test_a_definition_that_release_0_1_pickled_still_runs():
 
 
 def test_every_op_has_attributes_that_can_be_stored():
-    for op in OPS.keys() - {"call", "result"}:
+    for op in OPS.keys() - {"call"}:
         attribute_types(op)
 
 
-def test_a_fusion_that_calls_pytorch_is_refused_and_leaves_no_file(tmp_path):
-    definition = fuser.jit(lambda x: torch.linalg.inv(x) + 1).definition(torch.eye(3))
-    with pytest.raises(FormatError, match=r"calls `.*inv"):
+def rewinding(x):
+    with torch.random.fork_rng(devices=[]):
+        return x + torch.rand_like(x)
+
+
+def test_a_fusion_that_calls_python_is_refused_and_leaves_no_file(tmp_path):
+    definition = fuser.jit(rewinding).definition(torch.eye(3))
+    with pytest.raises(FormatError, match=r"(?s)calls `get_rng_state`.*test_fusions\.py"):
         definition.save(tmp_path / "fusion.json")
     assert not list(tmp_path.iterdir())
 
@@ -191,10 +196,15 @@ def test_an_edited_file_loads_and_concretizes_or_gives_our_error(tmp_path, data)
         pass
 
 
-def test_a_fusion_that_leaves_an_op_to_torch_can_be_copied_but_not_pickled():
+def test_a_fusion_that_holds_a_generator_can_be_copied_but_not_pickled():
     x = torch.tensor([2.0, 1.0])
-    fd = fuser.jit(lambda x: x.sort().values + 1).definition(x)
+    source = torch.Generator()
+    fd = fuser.jit(
+        lambda x: x.sort().values + torch.randint(1, 2, [2], generator=source)
+    ).definition(x)
     for twin in (copy.copy(fd), copy.deepcopy(fd)):
         assert twin.execute([x])[0].tolist() == [2, 3]
-    with pytest.raises(fuser.FuserError, match=r"cannot save this fusion: it calls `.*sort"):
+    with pytest.raises(
+        fuser.FuserError, match=r"cannot save this fusion: it calls `.*randint.* a Generator"
+    ):
         pickle.dumps(fd)

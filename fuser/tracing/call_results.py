@@ -1,0 +1,196 @@
+"""What a call to ATen will return.
+
+The graph needs the sizes of its results. A few rules give them symbolically. For any other op, each
+call finds them on meta tensors, and passes them to the fusion as extra inputs.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from concretize.graph.ops import OPS
+from fuser.aten import library
+from fuser.aten.corrections import SHAPE_RULES
+from fuser.builder.recorder import Recorder
+from fuser.builder.values import GraphValue, Tensor
+from fuser.torch_private.schemas import OpOverload, name_of, schema_of
+from fuser.tracing.layouts import (
+    CHANNELS_LAST,
+    REMEMBERED_SHAPES,
+    Layouts,
+    channels_last,
+    has_channels_inside,
+)
+from fuser.tracing.private import pytree
+from fuser.tracing.sizes import Shape, Sizes
+
+_LIKE_FIRST_OPERAND = (
+    *("sort", "cumprod", "cummax", "cummin", "logcumsumexp", "native_dropout", "bernoulli"),
+    *("rand_like", "randn_like", "randint_like", "masked_scatter", "scatter_reduce"),
+)
+_KEEP_TYPE = ("scaled_dot_product_attention", "convolution", "bernoulli_")
+_SHAPED_BY_SIZE = ("rand", "randn", "randint")
+
+
+class Expected(NamedTuple):
+    example: Any
+    """A pair like that of `LibraryCall.invoke`. Its tensors have the right types and layouts."""
+    shapes: list[Any]
+    """For each leaf of the example, a tensor's shape or a number's term."""
+    channels_last: bool = False
+    """Whether the op should get its first operand in that format."""
+
+
+def order_of(like: torch.Tensor) -> tuple[int, ...]:
+    """The axes of an example as they lie in memory, outermost first."""
+    if all(size > 1 for size in like.shape):  # otherwise the strides do not tell
+        return tuple(sorted(range(like.ndim), key=like.stride().__getitem__, reverse=True))
+    return channels_last(like.ndim) if _is_channels_last(like) else tuple(range(like.ndim))
+
+
+def _meta_invocation(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], first_is_channels_last: bool
+) -> library.Invocation:
+    names = schema_of(op).names
+    named = dict(zip(names, args), **kwargs)
+    if "device" in names:
+        named["device"] = torch.device("meta")
+    if "generator" in named:
+        named["generator"] = None
+
+    def prepare(name: str, x: Tensor) -> tuple[str, ...]:
+        return ("channels_last",) if first_is_channels_last and name == names[0] else ()
+
+    positional = [named.pop(name) for name in names[: len(args)]]
+    return library.invocation(op, positional, named, prepare=prepare)
+
+
+def _on_meta(op: OpOverload, invoked: library.Invocation) -> Callable[..., Any]:
+    """It takes a shape for each tensor, and holds nothing of the trace."""
+    call, rule = invoked.call, SHAPE_RULES.get(op, op)
+    dtypes = [x.dtype if isinstance(x, Tensor) else None for x in invoked.operands]
+
+    def run(*operands: Any) -> Any:
+        tensors = [
+            given if dtype is None else torch.empty(given, dtype=dtype, device="meta")
+            for dtype, given in zip(dtypes, operands)
+        ]
+        return call.invoke(tensors, rule)
+
+    return run
+
+
+def _measurer(run: Callable[..., Any]) -> Callable[..., Any]:
+    @lru_cache(REMEMBERED_SHAPES, typed=True)
+    def measure(*operands: Any) -> tuple[Any, ...]:
+        """Each result's shape, or itself if it is no tensor. Last come their ranks."""
+        leaves = pytree.tree_leaves(run(*operands))
+        shapes = (x.shape if isinstance(x, torch.Tensor) else x for x in leaves)
+        return (*shapes, tuple(getattr(x, "ndim", None) for x in leaves))
+
+    return measure
+
+
+def _is_channels_last(x: Any) -> bool:
+    return getattr(x, "ndim", None) in CHANNELS_LAST and has_channels_inside(x.stride())
+
+
+def _guessed_order(query: Tensor) -> Sequence[int]:
+    """Attention lays its result out as its query. A wrong guess costs a copy."""
+    nodes, node = query.owner.nodes, query.node
+    while OPS[node.op].family in ("pointwise", "cast", "slice"):
+        operands = [nodes[arg] for arg in node.args if nodes[arg].rank == node.rank]
+        if not operands:
+            break
+        node = operands[0]
+    axes = range(query.ndim)
+    return [node.attrs.order.index(axis) for axis in axes] if node.op == "permute" else axes
+
+
+class CallResults:
+    def __init__(self, recorder: Recorder, sizes: Sizes, layouts: Layouts) -> None:
+        self._recorder, self._layouts = recorder, layouts
+        self._sizes, self._terms = sizes, sizes.terms
+
+    def of(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Expected:
+        shape, name = self._by_rule(op, args, kwargs), name_of(op)
+        if shape is None or name not in _KEEP_TYPE:
+            return self._from_meta(op, args, kwargs, shape)
+        # These need no meta kernel, which would import Dynamo.
+        order = self._order_by_rule(name, args, len(shape))
+        like = torch.empty_permuted([2] * len(shape), [*order], dtype=args[0].dtype)
+        return Expected((like, [like] if schema_of(op).written else []), [shape, shape])
+
+    def _from_meta(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], rule: Shape | None
+    ) -> Expected:
+        terms, first = self._terms, args[0] if args else None
+        in_format = isinstance(first, Tensor) and self._layouts.is_channels_last(first)
+        invoked = _meta_invocation(op, args, kwargs, in_format)
+        found = [self._term(operand) for operand in invoked.operands]
+        described = [terms.packed(x) if isinstance(x, tuple) else x for x in found]
+        try:
+            example = _on_meta(op, invoked)(*(term.value for term in described))
+        except (RuntimeError, NotImplementedError) as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            message = f"jit cannot find the sizes of the results of {op}: {cause}"
+            raise self._recorder.refuse(message) from error
+        leaves = pytree.tree_leaves(example)
+        if in_format and not any(map(_is_channels_last, leaves)):  # the op may not know the format
+            in_format, invoked = False, _meta_invocation(op, args, kwargs, False)
+        expected = None if rule is None else tuple(size.value for size in rule)
+        if all(isinstance(x, torch.Tensor) and x.shape == expected for x in leaves):
+            return Expected(example, [rule] * len(leaves), in_format)
+        measured = terms.python(_measurer(_on_meta(op, invoked)), described, f"{name_of(op)}(...)")
+        *results, ranks = (terms.item(measured, i, False) for i in range(len(measured.value)))
+        shapes = [
+            result if rank is None else [terms.item(result, axis) for axis in range(rank)]
+            for result, rank in zip(results, terms.decide(ranks))
+        ]
+        return Expected(example, shapes, in_format)
+
+    def _by_rule(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Shape | None:
+        """The shape of every result, where one simple rule gives it."""
+        schema, name, sizes = schema_of(op), name_of(op), self._sizes
+        shapes: list[Shape] = [
+            sizes.of(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)
+        ]
+        if name in _LIKE_FIRST_OPERAND or schema.written == schema.returned == ("self",):
+            return shapes[0]
+        if name in _SHAPED_BY_SIZE:
+            return tuple(map(self._term, args[schema.names.index("size")]))
+        if torch.Tag.pointwise in op.tags:
+            return sizes.broadcast(shapes)
+        if name == "scaled_dot_product_attention" and min(map(len, shapes[:3])) >= 2:
+            query, key, value = shapes[:3]
+            return (*sizes.broadcast([query[:-2], key[:-2], value[:-2]]), query[-2], value[-1])
+        if name == "convolution" and len(shapes[0]) == len(shapes[1]) > 2:
+            return self._convolved(shapes[0], shapes[1], *args[3:])
+        return None
+
+    def _order_by_rule(self, name: str, args: Sequence[Any], rank: int) -> Sequence[int]:
+        if "attention" in name and args[0].ndim == rank == 4:
+            return _guessed_order(args[0])
+        if name == "convolution" and any(map(self._layouts.is_channels_last, args[:2])):
+            return channels_last(rank)
+        return range(rank)
+
+    def _term(self, number: Any) -> Any:
+        return (
+            self._sizes.of(number)
+            if isinstance(number, GraphValue)
+            else self._terms.constant(number)
+        )
+
+    def _convolved(self, x: Shape, weight: Shape, *options: Any) -> Shape:
+        strides, paddings, dilations, transposed, extras, groups = options
+        shape = [x[0], weight[1] * self._term(groups) if transposed else weight[0]]
+        for axis, (size, kernel) in enumerate(zip(x[2:], weight[2:])):
+            lists = (strides, paddings, dilations, extras or [0])
+            stride, padding, dilation, extra = (self._term(i[axis % len(i)]) for i in lists)
+            reach = (kernel - 1) * dilation + 1 - padding * 2
+            grown = (size - 1) * stride + reach + extra
+            shape.append(grown if transposed else (size - reach) // stride + 1)
+        return tuple(shape)
