@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 
 from concretize.errors import UNKNOWN_SOURCE
-from fuser.backend import private
 from fuser.backend.nodes import source_of
 from fuser.settings import settings
+from fuser.torch_private.compiler import dynamo
 
 P = ParamSpec("P")
 Runner = Callable[..., Any]
@@ -29,7 +29,7 @@ def _with_check(module: Any, compiled: Runner) -> Runner:
     from fuser.checking.compare import Checked, Ran, check
     from fuser.checking.copies import Copies
 
-    name, inputs = private.frame_name(), private.input_names(module)
+    name, inputs = dynamo.frame_name(), dynamo.input_names(module)
     nodes = module.graph.output_node().args[0]
     outputs = [f"output {n} (`{getattr(node, 'name', node)}`)" for n, node in enumerate(nodes)]
     lines = {

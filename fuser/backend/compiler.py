@@ -1,15 +1,17 @@
 """The entry point: Dynamo's graph goes through AOTAutograd, and each of its graphs to a program."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from fuser.aten.corrections import SHAPE_RULES
-from fuser.backend import aliasing, private, slices
+from fuser.backend import aliasing, slices
 from fuser.backend.checked import checkable
 from fuser.backend.decompositions import decompositions
+from fuser.backend.frames import report_frame
 from fuser.backend.mutation import prepare_writes
 from fuser.backend.nodes import source_of
 from fuser.backend.options import Options
@@ -17,9 +19,15 @@ from fuser.backend.program import Program
 from fuser.backend.splitter import build_program
 from fuser.backend.watching import watchable
 from fuser.events.misses import stage
+from fuser.service.service import SERVICE
 from fuser.storage.version import code_version
+from fuser.torch_private.compiler import aot, dynamo
+from fuser.torch_private.compiler.frames import intercept_frames
+from fuser.torch_private.compiler.untraceable import Untraceable
 
-_CODE = ("fuser/backend", "fuser/aten", "fuser/builder", "concretize/graph")
+log = logging.getLogger("fuser.backend")
+
+_CODE = ("fuser/backend", "fuser/aten", "fuser/builder", "fuser/torch_private", "concretize/graph")
 """All the code that makes a program, and the classes that a saved one is made of."""
 
 
@@ -34,11 +42,11 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = Options.parse(mode, options)
-    name, input_names = private.frame_name(), private.input_names(module)
+    name, input_names = dynamo.frame_name(), dynamo.input_names(module)
 
     def build(aten_module: GraphModule, backward: bool) -> Program:
-        prepare_writes(aten_module.graph, () if backward else private.outputs_aliasing_inputs())
-        names = private.name_placeholders(aten_module, input_names)
+        prepare_writes(aten_module.graph, () if backward else aot.outputs_aliasing_inputs())
+        names = aot.name_placeholders(aten_module, input_names)
         title = f"{name} (backward)" if backward else name
         return build_program(aten_module, title, names, chosen.autotune)
 
@@ -46,19 +54,33 @@ def compile_graph(
     # The cache's own key leaves out shared memory, and the names and lines of a program's messages.
     lines, shared = [source_of(n) for n in module.graph.nodes], aliasing.sharing(example_inputs)
     tag = _digest(repr((code_version(*_CODE), chosen, name, input_names, lines, shared)).encode())
-    return private.through_autograd(
-        module,
-        example_inputs,
-        build=build,
-        decompositions=decompositions(),
-        recompute=chosen.recompute,
-        cache_tag=tag if chosen.cache_traces else None,
-    )
+
+    def compile_flat(
+        module: GraphModule, inputs: Sequence[Any], tag: str | None = None
+    ) -> aot.Runner:
+        try:
+            run, written = aot.through_autograd(
+                module,
+                inputs,
+                build=build,
+                decompositions=decompositions(),
+                recompute=chosen.recompute,
+                cache_tag=tag,
+            )
+        except Untraceable as refusal:
+            log.info("The graph of %s runs in eager, since %s.", name, refusal.reason)
+            SERVICE.count_fallbacks(1)
+            return module.forward
+        return aliasing.checked(run, module, inputs, written)
+
+    if any(isinstance(x, list | tuple | dict) for x in example_inputs):
+        return aot.with_flat_inputs(module, example_inputs, compile_flat)
+    return compile_flat(module, example_inputs, tag if chosen.cache_traces else None)
 
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-private.override_shape_rules(slices.RULES | SHAPE_RULES, backend=compile_graph)
-private.report_frames(backend=compile_graph)
+dynamo.override_shape_rules(slices.RULES | SHAPE_RULES, backend=compile_graph)
+intercept_frames(compile_graph, report_frame)

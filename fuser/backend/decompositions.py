@@ -8,7 +8,7 @@ import torch
 
 from fuser.aten import LOWERINGS
 from fuser.aten.matrices import is_library_call
-from fuser.backend import private
+from fuser.torch_private.compiler.decompositions import core_decompositions
 
 Decomposition = Callable[..., Any]
 
@@ -70,7 +70,7 @@ def _corrected(op: Any, stock: Decomposition) -> Decomposition:
 def decompositions() -> dict[Any, Decomposition]:
     return {
         op: _corrected(op, function)
-        for op, function in private.core_decompositions(_BEYOND_CORE).items()
+        for op, function in core_decompositions(_BEYOND_CORE).items()
         if op not in LOWERINGS
         and op.overloadpacket.__name__ not in _LEFT_WHOLE
         and torch.Tag.nondeterministic_seeded not in op.tags

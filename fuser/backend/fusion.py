@@ -17,11 +17,11 @@ from fuser.aten import Unsupported, library, lower
 from fuser.aten.devices import Devices
 from fuser.aten.matrices import is_library_call
 from fuser.aten.normalization import takes_moments
-from fuser.backend import private
 from fuser.backend.nodes import NUMBERS, dense_order, example, picks, reads_dense, tensors_in
 from fuser.backend.scalars import is_arithmetic, lower_arithmetic, lower_expression
 from fuser.builder.ops import Ops
 from fuser.builder.values import GraphValue, Scalar, Tensor
+from fuser.torch_private.compiler import symbols
 from fuser.torch_private.schemas import OpOverload
 
 Origins = Mapping[sympy.Expr, Sequence[tuple[Node, int | None]]]
@@ -68,7 +68,7 @@ class Fusion:
             if top in self._imported:
                 continue
             repeats = is_arithmetic(top.target) or top in self._repeatable
-            if not repeats or private.literal(example(top)) is not None:
+            if not repeats or symbols.literal(example(top)) is not None:
                 self._imported[top] = self._note(self._import(top), example(top))
             elif missing := [x for x in top.all_input_nodes if x not in self._imported]:
                 pending += [top, *missing]
@@ -91,11 +91,11 @@ class Fusion:
     def _import(self, node: Node) -> Any:
         model = example(node)
         if not isinstance(model, torch.Tensor):
-            if (literal := private.literal(model)) is not None:
+            if (literal := symbols.literal(model)) is not None:
                 return literal
-            size = self._size(private.expression(model))
+            size = self._size(symbols.expression(model))
             return self._scalar_input(node, model) if size is None else size
-        sizes = [private.literal(size) for size in model.shape]
+        sizes = [symbols.literal(size) for size in model.shape]
         return self._input(node, model.dtype, tuple(-1 if s is None else int(s) for s in sizes))
 
     def _scalar_input(self, node: Node, model: Any) -> Any:
@@ -116,7 +116,7 @@ class Fusion:
         if isinstance(value, Tensor):
             for axis, size in enumerate(model.shape):
                 if isinstance(size, torch.SymInt):
-                    self._sizes.setdefault(private.expression(size), (value, axis))
+                    self._sizes.setdefault(symbols.expression(size), (value, axis))
         return value
 
     def _size(self, expression: sympy.Expr) -> Scalar | None:
@@ -138,9 +138,9 @@ class Fusion:
         """Tracing has guarded on whatever chose the number or the rank of an op's results."""
         node = scalar.node
         if scalar.position in self._examples:
-            value = private.hint(self._examples[scalar.position])
+            value = symbols.hint(self._examples[scalar.position])
         elif node.op == "size":
-            value = private.hint(self._examples[node.args[0]].shape[node.attrs[0]])
+            value = symbols.hint(self._examples[node.args[0]].shape[node.attrs[0]])
         elif node.op == "constant":
             value = node.attrs[0]
         else:  # this descends only through the few nodes that the lowering itself has added
@@ -157,7 +157,7 @@ class Fusion:
             model = example(target)
             if isinstance(value, Tensor):  # the types of a norm's statistics depend on the device
                 value = self.ops.cast(value, model.dtype)
-            elif isinstance(value, Scalar) and (literal := private.literal(model)) is not None:
+            elif isinstance(value, Scalar) and (literal := symbols.literal(model)) is not None:
                 value = literal
             self.defined[target] = self._note(value, model)
 
@@ -207,7 +207,7 @@ class Fusion:
     def extent(self, size: int | torch.SymInt) -> Any:
         if isinstance(size, int):
             return size
-        return lower_expression(self.ops, private.expression(size), self._known)
+        return lower_expression(self.ops, symbols.expression(size), self._known)
 
     def add_write(self, node: Node, target: Node, value: Node) -> None:
         new = self.devices.moved(self.value(value), example(target).device)

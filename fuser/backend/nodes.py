@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.fx import Graph, Node
@@ -14,7 +14,9 @@ from concretize.errors import UNKNOWN_SOURCE, Source
 from concretize.graph.ir import DTYPES, MAX_RANK
 from fuser.aten import LOWERINGS
 from fuser.aten.devices import ALIASES, opaque_arguments, opaque_results
-from fuser.backend import private
+from fuser.torch_private import schemas
+from fuser.torch_private.compiler import symbols
+from fuser.torch_private.tensors import is_lazy
 
 NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -40,8 +42,29 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.layout == torch.strided
         and tensor.device.type in ("cpu", "cuda")
         and tensor.ndim <= MAX_RANK
-        and not (tensor.is_nested or private.is_lazy(tensor))
+        and not (tensor.is_nested or is_lazy(tensor))
     )
+
+
+def has_effects(node: Node) -> bool:
+    """Whether it must run even if its results are unused, and keep its place among its like."""
+    op = node.target
+    if not schemas.is_op(op):
+        return isinstance(op, schemas.OperatorBase) or node.is_impure()
+    schema = schemas.schema_of(op)
+    if op.namespace not in ("aten", "prims") or schema.written or not schema.results:
+        return True
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = {**dict(zip(schema.names, node.args)), **node.kwargs}
+    return "dropout_p" not in schema.names or bool(given.get("dropout_p"))
+
+
+def can_be_call(op: object) -> TypeGuard[schemas.OpOverload]:
+    """Whether it leaves its operands alone, and returns fresh tensors."""
+    if not schemas.is_op(op) or schemas.schema_of(op).aliases:
+        return False
+    return "c10d" not in op.namespace and op.namespace != "profiler"
 
 
 def picks(node: Node) -> list[tuple[Node, int]]:
@@ -55,7 +78,7 @@ def viewed(node: Node) -> Node | None:
     if node.op != "call_function" or not node.args or not isinstance(node.args[0], Node):
         return None
     picked = node.target is operator.getitem
-    return node.args[0] if private.is_view((node.args[0] if picked else node).target) else None
+    return node.args[0] if schemas.is_view_op((node.args[0] if picked else node).target) else None
 
 
 def escaping(graph: Graph) -> set[Node]:
@@ -101,15 +124,15 @@ def number_arithmetic(graph: Graph) -> set[Node]:
             operands = (x for x in node.all_input_nodes if not isinstance(example(x), NUMBERS))
             steady = node.target in LOWERINGS and all(x in sources for x in operands)
         else:
-            steady = not any(map(private.has_effects, node.users))
+            steady = not any(map(has_effects, node.users))
         sources.update([node] if steady and is_plain(model) else [])
     return {node for node in sources if node.op == "call_function"}
 
 
 def dense_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """Its axes as they lie in memory, outermost first."""
-    strides = [private.hint(stride) for stride in tensor.stride()]
-    sizes = [private.hint(size) or 0 for size in tensor.shape]
+    strides = [symbols.hint(stride) for stride in tensor.stride()]
+    sizes = [symbols.hint(size) or 0 for size in tensor.shape]
     known = [stride for stride in strides if stride]
     if len(known) < tensor.ndim:
         return tuple(range(tensor.ndim))
@@ -122,7 +145,7 @@ def reads_dense(node: Node) -> bool:
     x = node.all_input_nodes[0]
     x = x.all_input_nodes[0] if x.target is torch.ops.aten._to_copy.default else x
     sizes, strides = (
-        [private.hint(n) for n in row] for row in (example(x).shape, example(x).stride())
+        [symbols.hint(n) for n in row] for row in (example(x).shape, example(x).stride())
     )
     if None in sizes or None in strides:
         return False

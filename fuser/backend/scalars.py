@@ -13,6 +13,7 @@ from concretize.symbolic.operations import SCALAR_OPS
 from fuser.aten import Unsupported
 from fuser.backend.expressions import UnknownSymbol, read_sympy
 from fuser.builder.ops import Ops
+from fuser.torch_private.compiler.symbols import math_function
 
 _OPERATORS: dict[Any, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "neg", "abs")},
@@ -32,11 +33,7 @@ _OPERATORS: dict[Any, str] = {
     torch.sym_max: "maximum",
     torch.sym_not: "logical_not",
     torch.sym_ite: "where",
-    **{
-        function: name
-        for name in SCALAR_OPS
-        if (function := getattr(torch, f"_sym_{name}", None)) is not None
-    },
+    **{function: name for name in SCALAR_OPS if (function := math_function(name)) is not None},
 }
 _FORMULAS: dict[Any, Callable[..., Any]] = {
     operator.and_: operator.and_,

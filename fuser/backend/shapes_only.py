@@ -8,17 +8,17 @@ import torch
 from concretize.concrete.ir import ConcreteGraph, Output
 from concretize.concrete.layout import dense
 from concretize.walk.walk import concretize
-from fuser.backend import private
 from fuser.service.plans import PlanCache
+from fuser.torch_private.compiler.fakes import fake_mode_of, outside_fake_mode
 
 
 class BackendPlans(PlanCache):
     def _run_new(self, inputs: Sequence[Any]) -> list[Any]:
-        mode = private.fake_mode_of(inputs)
+        mode = fake_mode_of(inputs)
         if mode is None:
             return super()._run_new(inputs)
         assert self.device is not None
-        with private.outside_fake_mode():
+        with outside_fake_mode():
             graph = concretize(self.graph, list(map(_on_meta, inputs)), self.device).graph
         roots: dict[int, torch.Tensor] = {}
         with mode, torch.no_grad():

@@ -14,7 +14,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fuser.backend import private
+from fuser.torch_private.compiler import dynamo, symbols
+from fuser.torch_private.compiler.slice_length import slice_length
 
 Index = Any
 """An int or a SymInt."""
@@ -28,7 +29,7 @@ def _has_any_sign(bound: Index | None) -> bool:
 
 def _applies(extent: Index, start: Index | None, end: Index | None) -> bool:
     """Bounds that come from sizes have few branches, and stock lengths keep later guards simple."""
-    known = all(x is None or private.hint(x) is not None for x in (extent, start, end))
+    known = all(x is None or symbols.hint(x) is not None for x in (extent, start, end))
     return known and (_has_any_sign(start) or _has_any_sign(end))
 
 
@@ -40,8 +41,8 @@ def slice_rule(
     sizes, strides, extent = list(x.shape), list(x.stride()), x.shape[dim]
     start = 0 if start is None else start
     end = extent if end is None or statically_known_true(end >= sys.maxsize) else end
-    offset = x.storage_offset() + private.slice_length(0, start, extent) * strides[dim]
-    sizes[dim] = (private.slice_length(start, end, extent) + step - 1) // step
+    offset = x.storage_offset() + slice_length(0, start, extent) * strides[dim]
+    sizes[dim] = (slice_length(start, end, extent) + step - 1) // step
     strides[dim] *= step
     return x.as_strided(sizes, strides, offset)
 
@@ -87,4 +88,4 @@ def expect_moving_bounds(graph: Graph) -> None:
             if any(end is not None for end in ends) and x.op == "placeholder":
                 sliced.add(x)
     if bounds:
-        private.expect_changes(bounds, sliced)
+        dynamo.expect_changes(bounds, sliced)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fuser.backend import private
+from fuser.torch_private import schemas
 
 _CALLEE = "call_"
 
@@ -22,7 +22,7 @@ class Snippet:
 
     def define(self, **more: Any) -> Callable[..., Any]:
         namespace = {
-            name: private.fastest(value) if name.startswith(_CALLEE) else value
+            name: schemas.fastest(value) if name.startswith(_CALLEE) else value
             for name, value in self.constants.items()
         } | more
         exec(compile(self.source, f"<fuser: {self.label}>", "exec"), namespace)

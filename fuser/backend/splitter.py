@@ -18,13 +18,14 @@ from concretize.errors import DefinitionError
 from fuser.aten import Unsupported
 from fuser.aten.devices import opaque_results
 from fuser.aten.matrices import is_library_call
-from fuser.backend import private
 from fuser.backend.fusion import Fusion
 from fuser.backend.mutation import written
 from fuser.backend.nodes import (
     NUMBERS,
+    can_be_call,
     escaping,
     example,
+    has_effects,
     is_plain,
     number_arithmetic,
     opaque,
@@ -39,6 +40,9 @@ from fuser.backend.scalars import is_arithmetic
 from fuser.backend.snippet import Printer, Snippet
 from fuser.backend.strided import STRIDED, retyped
 from fuser.builder.values import GraphValue
+from fuser.torch_private import schemas
+from fuser.torch_private.compiler import aot, symbols
+from fuser.torch_private.compiler.regions import shaped
 
 log = logging.getLogger("fuser.backend")
 aten = torch.ops.aten
@@ -86,7 +90,7 @@ class _Splitter:
         if node in self._done or node.op == "output":
             return
         scatters = str(node.target).endswith("_scatter.default")
-        if private.is_whole_storage(node) or (scatters and node.args[0] in self._unsized):
+        if aot.is_whole_storage(node) or (scatters and node.args[0] in self._unsized):
             self._unsized.add(node)
         if node.op == "placeholder":
             self._note_origins(node)
@@ -139,9 +143,9 @@ class _Splitter:
         try:
             self._lower(fusion, node)
         except (Unsupported, DefinitionError) as reason:
-            if not private.can_be_call(node.target):
+            if not can_be_call(node.target):
                 raise Unsupported(str(reason)) from None
-            fusion.add_call(node, node.target, pure=not private.has_effects(node))
+            fusion.add_call(node, node.target, pure=not has_effects(node))
             if not is_library_call(node.target):
                 self._count(node, str(reason))
         self._done.update(pick for pick, _ in picks(node))
@@ -154,7 +158,7 @@ class _Splitter:
             fusion.add_lowered(node)
 
     def _fusion_for(self, node: Node) -> Fusion:
-        if not private.is_op(node.target):
+        if not schemas.is_op(node.target):
             raise Unsupported("it is not an ATen op")
         if not self._unsized.isdisjoint(node.all_input_nodes):
             raise Unsupported("it works on the memory of inputs that overlap")
@@ -179,7 +183,7 @@ class _Splitter:
     def _run_in_python(self, node: Node, reason: str) -> None:
         """An op with no effects and no operand in an open fusion just runs ahead of it."""
         asserts = node.target is aten._assert_scalar.default
-        ordered = private.has_effects(node) and not asserts
+        ordered = has_effects(node) and not asserts
         splits = self._open is not None if ordered else self._reads_open_fusion(node)
         if splits:
             self._close()
@@ -206,11 +210,11 @@ class _Splitter:
     def _note_origins(self, node: Node) -> None:
         model = example(node)
         if isinstance(model, torch.SymInt):
-            self._origins[private.expression(model)].append((node, None))
+            self._origins[symbols.expression(model)].append((node, None))
         elif isinstance(model, torch.Tensor) and is_plain(model) and node.op == "placeholder":
             for axis, size in enumerate(() if node in self._unsized else model.shape):
                 if isinstance(size, torch.SymInt):
-                    self._origins[private.expression(size)].append((node, axis))
+                    self._origins[symbols.expression(size)].append((node, axis))
 
     def _count(self, node: Node, reason: str) -> None:
         log.info("%s is left to ATen, since %s\n  %s", node.target, reason, source_of(node))
@@ -240,7 +244,7 @@ class _Splitter:
             number = len(self._parts)
             self._steps.append(Launch(number, tuple(reads), tuple(map(_variable, outputs))))
             name = f"{self._name}, part {number + 1}" if number else self._name
-            traced = tuple(private.shaped(example(node)) for node in fusion.inputs)
+            traced = tuple(shaped(example(node)) for node in fusion.inputs)
             self._parts.append(Part(graph, name, self._device, traced))
         self._steps += aliases
 

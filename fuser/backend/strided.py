@@ -10,10 +10,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fuser.aten import Unsupported
-from fuser.backend import private
 from fuser.backend.fusion import Fusion
 from fuser.backend.nodes import dense_order, example, viewed
 from fuser.builder.values import Tensor
+from fuser.torch_private.compiler import symbols
 
 aten = torch.ops.aten
 
@@ -21,11 +21,11 @@ aten = torch.ops.aten
 def _order_if_dense(tensor: torch.Tensor) -> tuple[int, ...]:
     order, expected = dense_order(tensor), 1
     for axis in reversed(order):
-        size, stride = private.hint(tensor.shape[axis]), private.hint(tensor.stride(axis))
+        size, stride = symbols.hint(tensor.shape[axis]), symbols.hint(tensor.stride(axis))
         if size is None or (size != 1 and stride != expected):
             raise Unsupported("the memory that it means is not dense")
         expected *= size
-    if private.literal(tensor.storage_offset()) != 0:
+    if symbols.literal(tensor.storage_offset()) != 0:
         raise Unsupported("the memory that it means has an offset")
     return order
 
@@ -34,7 +34,7 @@ def _positions(fusion: Fusion, x: Node, geometry: Any) -> Tensor:
     ops = fusion.ops
     given: Any = map_arg((*geometry, None)[:3], fusion.value)
     sizes, strides, offset = given
-    offset = private.literal(example(x).storage_offset()) if offset is None else offset
+    offset = symbols.literal(example(x).storage_offset()) if offset is None else offset
     if offset is None:
         raise Unsupported("its offset is not given")
     positions: Any = ops.full(sizes, offset, torch.int64)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec
 
-from fuser.backend.private.regions import Region, region_of
 from fuser.service.plans import PlanCache
+from fuser.torch_private.compiler.regions import Region, region_of
 
 P = ParamSpec("P")
 Runner = Callable[..., Any]

@@ -15,7 +15,8 @@ from fuser.checking.copies import Copies, default_generators, is_ordinary, memor
 from fuser.checking.modes import Lines, Rounding
 from fuser.events.callers import call_site
 from fuser.reference.numerics import same
-from fuser.tracing import private
+from fuser.torch_private import modes, schemas
+from fuser.torch_private.tensors import has_backward_hooks
 
 _ROUNDINGS = 16
 """Units in the last place by which any float may differ."""
@@ -71,13 +72,13 @@ def _gradients(call: Checked, copies: Copies, outputs: dict[str, Any]) -> dict[s
     leaves |= {
         name: x
         for name, x in call.held.items()
-        if x.requires_grad and x.is_leaf and not getattr(x, "_backward_hooks", None)
+        if x.requires_grad and x.is_leaf and not has_backward_hooks(x)
     }
     results = [x for x in outputs.values() if is_ordinary(x) and x.requires_grad]
     if not (leaves and results):
         return {}
     generator = torch.Generator().manual_seed(0)
-    with private.untraced():
+    with modes.untraced():
         weights = [torch.rand(x.shape, generator=generator, device="cpu").to(x) for x in results]
     shares_graph = any(x.grad_fn is not None for x in call.held.values())
     grads = torch.autograd.grad(
@@ -149,10 +150,10 @@ def _under(watcher: Lines | Rounding | None) -> Any:
         return nullcontext()
 
     def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_aten = isinstance(op, private.OpOverload)  # rather than, say, `torch.cond`
+        is_aten = isinstance(op, schemas.OpOverload)  # rather than, say, `torch.cond`
         return watcher.dispatch(op, args, kwargs) if is_aten else op(*args, **kwargs)
 
-    mode = private.dispatch_mode(dispatch)
+    mode = modes.dispatch_mode(dispatch)
     mode.supports_higher_order_operators = True
     return mode
 

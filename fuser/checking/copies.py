@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fuser.torch_private.tensors import base_of, version_of
+
 
 def memory_of(tensor: torch.Tensor) -> tuple[torch.device, int]:
     return tensor.device, tensor.untyped_storage().data_ptr()
@@ -55,7 +57,7 @@ class Copies:
         return is_bare and id(base) not in self._held and facts(base) == facts(view)
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        base, memory = tensor._base, memory_of(tensor)
+        base, memory = base_of(tensor), memory_of(tensor)
         if base is not None and self._can_view(base, tensor):  # AOTAutograd looks for the base
             whole: torch.Tensor = self.of(base)
             if base.requires_grad:
@@ -100,13 +102,13 @@ def restoring(held: Sequence[torch.Tensor]) -> Iterator[None]:
 
 
 def _save(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor.detach(), tensor._version
+    return tensor.detach(), version_of(tensor)
 
 
 def _unless_written(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
     """With hooks, autograd leaves this test out."""
     tensor, version = saved
-    if tensor._version != version:
+    if version_of(tensor) != version:
         raise RuntimeError("a tensor that a gradient needs has been modified in place.")
     return tensor
 

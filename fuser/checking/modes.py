@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from concretize.errors import Source
 from fuser.builder.source import users_line
 from fuser.checking.copies import is_ordinary, memory_of
-from fuser.tracing import private
+from fuser.torch_private import schemas
+from fuser.torch_private.pytree import tree_leaves, tree_map
 
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
@@ -26,7 +26,7 @@ class Lines:
     def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         self.draws |= torch.Tag.nondeterministic_seeded in op.tags
-        is_view = private.schema_of(op).views
+        is_view = schemas.schema_of(op).views
         for tensor in filter(is_ordinary, tree_leaves(result)):
             if not (is_view and memory_of(tensor) in self._lines):
                 self._lines[memory_of(tensor)] = users_line()
@@ -45,7 +45,7 @@ class Rounding:
         self._generator = torch.Generator().manual_seed(seed)
 
     def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        schema = private.schema_of(op)
+        schema = schemas.schema_of(op)
         if not schema.views and torch.Tag.inplace_view not in op.tags:
             # Batch norm's schema does not admit that it writes its statistics.
             kept = (*schema.written, "running_mean", "running_var")
@@ -54,7 +54,7 @@ class Rounding:
                 for name, x in zip(schema.names, args)
             ]
         result = op(*args, **kwargs)
-        if private.name_of(op) in _UNINITIALIZED:  # so that what is never written may be anything
+        if schemas.name_of(op) in _UNINITIALIZED:  # so that what is never written may be anything
             result.fill_(
                 ((math.nan, math.inf) if result.is_floating_point() else (0, 1))[self._seed % 2]
             )

@@ -107,7 +107,7 @@ class _Tagged(TypedDict, total=False):
 
 
 _CALL, _TAGGED = TypeAdapter(_Call), TypeAdapter[Any](_Tagged)
-_SLOT = TypeAdapter[Slot](Annotated[_Slot, AfterValidator(_slot)])
+_SLOT = TypeAdapter[Any](Annotated[_Slot, AfterValidator(_slot)])
 
 
 def _encoded(argument: Argument) -> object:

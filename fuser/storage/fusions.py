@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from concretize.errors import UNKNOWN_SOURCE, FormatError, FuserError, SavedSource, Source, located
 from concretize.graph.builder import GraphBuilder
+from concretize.graph.calls import python_in
 from concretize.graph.ir import MAX_NODES, MAX_RANK, OPAQUE, Device, Graph
 from concretize.graph.ops import OPS, PLACED
 from fuser.storage.attributes import Text, attribute_types, encode
@@ -68,11 +69,8 @@ _FUSION, _ANY = TypeAdapter(_Fusion), TypeAdapter[Any](Any)
 
 def check_storable(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.op == "call":
-            message = (
-                f"cannot save this fusion: it calls `{node.attrs.call}`, which fuser leaves to "
-                "PyTorch, and a saved fusion holds no Python."
-            )
+        if node.op == "call" and (reason := python_in(node.attrs.call)):
+            message = f"cannot save this fusion: {reason}, and a saved fusion holds no Python."
             raise FormatError(located(message, node.source))
 
 

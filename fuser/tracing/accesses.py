@@ -13,6 +13,7 @@ import numpy
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from fuser.torch_private.names import MEMBER_GROUPS
 from fuser.tracing.numbers import SYMBOLIC, decided
 from fuser.tracing.roles import Role, role_of_module
 from fuser.tracing.state import Link, State, describe, shown_by
@@ -38,7 +39,6 @@ from fuser.tracing.values import (
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _HOLDERS = (*CONTAINERS, tuple, frozenset)
 _GEOMETRY = ("shape", "ndim", "size", "dtype")
-_MEMBER_GROUPS = ("_parameters", "_buffers", "_modules")
 _IS_PARAMETER = "_is_param"
 """What `isinstance(x, Parameter)` looks for in a tensor of another class."""
 _BY_FUNCTION = ("forward", "backward", "setup_context")
@@ -88,7 +88,7 @@ class Accesses:
             make = next((kinds[base] for base in kinds if issubclass(type(item), base)), Items)
             store = self.stores[id(item), False] = make(self.state, link)
             holder, _, group = link.name.rpartition(".")
-            if group in _MEMBER_GROUPS:
+            if group in MEMBER_GROUPS:
                 store.prefix = f"{holder}."
         found = self.stores[id(item), False]
         assert isinstance(found, Container)

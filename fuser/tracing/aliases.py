@@ -11,7 +11,7 @@ from concretize.graph.ir import Node
 from fuser.aten.creation import assigned
 from fuser.builder.ops import Ops
 from fuser.builder.values import Tensor
-from fuser.tracing.private import OpOverload
+from fuser.torch_private.schemas import OpOverload
 
 aten = torch.ops.aten
 

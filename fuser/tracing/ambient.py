@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fuser.tracing import private
+from fuser.torch_private import modes
 
 Setting = tuple[Callable[[], Any], Any]
 """How to read it, and what it was."""
@@ -27,12 +27,12 @@ def settings() -> dict[str, Setting]:
     may matter."""
     readers: dict[str, Callable[[], Any]] = {
         "default dtype": torch.get_default_dtype,
-        "autocast": private.autocast_active,
-        "number of torch function modes": private.function_modes,
+        "autocast": modes.autocast_active,
+        "number of torch function modes": modes.function_modes,
     }
-    if private.autocast_active():
+    if modes.autocast_active():
         readers["autocast dtypes"] = _autocast_types
-    if private.function_modes():
+    if modes.function_modes():
         readers["default device"] = torch.get_default_device
     return {name: (read, read()) for name, read in readers.items()}
 

@@ -15,6 +15,7 @@ from fuser.aten import library
 from fuser.aten.corrections import SHAPE_RULES
 from fuser.builder.recorder import Recorder
 from fuser.builder.values import GraphValue, Tensor
+from fuser.torch_private import pytree
 from fuser.torch_private.schemas import OpOverload, name_of, schema_of
 from fuser.tracing.layouts import (
     CHANNELS_LAST,
@@ -23,7 +24,6 @@ from fuser.tracing.layouts import (
     channels_last,
     has_channels_inside,
 )
-from fuser.tracing.private import pytree
 from fuser.tracing.sizes import Shape, Sizes
 
 _LIKE_FIRST_OPERAND = (

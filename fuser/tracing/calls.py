@@ -14,11 +14,10 @@ from fuser.aten.matrices import is_library_call
 from fuser.builder.ops import Ops
 from fuser.builder.values import Integer, Tensor
 from fuser.service.service import SERVICE
+from fuser.torch_private import modes, pytree
 from fuser.torch_private.schemas import OpOverload, schema_of
-from fuser.tracing import private
 from fuser.tracing.call_results import CallResults, order_of
 from fuser.tracing.layouts import Layouts
-from fuser.tracing.private import pytree
 from fuser.tracing.sizes import Sizes
 
 _NEEDS_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -64,7 +63,7 @@ class Calls(Devices):
         if not tensor.ndim and not tensor.is_complex():
             with self._recorder.on(self.in_graph(tensor.device)):
                 return self._ops.full([], tensor.item(), tensor.dtype)
-        with private.untraced():
+        with modes.untraced():
             return self._literal(TensorLiteral.of(tensor), order_of(tensor.clone()))
 
     def _literal(self, literal: TensorLiteral, order: tuple[int, ...]) -> Tensor:

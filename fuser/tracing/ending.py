@@ -11,7 +11,7 @@ from concretize.symbolic.expr import Expr
 from concretize.symbolic.overlap import overlapping_pairs, overlaps_itself, shared_storages
 from fuser.builder.values import GraphValue, Tensor
 from fuser.service.plans import PlanCache
-from fuser.tracing import private
+from fuser.torch_private import modes
 from fuser.tracing.effects import unmade
 from fuser.tracing.entry import Entry
 from fuser.tracing.gradients import Differentiated, differentiate
@@ -156,7 +156,9 @@ class Ending:
         if isinstance(operand, list | tuple):
             return f"[{', '.join(map(self._operand, operand))}]"
         if isinstance(operand, Tensor):  # a copy, since the index may be written later
-            given = tracer.wrap(Place(tracer.ops.set(operand), Family()), tracer.calls.of(operand))
+            device = tracer.calls.of(operand)
+            assert isinstance(device, torch.device), "only attention's seeds are on none"
+            given = tracer.wrap(Place(tracer.ops.set(operand), Family()), device)
         elif isinstance(operand, GraphValue):
             given = number(tracer.sizes.of(operand))
         return self._leaf(given) or self._constant(given)
@@ -213,7 +215,7 @@ class Ending:
             run = [f"outputs = {entry.constant(self._run)}({inputs})"]
         else:
             run = entry.run_plans(self.plans, inputs)
-        if private.autocast_active():  # its casts are in the graph already
+        if modes.autocast_active():  # its casts are in the graph already
             run = ["with without_autocast():", *(f"    {line}" for line in run)]
         run += [f"{link.variable}.copy_(outputs[{n}])" for link, n in self._copies.items()]
         if self._run and not torch.is_grad_enabled():

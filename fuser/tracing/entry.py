@@ -12,7 +12,7 @@ from concretize.symbolic import operations
 from concretize.symbolic.expr import Expr, parts
 from concretize.symbolic.printing import Statements
 from concretize.walk.inputs import PLAIN_TENSORS
-from fuser.tracing import private
+from fuser.torch_private import modes
 from fuser.tracing.state import Link
 from fuser.tracing.terms import Guard, Term
 
@@ -28,7 +28,7 @@ NAMESPACE = {
     "UNLIKE": UNLIKE,
     **operations.NAMESPACE,
     "grad_enabled": torch.is_grad_enabled,
-    "without_autocast": private.without_autocast,
+    "without_autocast": modes.without_autocast,
 }
 
 

@@ -14,7 +14,7 @@ from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.definition.fusion import FusionDefinition
 from fuser.service.service import SERVICE
 from fuser.settings import settings
-from fuser.tracing import private
+from fuser.torch_private import modes
 from fuser.tracing.effects import warn
 from fuser.tracing.entry import MISS, define
 from fuser.tracing.history import TraceHistory
@@ -45,7 +45,7 @@ def wrapper{signature}:
         _jit_in_dynamo()
         or _jit_dispatch_modes()
         or _jit_transforms_active()
-        or _jit_forward_ad._current_level >= 0
+        or _jit_forward_ad.{level} >= 0
     ):
         return _jit_function({passed})
     _jit_result = _jit_traces.enter({names})
@@ -208,6 +208,7 @@ def _wrap(function: Callable[..., Any]) -> Any:
     parameters = list(signature.parameters.values())
     bare = [p.replace(default=Parameter.empty, annotation=Parameter.empty) for p in parameters]
     text = _WRAPPER.format(
+        level=modes.FORWARD_AD_LEVEL,
         signature=inspect.Signature(bare),
         names="".join(f"{p.name}, " for p in parameters),
         passed=", ".join(_PASSED_AS.get(p.kind, "{0}").format(p.name) for p in parameters),
@@ -215,9 +216,9 @@ def _wrap(function: Callable[..., Any]) -> Any:
     namespace: dict[str, Any] = {
         "_jit_function": function,
         "_jit_in_dynamo": torch.compiler.is_dynamo_compiling,
-        "_jit_dispatch_modes": private.dispatch_modes,
-        "_jit_transforms_active": private.transforms_active,
-        "_jit_forward_ad": private.forward_ad,
+        "_jit_dispatch_modes": modes.dispatch_modes,
+        "_jit_transforms_active": modes.transforms_active,
+        "_jit_forward_ad": modes.forward_ad,
         "_jit_miss": MISS,
     }
     wrapper: Any = define("wrapper", [text], namespace)

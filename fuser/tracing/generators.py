@@ -16,7 +16,7 @@ import torch
 from concretize.graph.attributes import Called
 from concretize.graph.calls import PythonCall
 from concretize.graph.ir import CPU
-from fuser.tracing import private
+from fuser.torch_private import modes
 from fuser.tracing.places import Family, Place
 from fuser.tracing.state import State
 from fuser.tracing.tensor import Traced, refusal
@@ -44,7 +44,7 @@ class Generators:
 
     def get_state(self, generator: torch.Generator) -> Traced:
         tracer = self._tracer
-        with private.untraced():
+        with modes.untraced():
             length = len(generator.get_state())
         call = self._call("get_rng_state", lambda: [generator.get_state()])
         with tracer.recorder.on(tracer.calls.in_graph(CPU)):
@@ -107,7 +107,7 @@ class _StandIns:
     def installed(self) -> Iterator[None]:
         with self._lock:
             if not self._users:
-                self._undo.enter_context(private.default_generators_wrapped(_StandIn))
+                self._undo.enter_context(modes.default_generators_wrapped(_StandIn))
             self._users += 1
         try:
             yield

@@ -15,7 +15,8 @@ from concretize.graph.ir import CPU, Node
 from concretize.graph.ops import OPS
 from fuser.builder.values import GraphValue, Tensor
 from fuser.service.plans import PlanCache
-from fuser.tracing import private
+from fuser.torch_private import modes
+from fuser.torch_private.tensors import base_of, direct_apply
 from fuser.tracing.aliases import viewed_by
 from fuser.tracing.places import VIEW_OPS, Family, Place
 from fuser.tracing.state import State
@@ -83,7 +84,7 @@ class _Fused(torch.autograd.Function):
         outputs = _execute(program.forward, inputs)
         for position in program.differentiable:
             # Autograd forbids writing to a view that a Function returns.
-            if private.is_view(outputs[position]) and position not in program.views_inputs:
+            if base_of(outputs[position]) is not None and position not in program.views_inputs:
                 outputs[position] = outputs[position].detach()
         pool = [*inputs, *outputs]
         tensors, numbers = [], []
@@ -136,7 +137,7 @@ class _Fused(torch.autograd.Function):
         return tuple(results)
 
 
-_apply = private.direct_apply(_Fused)
+_apply = direct_apply(_Fused)
 
 
 def _grad(tracer: Tracer, results: list[Traced], edges: list[Any], tangents: list[Traced]) -> Any:
@@ -169,7 +170,7 @@ def _trace_backward(
     edges = [edge for _, edge in targets]
     ends = [edge.node for edge in edges if not isinstance(edge, Traced)]
     with tying_custom_functions(tracer, results, ends) as (ties, silent):
-        with tracer.active(), private.without_autocast():
+        with tracer.active(), modes.without_autocast():
             grads = _grad(tracer, results, edges, tangents) if results else ()
     through = reaching(results, ends, silent)
     by_leaf = {

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from fuser.torch_private.schemas import OpOverload
 from fuser.tracing.numbers import number, term_of
-from fuser.tracing.private import OpOverload
 from fuser.tracing.tensor import Traced
 from fuser.tracing.terms import Term, Terms
 

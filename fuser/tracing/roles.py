@@ -7,6 +7,8 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
+from fuser.torch_private import names
+
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _GENERATED = os.path.join(os.path.dirname(__file__), "<")
 
@@ -25,7 +27,8 @@ class Role(Enum):
 _PACKAGES = {
     Role.USER: ("torch.nn.modules", "torch.backends", "os"),
     Role.LIBRARY: (
-        *("torch", "torch._dynamo.eval_frame", "torch._dynamo.external_utils"),
+        "torch",
+        *names.COMPILER_WRAPPERS,
         *(
             "pybind11_builtins",
             "pydantic",
@@ -36,14 +39,14 @@ _PACKAGES = {
     ),
     Role.OPAQUE: (
         *("fuser", "codegen", "concretize", "numpy", "sympy", "mpmath"),
-        *("torch.nn.functional", "torch.functional", "torch._tensor", "torch.overrides"),
-        *("torch._ops", "torch._library", "torch.library", "torch._refs", "torch._decomp"),
+        *("torch.nn.functional", "torch.functional", "torch.overrides", "torch.library"),
+        *names.OP_MODULES,
         *("random", "queue", "concurrent", "asyncio", "multiprocessing", "re", "pathlib", "tqdm"),
     ),
     Role.SEALED: (
         *("logging", "warnings", "_py_warnings", "traceback", "linecache", "abc", "pdb", "bdb"),
         *("importlib", "_frozen_importlib", "_frozen_importlib_external"),
-        *("torch._dynamo", "torch._inductor"),
+        *names.COMPILER_MODULES,
     ),
 }
 _ROLES = {package: role for role, packages in _PACKAGES.items() for package in packages}

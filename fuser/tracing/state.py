@@ -20,7 +20,7 @@ import torch
 
 from concretize.errors import LimitError
 from concretize.graph.ir import dtype_name
-from fuser.tracing import private
+from fuser.torch_private import modes
 from fuser.tracing.roles import Role, role_of_code
 from fuser.tracing.values import (
     ABSENT,
@@ -78,7 +78,7 @@ def shown_by(window: Any) -> Any:
 def describe(item: Any) -> str:
     kind = type(item)
     if kind in _PLAIN:
-        with private.without_torch_function():
+        with modes.without_torch_function():
             return f"{dtype_name(item.dtype)} of rank {item.ndim} on {item.device}"
     if item is ABSENT or is_value(item):
         return repr(item)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from concretize.errors import Source, TraceError, located
+from fuser.torch_private import pytree
 from fuser.tracing.numbers import SYMBOLIC
-from fuser.tracing.private import pytree
 from fuser.tracing.state import Link, State
 from fuser.tracing.stores import Effect, Entries, Updated, differ, fill
 from fuser.tracing.tensor import Traced

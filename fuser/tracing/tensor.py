@@ -9,7 +9,10 @@ from torch.overrides import TorchFunctionMode
 from concretize.errors import OutOfRangeError, TraceError, located
 from concretize.graph.ir import dtype_name
 from fuser.builder.source import users_line
-from fuser.tracing import powers, private, subscripts
+from fuser.torch_private import modes, pytree
+from fuser.torch_private.sym_nodes import wants_plain_numbers
+from fuser.torch_private.tensors import Wrapper
+from fuser.tracing import powers, subscripts
 from fuser.tracing.numbers import SYMBOLIC, decided, number, numpy_type
 from fuser.tracing.places import Place
 from fuser.tracing.sizes import Shape
@@ -40,7 +43,7 @@ def mapped(function: Callable[[Any], Any], items: Any) -> Any:
     return function(items)
 
 
-class Traced(private.Wrapper):
+class Traced(Wrapper):
     """Answers questions about sizes and layout symbolically, or with a guard."""
 
     tracer: "Tracer"
@@ -51,9 +54,9 @@ class Traced(private.Wrapper):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        leaves = private.pytree.tree_leaves((args, kwargs))
+        leaves = pytree.tree_leaves((args, kwargs))
         tracer = next(leaf for leaf in leaves if isinstance(leaf, Traced)).tracer
-        with private.without_torch_function():
+        with modes.without_torch_function():
             return tracer.dispatch(func, args, kwargs or {})
 
     @property
@@ -226,7 +229,7 @@ class FunctionMode(TorchFunctionMode):
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
-            if not private.wants_plain_numbers(error):
+            if not wants_plain_numbers(error):
                 raise
             result = func(*mapped(decided, args), **mapped(decided, kwargs))
         if self._tracer.false_views:

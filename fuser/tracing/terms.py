@@ -16,7 +16,8 @@ from concretize.symbolic.poly import Poly
 from concretize.symbolic.printing import Printer, Text
 from concretize.symbolic.symbols import Definition, Symbols
 from fuser.builder.source import users_line
-from fuser.tracing.private import SymbolicNode, untraced
+from fuser.torch_private.modes import untraced
+from fuser.torch_private.sym_nodes import SymbolicNode
 
 _LONGEST_TEXT = 160
 _PICKS = ("minimum", "maximum", "where")

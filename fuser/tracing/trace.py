@@ -11,7 +11,8 @@ import torch
 from concretize.errors import FuserError, TraceError, located
 from fuser.definition.fusion import FusionDefinition, definition_of
 from fuser.service.plans import PlanCache
-from fuser.tracing import effects, private
+from fuser.torch_private import modes
+from fuser.tracing import effects
 from fuser.tracing.ambient import Setting, settings
 from fuser.tracing.ending import Ending, Outline
 from fuser.tracing.entry import Entry
@@ -110,7 +111,7 @@ def make_trace(subject: Subject, arguments: Sequence[Any], state: State) -> Trac
 
 
 def _test_premises(premises: Premises, wants_grad: bool, has_device: bool, link: Link) -> None:
-    with private.without_torch_function():
+    with modes.without_torch_function():
         tensor, autograd, device = link.value, premises.autograd, premises.device
         autograd |= wants_grad and tensor.requires_grad
         if not has_device and device.type == "cpu" and not tensor.is_meta:
@@ -162,9 +163,9 @@ def _run(
     state, source, seed = observer.state, subject.source, torch.initial_seed()
     grad_enabled = torch.is_grad_enabled()
     state.add_callee(subject.function)
-    for depth in range(private.function_modes()):
-        code = f"{state.constant(private.function_mode_at)}({depth})"
-        state.add(None, code, f"<torch function mode {depth}>", private.function_mode_at(depth))
+    for depth in range(modes.function_modes()):
+        code = f"{state.constant(modes.function_mode_at)}({depth})"
+        state.add(None, code, f"<torch function mode {depth}>", modes.function_mode_at(depth))
     tracer.recorder.source = source
     traced = Arguments(state, tracer.add_input, premises.joins_twins)
     tracer.recorder.source = None

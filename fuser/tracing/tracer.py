@@ -20,7 +20,9 @@ from fuser.aten.normalization import takes_moments
 from fuser.builder.ops import Ops
 from fuser.builder.values import Scalar, Tensor
 from fuser.service.plans import resolved
-from fuser.tracing import private
+from fuser.torch_private import modes, pytree, schemas
+from fuser.torch_private.schemas import OpOverload
+from fuser.torch_private.sym_nodes import wants_plain_numbers
 from fuser.tracing.aliases import REPEATING, as_view, laid_out
 from fuser.tracing.calls import Calls
 from fuser.tracing.generators import Generators
@@ -28,7 +30,6 @@ from fuser.tracing.interrupts import Interrupts
 from fuser.tracing.layouts import Layouts
 from fuser.tracing.numbers import SYMBOLIC, argument, decided, number
 from fuser.tracing.places import Family, Memory, Place, View, ViewCall, view_steps
-from fuser.tracing.private import OpOverload
 from fuser.tracing.queries import QUERIES, NeedsSizes, are_own_strides
 from fuser.tracing.sizes import Sizes
 from fuser.tracing.state import Link, State
@@ -73,14 +74,14 @@ class Tracer:
         self._workspaces: set[Place] = set()
         """Tensors such as the noise of `rrelu`, which autograd saves before the op fills them."""
         self._state: State | None = state
-        self._mode = private.dispatch_mode(self.dispatch)
+        self._mode = modes.dispatch_mode(self.dispatch)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         # These hooks also shut out the caller's, such as those of checkpointing.
         saving = saved_tensors_hooks(self._save, self._restore)
         with self.interrupts.held(), self.generators.followed():
-            with private.tracing_state(self.autograd), saving, self._mode, FunctionMode(self):
+            with modes.tracing_state(self.autograd), saving, self._mode, FunctionMode(self):
                 yield
 
     def _save(self, x: Any) -> Any:
@@ -108,7 +109,7 @@ class Tracer:
 
     def _add_tensor(self, link: Link) -> Traced:
         real, terms = link.value, self.terms
-        with private.without_torch_function():
+        with modes.without_torch_function():
             if type(real) not in PLAIN_TENSORS or real.layout is not torch.strided:
                 raise refusal(f"jit takes only plain, strided tensors: not `{link.name}`")
             device = self.device if real.is_meta else real.device
@@ -192,7 +193,7 @@ class Tracer:
         if op is aten.lift_fresh.default and not isinstance(args[0], Traced):
             return self._fresh(self.calls.constant(args[0]), args[0].device)
         args, kwargs = self.lifted(args), self.lifted(kwargs)
-        if private.name_of(op) in _BY_STRIDES:
+        if schemas.name_of(op) in _BY_STRIDES:
             if self.may_call_whole:
                 raise NeedsSizes
             raise refusal(f"jit cannot trace {op}, which addresses memory directly")
@@ -200,7 +201,7 @@ class Tracer:
             shape = [number(size) for size in self.sizes.broadcast([x.sizes for x in args[0]])]
             return [self._dispatch(aten.expand.default, (x, shape), {}) for x in args[0]]
         op, args = self._stand_in(op, args)
-        schema = private.schema_of(op)
+        schema = schemas.schema_of(op)
         if op not in LOWERINGS and op is not aten.scaled_dot_product_attention.default:
             result = self._decompose(op, args, kwargs)
             if result is not NotImplemented:
@@ -231,7 +232,7 @@ class Tracer:
 
     def _decompose(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """Traces the ops that torch defines `op` by, or else gives `NotImplemented`."""
-        schema, before = private.schema_of(op), self.may_call_whole
+        schema, before = schemas.schema_of(op), self.may_call_whole
         formula = None if schema.composite or schema.views else _formula(op)
         if not (formula or schema.composite):
             return NotImplemented
@@ -240,14 +241,14 @@ class Tracer:
         try:
             with self._mode:
                 if formula is None:
-                    return private.run_composite(op, args, kwargs)
+                    return schemas.run_composite(op, args, kwargs)
                 # Formulas test the exact types of their scalars.
                 named = dict(zip(schema.names, args), **kwargs)
                 named |= {name: decided(named[name]) for name in schema.scalars if name in named}
                 positional = [named.pop(name) for name in schema.names[: len(args)]]
                 return mapped(partial(self._own, args), formula(*positional, **named))
         except (NeedsSizes, RuntimeError) as error:
-            needs_sizes = isinstance(error, NeedsSizes) or private.wants_plain_numbers(error)
+            needs_sizes = isinstance(error, NeedsSizes) or wants_plain_numbers(error)
             if schema.views or not needs_sizes:
                 raise
             return NotImplemented
@@ -256,7 +257,7 @@ class Tracer:
 
     def _own(self, args: Arguments, result: Any) -> Any:
         """A formula may give a view of an operand, where its op gives a copy."""
-        operands = [x for x in private.pytree.tree_leaves(args) if isinstance(x, Traced)]
+        operands = [x for x in pytree.tree_leaves(args) if isinstance(x, Traced)]
         shared = isinstance(result, Traced) and any(
             x.place.family is result.place.family for x in operands
         )
@@ -270,10 +271,10 @@ class Tracer:
         except Unsupported as reason:
             if op is aten.view_copy.dtype:
                 return self._retyped(operands[0], operands[1], device)
-            if not private.schema_of(op).views:
+            if not schemas.schema_of(op).views:
                 returned = self.calls.add(op, operands, options, device).returned
                 return laid_out(self.ops, op, returned, operands, options)
-            copying = private.counterpart(op, f"{private.name_of(op)}_copy")
+            copying = schemas.counterpart(op, f"{schemas.name_of(op)}_copy")
             if copying is None:
                 raise refusal(f"jit cannot trace the view {op}: {reason}") from None
         return as_view(self.ops, op, self._compute(copying, operands, options, device), operands)
@@ -297,7 +298,7 @@ class Tracer:
         """Of the op's results."""
         if kwargs.get("device"):
             return resolved(kwargs["device"])
-        leaves = private.pytree.tree_leaves((args, kwargs))
+        leaves = pytree.tree_leaves((args, kwargs))
         devices = [x.device for x in leaves if isinstance(x, Traced)]
         if not follows_first(op):
             devices.sort(key=lambda device: device.type == "cpu")
@@ -386,19 +387,19 @@ class Tracer:
         return self.wrap(place, x.device)
 
     def _mutate(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-        schema, name = private.schema_of(op), private.name_of(op)
+        schema, name = schemas.schema_of(op), schemas.name_of(op)
         named = dict(zip(schema.names, args), **kwargs)
         if torch.Tag.inplace_view in op.tags:
             return self._relabel(op, args, kwargs)
-        written = private.pytree.tree_leaves([named.get(name) for name in schema.written])
+        written = pytree.tree_leaves([named.get(name) for name in schema.written])
         targets = [target for target in written if target is not None]
         is_out = all(name in kwargs for name in schema.written)
-        pure = private.counterpart(op, name if is_out else name.removesuffix("_"))
+        pure = schemas.counterpart(op, name if is_out else name.removesuffix("_"))
         if pure and schema.written == schema.returned and (is_out or not is_random(op)):
             options = {key: item for key, item in kwargs.items() if key not in schema.written}
-            results = private.pytree.tree_leaves(self.dispatch(pure, args, options))
+            results = pytree.tree_leaves(self.dispatch(pure, args, options))
             values, returned = [self.value(result) for result in results], targets
-        elif not is_random(op) and (pure := private.counterpart(op, f"{name}_functional")):
+        elif not is_random(op) and (pure := schemas.counterpart(op, f"{name}_functional")):
             results, count = self.dispatch(pure, args, kwargs), len(schema.returned)
             values, returned = [self.value(result) for result in results[count:]], results[:count]
         else:
@@ -436,9 +437,9 @@ class Tracer:
     def _relabel(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """An op such as `unsqueeze_`, which makes a tensor a view of what it was."""
         x = args[0]
-        view = private.counterpart(op, private.name_of(op).removesuffix("_"))
+        view = schemas.counterpart(op, schemas.name_of(op).removesuffix("_"))
         is_input = any(x is traced for traced in self.inputs.values())
-        if view is None or is_input or not private.schema_of(view).views:
+        if view is None or is_input or not schemas.schema_of(view).views:
             whose = "an input" if is_input else "a tensor"
             raise refusal(f"jit cannot trace {op}, which changes the shape of {whose}")
         result = self.dispatch(view, args, kwargs)
@@ -448,7 +449,7 @@ class Tracer:
 
 def _formula(op: OpOverload) -> Callable[..., Any] | None:
     """The decomposition that the `torch.compile` backend uses. Torch's own import Dynamo."""
-    if not private.has_decomposition(op) or private.schema_of(op).written or is_library_call(op):
+    if not schemas.has_decomposition(op) or schemas.schema_of(op).written or is_library_call(op):
         return None
     from fuser.backend.decompositions import decompositions
 

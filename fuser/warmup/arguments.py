@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
-from torch.utils import _pytree as pytree
 
 from concretize.errors import ArgumentError, InputError
 from concretize.symbolic.expr import Expr, all_of, evaluate
+from fuser.torch_private import pytree
 from fuser.warmup.inputs import Geometry, device_of, exists, input_of
 from fuser.warmup.ranges import Point, Range, TensorSpec, Varying, expr_of, ranges_of
 from fuser.warmup.space import Search, Space

@@ -16,8 +16,8 @@ import torch
 from concretize.errors import ArgumentError, LimitError
 from concretize.symbolic.expr import TRUE, Expr, all_of, evaluate
 from fuser.backend.expressions import UnknownSymbol
-from fuser.backend.private import regions
 from fuser.backend.watching import Trace, watching
+from fuser.torch_private.compiler import regions
 from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leaves, realize
 from fuser.warmup.inputs import Input, input_of
 from fuser.warmup.ranges import Point, Range, TensorSpec, Varying

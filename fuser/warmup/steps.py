@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -14,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeE
 from concretize.errors import ArgumentError
 from fuser.definition.fusion import FusionDefinition
 from fuser.service.service import SERVICE
+from fuser.torch_private.modes import dynamo_is_loaded
 from fuser.warmup import traced
 from fuser.warmup.arguments import noting_hidden_ranges, possible, space_of
 from fuser.warmup.defined import Defined
@@ -33,7 +33,7 @@ def _front_end(subject: object, args: Sequence[object], kwargs: Mapping[str, obj
     if isinstance(subject, FusionDefinition):
         return Defined(subject, args, kwargs)
     if callable(subject):
-        if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and it imports slowly
+        if dynamo_is_loaded():  # otherwise nothing is compiled, and it imports slowly
             from fuser.warmup import compiled
 
             if compiled.is_compiled(subject):

@@ -8,7 +8,7 @@ import torch
 from concretize.graph.ir import Graph
 from concretize.symbolic.expr import Expr, all_of, constant
 from fuser.backend.expressions import number_of, read_sympy
-from fuser.backend.private.regions import Region, Shaped
+from fuser.torch_private.compiler.regions import Region, Shaped
 from fuser.warmup.arguments import Leaves
 from fuser.warmup.inputs import Geometry, Input, input_of
 

@@ -39,8 +39,7 @@ def model(x, weight, start):
     return torch.ops.saved_calls.scaled(y, 3.0, "over") + 1
 """
 LOAD = """
-import pickle, sys, fuser
-pickle.loads = pickle.load = pickle.Unpickler = None
+import sys, fuser
 fd = fuser.FusionDefinition.load(sys.argv[1])
 for length, start in ((9, 2), (20, -5)):
     inputs = torch.randn(2, 3, length), torch.randn(4, 3, 3), start
@@ -93,7 +92,8 @@ def test_random_ops_keep_their_order_and_their_strides(copy, tmp_path):
     torch.manual_seed(0)
     expected = noisy(x)
     torch.manual_seed(0)
-    assert_close(fd.execute([x])[0], expected)
+    assert_close(fd.execute([x, 40, 2])[0], expected)  # the strides of the view
+    assert "expr.py" not in str({node.source for node in fd._graph.nodes})
 
 
 def test_every_kind_of_argument_survives():

@@ -1,5 +1,6 @@
 """Reads torch's symbolic numbers. Nothing here adds a guard."""
 
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -20,6 +21,11 @@ def literal(number: Any) -> bool | int | float | None:
     if isinstance(number, torch.SymBool):
         return bool(value) if value in (sympy.true, sympy.false) else None
     return number.node.pytype(value) if value.is_Number else None
+
+
+def math_function(name: str) -> Callable[..., Any] | None:
+    """What a graph calls for `math.<name>` of a symbolic number."""
+    return getattr(torch, f"_sym_{name}", None)
 
 
 def hint(number: Any) -> Any:

@@ -26,7 +26,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
 
 from concretize.graph.calls import find_op
-from fuser.backend.private.assumptions import Assumptions, Unsavable
+from fuser.torch_private.compiler.assumptions import Assumptions, Unsavable
 
 log = logging.getLogger("fuser.backend")
 

@@ -13,10 +13,10 @@ import sympy
 import torch
 from torch.fx import GraphModule
 
-from fuser.backend.private.assumptions import values_of_symbols
-from fuser.backend.private.dynamo import ends_frame, name_of, translator
-from fuser.backend.private.optional import find
-from fuser.backend.private.symbols import expression
+from fuser.torch_private.compiler.assumptions import values_of_symbols
+from fuser.torch_private.compiler.dynamo import ends_frame, name_of, translator
+from fuser.torch_private.compiler.optional import find
+from fuser.torch_private.compiler.symbols import expression
 
 log = logging.getLogger("fuser.backend")
 

@@ -13,7 +13,7 @@ from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from fuser.backend.private.optional import replaced
+from fuser.torch_private.compiler.optional import replaced
 
 Partition = Callable[..., tuple[GraphModule, GraphModule]]
 

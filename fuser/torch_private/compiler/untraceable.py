@@ -13,7 +13,7 @@ from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from fuser.backend.private.optional import find, replaced
+from fuser.torch_private.compiler.optional import find, replaced
 
 aten = torch.ops.aten
 
@@ -125,7 +125,8 @@ def check_returned_views(metadata: Any, graph: Graph) -> None:
     has given it since it was detached. They do not take a part from `split` again at all."""
     if metadata is None:
         return
-    results = graph.output_node().args[0][len(metadata.tokens) :]  # type: ignore[index]
+    returned: Any = graph.output_node().args[0]
+    results = returned[len(metadata.tokens) :]
     count = metadata.num_mutated_inp_runtime_indices
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     stale = {*results[:count], *copies, *(copy.args[1] for copy in copies)}

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fuser.backend.private.optional import find
-from fuser.backend.private.slice_length import MORE_TRACES, teach_slice_length
+from fuser.torch_private.compiler.optional import find
+from fuser.torch_private.compiler.slice_length import MORE_TRACES, teach_slice_length
 
 log = logging.getLogger("fuser.backend")
 

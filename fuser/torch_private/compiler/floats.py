@@ -16,8 +16,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_leaves
 
-from fuser.backend.private.optional import find, replaced
-from fuser.backend.private.symbols import expression, hint, literal
+from fuser.torch_private.compiler.optional import find, replaced
+from fuser.torch_private.compiler.symbols import expression, hint, literal
 
 aten = torch.ops.aten
 

@@ -10,8 +10,8 @@ from typing import Any
 import sympy
 import torch
 
-from fuser.backend.private.optional import find
-from fuser.backend.private.symbols import expression, hint
+from fuser.torch_private.compiler.optional import find
+from fuser.torch_private.compiler.symbols import expression, hint
 
 MORE_TRACES = "slices will be traced more often"
 _NAME = "fuser_slice_length"

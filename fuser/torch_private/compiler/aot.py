@@ -1,46 +1,45 @@
 """Drives AOTAutograd, and steps around its run-time wrappers where they have nothing to do."""
 
-import logging
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from fuser.backend import aliasing
-from fuser.backend.private.dynamo import ends_frame, frame_name
-from fuser.backend.private.floats import (
+from fuser.torch_private.compiler.dynamo import ends_frame
+from fuser.torch_private.compiler.floats import (
     drop_fixed_floats,
     fix_numbers_in_powers,
     floats_as_numbers,
     mark_float_reads,
 )
-from fuser.backend.private.operators import is_view
-from fuser.backend.private.optional import find
-from fuser.backend.private.randomness import (
+from fuser.torch_private.compiler.optional import find
+from fuser.torch_private.compiler.randomness import (
     allowing_checkpointed_draws,
     drawing_once,
     dropout_as_in_eager,
     keeping_unused_draws,
 )
-from fuser.backend.private.trace_cache import Compiled, Linkable, cacheable, can_cache, trace_cache
-from fuser.backend.private.untraceable import (
-    Untraceable,
+from fuser.torch_private.compiler.trace_cache import (
+    Compiled,
+    Linkable,
+    cacheable,
+    can_cache,
+    trace_cache,
+)
+from fuser.torch_private.compiler.untraceable import (
     check_returned_views,
     check_shared_memory,
     refusing_wrong_traces,
 )
-from fuser.service.service import SERVICE
-
-log = logging.getLogger("fuser.backend")
+from fuser.torch_private.schemas import is_view_op
 
 
 @contextmanager
@@ -116,7 +115,7 @@ def _same_view(view: Node, old: Node, new: Node) -> Node:
     """The view of `new` that `view` is of `old`. One that was taken of `new` stays as it is."""
     steps: list[Any] = [view]
     while steps[-1] is not old:
-        if not (is_view(steps[-1].target) or steps[-1].target is operator.getitem):
+        if not (is_view_op(steps[-1].target) or steps[-1].target is operator.getitem):
             return view
         steps.append(steps[-1].args[0])
     for step in reversed(steps[:-1]):
@@ -153,6 +152,26 @@ def _written_inputs(module: GraphModule, count: int) -> frozenset[int] | None:
     return frozenset(number for number, info in enumerate(inputs) if info.mutates_data)
 
 
+Runner = Callable[..., Any]
+
+
+class Wrapped(NamedTuple):
+    run: Runner
+    """Takes the inputs of Dynamo's graph."""
+    written: frozenset[int] | None
+    """The numbers of those that it writes, or None if some have been merged."""
+
+
+def with_flat_inputs(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    compile_flat: Callable[[GraphModule, Sequence[Any]], Runner],
+) -> Runner:
+    """For a graph that takes lists, as those of compiled autograd do."""
+    flattened: Runner = flatten_graph_inputs(module, example_inputs, compile_flat)
+    return flattened
+
+
 def through_autograd(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -161,15 +180,12 @@ def through_autograd(
     decompositions: dict[Any, Callable[..., Any]],
     recompute: bool,
     cache_tag: str | None,
-) -> Callable[..., Any]:
+) -> Wrapped:
     """`build` is given each graph of ATen ops, and whether it is a backward pass. `cache_tag` must
-    cover all that it depends on besides the graph. With None, nothing is cached."""
-    if any(isinstance(x, list | tuple | dict) for x in example_inputs):  # compiled autograd's
-        options: Mapping[str, Any] = {"build": build, "decompositions": decompositions}
-        again = partial(through_autograd, **options, recompute=recompute, cache_tag=None)
-        flatten = torch._dynamo.utils.flatten_graph_inputs
-        flattened: Callable[..., Any] = flatten(module, example_inputs, again)
-        return flattened
+    cover all that it depends on besides the graph. With None, nothing is cached.
+
+    Raises `Untraceable` for a graph that only eager runs right.
+    """
     fix_numbers_in_powers(module)
     drop_fixed_floats(module)
     cache_tag = cache_tag if cache_tag and can_cache(module) else None
@@ -196,28 +212,23 @@ def through_autograd(
     counters["aot_autograd"]["total"] += 1
     is_piece = getattr(TracingContext.try_get(), "fakify_first_call", False)
     partition = min_cut_rematerialization_partition if recompute else default_partition
-    try:
-        with _tracing_as_eager_runs(module), trace_cache(cache_tag) as linked:
-            wrapped = aot_module_simplified(
-                module,
-                example_inputs,
-                fw_compiler=compiler("forward"),
-                bw_compiler=compiler("backward"),
-                inference_compiler=compiler("inference"),
-                decompositions=decompositions,
-                partition_fn=drawing_once(partition),
-                keep_inference_input_mutations=True,
-            )
-    except Untraceable as refusal:
-        log.info("The graph of %s runs in eager, since %s.", frame_name(), refusal.reason)
-        SERVICE.count_fallbacks(1)
-        return module.forward
+    with _tracing_as_eager_runs(module), trace_cache(cache_tag) as linked:
+        wrapped = aot_module_simplified(
+            module,
+            example_inputs,
+            fw_compiler=compiler("forward"),
+            bw_compiler=compiler("backward"),
+            inference_compiler=compiler("inference"),
+            decompositions=decompositions,
+            partition_fn=drawing_once(partition),
+            keep_inference_input_mutations=True,
+        )
     forward = next((compiled for compiled in linked if not compiled.backward), None)
     if forward is None or is_piece:
-        return wrapped
+        return Wrapped(wrapped, frozenset())
     # After a graph break, the wrappers also tell the next graph which sizes are dynamic.
     run = _unboxed(forward.run) if forward.bare and ends_frame(module) else wrapped
-    return aliasing.checked(run, module, example_inputs, forward.written)
+    return Wrapped(run, forward.written)
 
 
 def _unboxed(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:

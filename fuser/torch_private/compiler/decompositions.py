@@ -1,0 +1,16 @@
+"""torch's formulas for ops in terms of simpler ones."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from fuser.torch_private.compiler.optional import find
+
+
+def core_decompositions(more: Iterable[str]) -> dict[Any, Callable[..., Any]]:
+    """Those that give core ATen, and those of the ops named."""
+    extra = get_decompositions([getattr(torch.ops.aten, name) for name in more])
+    core = find("torch._decomp:_core_aten_decompositions_post_autograd", "tracing will be slower")
+    return {**(core or core_aten_decompositions)(), **extra}
