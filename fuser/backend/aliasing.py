@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from concretize.symbolic.overlap import overlapping_pairs, shared_storages
+from concretize.symbolic.overlap import overlapping_pairs, overlaps_itself, shared_storages
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.service.service import SERVICE
 
@@ -36,13 +36,18 @@ def checked(
     """`run` where its trace holds, and otherwise `eager`. `written` is None if the trace has put
     one input in the place of several that overlap."""
     numbers, traced = _with_memory(examples), sharing(examples)
-    if written is not None and (not written or len(numbers) < 2):
+    # Dynamo guards on whether an input is contiguous, but not on whether its rows overlap.
+    strided = [n for n in numbers if n in (written or ()) and not examples[n].is_contiguous()]
+    if written is not None and not (strided or (written and len(numbers) > 1)):
         return run
     targets = sum(1 << at for at, number in enumerate(numbers) if number in (written or ()))
 
     def holds(inputs: Sequence[Any]) -> bool:
         if written is None:
             return sharing(inputs) == traced
+        for number in strided:
+            if overlaps_itself(inputs[number].shape, inputs[number].stride()):
+                return False
         return not overlapping_pairs([inputs[number] for number in numbers], targets)
 
     def run_or_eager(*inputs: Any) -> Any:

@@ -83,6 +83,7 @@ class Ending:
         if tracer.leaves:
             program = self._gradients = differentiate(tracer, state, items, outputs, writes)
             self.plans, self._run = program.forward, program.run
+            self._is_eager |= tracer.lacks_derivative
             # The backward pass may read any input, and does so after every write.
             nodes = [traced.place.family.input for traced in tracer.inputs.values()]
             self._hazards |= {

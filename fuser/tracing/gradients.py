@@ -144,6 +144,9 @@ def _grad(tracer: Tracer, results: list[Traced], edges: list[Any], tangents: lis
     try:
         return torch.autograd.grad(results, edges, tangents, allow_unused=True)
     except RuntimeError as error:
+        if "derivative for" in str(error):  # an error only if the caller asks for this gradient
+            tracer.lacks_derivative = True
+            return ()
         if "use_reentrant" not in str(error):
             raise
         raise tracer.recorder.refuse("jit needs `checkpoint(..., use_reentrant=False)`") from error

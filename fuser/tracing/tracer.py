@@ -56,6 +56,8 @@ class Tracer:
         self.generators, self.interrupts = Generators(self), Interrupts()
         self.enables_grad = False
         """Whether the function turns gradients on, whatever its caller's mode."""
+        self.lacks_derivative = False
+        """Whether the backward pass has met an op for which torch has no formula."""
         self.decides_views = False
         """Whether to ask at once if a `reshape` or `contiguous` copies, which costs a guard."""
         self.misjudged_view = False

@@ -224,3 +224,15 @@ def test_a_part_of_a_written_input_stays_a_view_of_it(part, mode):
     x = torch.ones(3, 4, requires_grad=True).clone()
     result = torch.compile(function, backend="fuser")(x)
     assert result.data_ptr() == part(x).data_ptr() and result.requires_grad
+
+
+def test_a_write_to_an_input_whose_rows_overlap_shows_in_each():
+    def function(x):
+        x[1].add_(1)
+        x[2].mul_(3)
+        return x * 2
+
+    compiled = torch.compile(function, backend="fuser", dynamic=True)
+    for step in (6, 2):
+        assert_matches(compiled, function, torch.randn(40).as_strided((5, 3), (step, 1)))
+    assert fallbacks() == 1

@@ -402,3 +402,12 @@ def test_an_input_that_only_an_unused_output_depends_on_gets_what_eager_gives(se
     x, y = torch.ones(3, requires_grad=True), torch.zeros(3, requires_grad=True)
     runs = (run(x, y)[1].sum() for run in (fuser.jit(function), function))
     assert_close(*(torch.autograd.grad(loss, (x, y), allow_unused=True) for loss in runs))
+
+
+@pytest.mark.parametrize("op", [lambda x: x // 2, lambda x: torch.special.zeta(x, 2)])
+def test_a_missing_derivative_raises_only_if_the_loss_needs_it(op):
+    x = torch.tensor([3.0, 5.0], requires_grad=True)
+    square, other = fuser.jit(lambda x: (x * x, op(x)))(x)
+    assert_close((other, *torch.autograd.grad(square.sum(), x)), (op(x), 2 * x))
+    with pytest.raises(RuntimeError, match="derivative for"):
+        other.sum().backward()
