@@ -4,16 +4,15 @@ Only `fuser.jit` meets them: AOTAutograd has taken them apart before the backend
 """
 
 import math
-from typing import Any
 
 import torch
 
 from concretize.errors import OutOfRangeError, located
 from fuser.aten.normalization import moments
-from fuser.aten.precision import rounded_once, widened
+from fuser.aten.precision import rounded_once
 from fuser.aten.table import Decide, Unsupported, lowers
 from fuser.builder.ops import Ops
-from fuser.builder.values import Number, Tensor
+from fuser.builder.values import Integer, Number, Tensor
 
 lowers("reshape")(Ops.reshape)
 lowers("matmul")(Ops.matmul)
@@ -30,7 +29,7 @@ def _flatten(ops: Ops, x: Tensor, first: int, last: int) -> Tensor:
 
 
 @lowers("linear")
-def _linear(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+def _linear(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     columns = ops.transpose(weight, 0, -1)
     if bias is None or not x.ndim or weight.ndim != 2 or bias.ndim > 1:
         product = ops.matmul(x, columns)
@@ -43,18 +42,24 @@ def _linear(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
 
 @lowers("log_sigmoid")
 @rounded_once
-def _log_sigmoid(ops: Ops, x: Tensor) -> Any:
+def _log_sigmoid(ops: Ops, x: Tensor) -> Tensor:
     return ops.contiguous(ops.minimum(x, 0) - ops.log1p(ops.exp(-abs(x))))
 
 
 @lowers("group_norm")
 def _group_norm(
-    ops: Ops, x: Tensor, groups: int, weight: Any, bias: Any, eps: Number, cudnn: bool
-) -> Any:
+    ops: Ops,
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Number,
+    cudnn: bool,
+) -> Tensor:
     rows, channels, *rest = x.shape
-    grouped = ops.reshape(widened(ops, x), [rows, groups, channels // groups, *rest])
+    grouped = ops.reshape(ops.recorder.widened(x), [rows, groups, channels // groups, *rest])
     variance, mean = moments(ops, grouped, range(2, grouped.ndim))
-    y: Any = ops.reshape((grouped - mean) * ops.rsqrt(variance + eps), x.shape)
+    y = ops.reshape((grouped - mean) * ops.rsqrt(variance + eps), x.shape)
     if weight is not None:
         y = y * ops.broadcast_in_dim(weight, x.shape, [1])
     if bias is not None:
@@ -63,9 +68,12 @@ def _group_norm(
 
 
 @lowers("narrow", decides=True)
-def _narrow(ops: Ops, x: Tensor, dim: int, start: Any, length: Any, *, decide: Decide) -> Tensor:
+def _narrow(
+    ops: Ops, x: Tensor, dim: int, start: Integer, length: Integer, *, decide: Decide
+) -> Tensor:
     size = x.size(dim)
-    if not decide(size >= abs(start)):  # eager's IndexError, which a failed `require` is not
+    distance = abs(start) if isinstance(start, int) else ops.abs(start)
+    if not decide(size >= distance):  # eager's IndexError, which a failed `require` is not
         raise OutOfRangeError(
             located("narrow: the start lies outside the axis.", ops.recorder.line())
         )
@@ -78,7 +86,7 @@ def _narrow(ops: Ops, x: Tensor, dim: int, start: Any, length: Any, *, decide: D
 
 
 @lowers("one_hot")
-def _one_hot(ops: Ops, x: Tensor, classes: Any) -> Any:
+def _one_hot(ops: Ops, x: Tensor, classes: Integer) -> Tensor:
     if isinstance(classes, int) and classes < 0:
         raise Unsupported("the number of classes depends on the data")
     labels = ops.iota(classes)

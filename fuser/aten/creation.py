@@ -1,7 +1,6 @@
 """Ops that make a tensor, or copy one into another type or layout."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -47,7 +46,7 @@ def _clone(ops: Ops, x: Tensor, memory_format: Format = None) -> Tensor:
 
 
 @lowers("_to_copy", "prims::convert_element_type")
-def _to_copy(ops: Ops, x: Tensor, dtype: Type = None, memory_format: Format = None) -> Any:
+def _to_copy(ops: Ops, x: Tensor, dtype: Type = None, memory_format: Format = None) -> Tensor:
     converted = ops.cast(x, dtype or x.dtype)
     fresh = converted is not x and memory_format in (None, torch.preserve_format)
     return converted if fresh else copied(ops, converted, memory_format)
@@ -93,7 +92,7 @@ def _scalar_tensor(ops: Ops, value: Number, dtype: Type = None) -> Tensor:
 
 
 @lowers("arange.start", "arange.start_step")
-def _arange(ops: Ops, start: Any, end: Any, step: Any = 1, dtype: Type = None) -> Tensor:
+def _arange(ops: Ops, start: Number, end: Number, step: Number = 1, dtype: Type = None) -> Tensor:
     natural = ops.recorder.type_for(0, start, end, step)
     if natural.is_floating_point:
         if dtype is not None and not dtype.is_floating_point:
@@ -110,7 +109,7 @@ def _arange_from_zero(ops: Ops, end: Number, dtype: Type = None) -> Tensor:
 
 
 @lowers("eye", "eye.m")
-def _eye(ops: Ops, rows: Integer, columns: Integer | None = None, dtype: Type = None) -> Any:
+def _eye(ops: Ops, rows: Integer, columns: Integer | None = None, dtype: Type = None) -> Tensor:
     """torch's decomposition counts in the narrowest type, and has no `arange` of uint16."""
     diagonal = ops.unsqueeze(ops.iota(rows), 1) == ops.iota(rows if columns is None else columns)
     return ops.cast(diagonal, dtype or torch.get_default_dtype())

@@ -74,7 +74,7 @@ class Devices:
         self,
         op: OpOverload,
         args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        kwargs: Mapping[str, object],
         decide: Decide,
         device: torch.device,
     ) -> Any:
@@ -100,12 +100,12 @@ class Devices:
             return lower(self._ops, op, args, kwargs, decide)
 
     def _joined(
-        self, op: OpOverload, number: int, args: Sequence[Any], device: torch.device
-    ) -> Any:
+        self, op: OpOverload, number: int, args: Sequence[object], device: torch.device
+    ) -> object:
         """Argument `number`, with its tensors on `device`."""
         name, given = name_of(op), args[number]
 
-        def joined(x: Any) -> Any:
+        def joined(x: object) -> object:
             if not isinstance(x, Tensor) or self.of(x) == device:
                 return x
             if name == "copy":
@@ -132,6 +132,6 @@ class Devices:
         return list(map(joined, given)) if isinstance(given, list | tuple) else joined(given)
 
 
-def _tensors(argument: Any) -> list[Tensor]:
+def _tensors(argument: object) -> list[Tensor]:
     items = argument if isinstance(argument, list | tuple) else (argument,)
     return [item for item in items if isinstance(item, Tensor)]

@@ -1,13 +1,11 @@
 """Reads and writes of part of a tensor."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from fuser.aten.creation import Shape
 from fuser.aten.movement import open_end
-from fuser.aten.precision import widened
 from fuser.aten.table import Unsupported, lowers
 from fuser.builder.movement import Bound
 from fuser.builder.ops import Ops
@@ -27,9 +25,9 @@ def _has_mask(indices: Indices) -> bool:
     return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices)
 
 
-def _with_axis(ops: Ops, x: Any) -> Any:
+def _with_axis(ops: Ops, x: Tensor) -> Tensor:
     """Eager treats a tensor of rank 0 as having one axis, in the ops that index along one."""
-    return ops.unsqueeze(x, 0) if isinstance(x, Tensor) and not x.ndim else x
+    return ops.unsqueeze(x, 0) if not x.ndim else x
 
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")
@@ -40,7 +38,7 @@ def _index(ops: Ops, x: Tensor, indices: Indices) -> Tensor:
 
 
 @lowers("index_put", "_unsafe_index_put")
-def _index_put(ops: Ops, x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Any:
+def _index_put(ops: Ops, x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
     if not _has_mask(indices):
         return ops.index_put(x, indices, values, accumulate)
     *kept, mask = indices
@@ -68,7 +66,7 @@ def _scatter_reduce(
     start = x if include_self else ops.scatter(x, dim, index, 0)
     if how == "sum":
         return ops.scatter_add(start, dim, index, source)
-    totals = ops.scatter_add(widened(ops, start), dim, index, widened(ops, source))
+    totals = ops.scatter_add(ops.recorder.widened(start), dim, index, ops.recorder.widened(source))
     own, ones = ops.full(x.shape, int(include_self)), ops.full(index.shape, 1)
     counts = ops.maximum(ops.scatter_add(own, dim, index, ones), 1)
     return ops.contiguous(ops.cast(totals / counts, x.dtype))
@@ -136,8 +134,8 @@ def _select_backward(ops: Ops, grad: Tensor, shape: Shape, dim: int, index: Inte
 @lowers("embedding_dense_backward")
 def _embedding_backward(
     ops: Ops, grad: Tensor, index: Tensor, rows: Integer, padding: Integer, by_frequency: bool
-) -> Any:
-    wide = widened(ops, grad)
+) -> Tensor:
+    wide = ops.recorder.widened(grad)
     if by_frequency:
         counts = ops.index_put(ops.full([rows], 0, torch.int64), [index], 1, accumulate=True)
         wide = wide / ops.unsqueeze(ops.index(counts, [index]), -1)

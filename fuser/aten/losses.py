@@ -1,10 +1,8 @@
 """Squared error, and the negative log likelihood, which with `log_softmax` makes cross entropy."""
 
-from typing import Any
-
 import torch
 
-from fuser.aten.precision import rounded_once, widened
+from fuser.aten.precision import rounded_once
 from fuser.aten.table import lowers
 from fuser.builder.ops import Ops
 from fuser.builder.values import Integer, Tensor
@@ -14,12 +12,12 @@ _NONE, _MEAN = 0, 1
 
 @lowers("mse_loss")
 @rounded_once
-def _mse_loss(ops: Ops, x: Tensor, target: Tensor, reduction: int) -> Any:
+def _mse_loss(ops: Ops, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     errors = ops.square(x - target)
     return errors if reduction == _NONE else (ops.mean if reduction == _MEAN else ops.sum)(errors)
 
 
-def _classes(ops: Ops, x: Tensor, target: Tensor, ignored: Integer) -> tuple[int, Any, Any]:
+def _classes(ops: Ops, x: Tensor, target: Tensor, ignored: Integer) -> tuple[int, Tensor, Tensor]:
     """The axis of classes; then, with that axis kept, which targets count and their classes."""
     axis = min(x.ndim - 1, 1)
     column = ops.cast(ops.unsqueeze(target, axis) if target.ndim < x.ndim else target, torch.int64)
@@ -30,12 +28,12 @@ def _classes(ops: Ops, x: Tensor, target: Tensor, ignored: Integer) -> tuple[int
 @lowers("nll_loss_forward", "nll_loss2d_forward")
 def _nll_loss(
     ops: Ops, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: Integer
-) -> Any:
+) -> tuple[Tensor, Tensor]:
     axis, counts, classes = _classes(ops, x, target, ignored)
     if axis:
         ops.recorder.require(x.size(0) == target.size(0), "each row needs one target")
-    picked = widened(ops, ops.gather(x, axis, classes))
-    share = 1 if weight is None else widened(ops, ops.index(weight, [classes]))
+    picked = ops.recorder.widened(ops.gather(x, axis, classes))
+    share = 1 if weight is None else ops.recorder.widened(ops.index(weight, [classes]))
     losses = ops.where(counts, -picked * share, 0)
     if reduction == _NONE and axis:
         each = ops.contiguous(ops.cast(ops.squeeze(losses, axis), x.dtype))
@@ -57,7 +55,7 @@ def _nll_loss_backward(
     total: Tensor,
 ) -> Tensor:
     axis, counts, classes = _classes(ops, x, target, ignored)
-    slope = -widened(ops, ops.unsqueeze(grad, axis) if grad.ndim and axis else grad)
+    slope = -ops.recorder.widened(ops.unsqueeze(grad, axis) if grad.ndim and axis else grad)
     if reduction == _MEAN:
         slope = slope / total
     if weight is not None:

@@ -22,7 +22,7 @@ lowers("mm", "bmm", "mv", "dot")(Ops.matmul)
 
 
 @lowers("addmm")
-def _addmm(ops: Ops, bias: Tensor, a: Tensor, b: Tensor, **scales: Number) -> Any:
+def _addmm(ops: Ops, bias: Tensor, a: Tensor, b: Tensor, **scales: Number) -> Tensor:
     if not all(isinstance(scale, int | float) and scale == 1 for scale in scales.values()):
         raise Unsupported("the library scales a product for free")
     return ops.addmm(bias, a, b)

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from fuser.aten.creation import Shape, copied
 from fuser.aten.table import Decide, lowers
@@ -17,14 +17,18 @@ def open_end(end: Bound) -> Bound:
     return None if isinstance(end, int) and end >= sys.maxsize else end
 
 
-def _view(*names: str, decides: bool = False) -> Callable[[Callable[..., Any]], Any]:
+View = TypeVar("View", bound=Callable[..., Tensor | list[Tensor]])
+
+
+def _view(*names: str, decides: bool = False) -> Callable[[View], View]:
     """Adds the rows of a view, and of its `_copy` variant."""
 
-    def register(view: Callable[..., Any]) -> Any:
-        def copy(ops: Ops, *args: Any, **options: Any) -> Any:
+    def register(view: View) -> View:
+        def copy(ops: Ops, *args: object, **options: object) -> Tensor | list[Tensor]:
             result = view(ops, *args, **options)
-            many = isinstance(result, list)
-            return [copied(ops, part) for part in result] if many else copied(ops, result)
+            if isinstance(result, list):
+                return [copied(ops, part) for part in result]
+            return copied(ops, result)
 
         for packet, dot, overload in (name.partition(".") for name in names):
             lowers(f"{packet}_copy{dot}{overload}", decides=decides)(copy)

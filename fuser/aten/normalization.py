@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from fuser.aten.creation import Shape
-from fuser.aten.precision import widened
 from fuser.aten.table import lowers
 from fuser.builder.ops import Ops
 from fuser.builder.values import Number, Tensor
@@ -21,7 +19,7 @@ _BATCH_NORMS = (
 )
 
 
-def moments(ops: Ops, x: Tensor, axes: Sequence[int]) -> tuple[Any, Any]:
+def moments(ops: Ops, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Cheaper than `var_mean`, and like eager's kernel only good until the squares overflow. The
     mean of the deviations corrects the first estimate, so equal elements normalize to 0."""
     largest = torch.finfo(x.dtype).max
@@ -46,11 +44,11 @@ def takes_moments(op: object, within: object, is_dense: Callable[[], bool]) -> b
 @lowers("native_layer_norm")
 def _layer_norm(
     ops: Ops, x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: Number
-) -> Any:
+) -> tuple[Tensor, Tensor, Tensor]:
     axes = range(x.ndim - len(shape), x.ndim)
     for axis, size in zip(axes, shape):
         ops.recorder.require(x.size(axis) == size, "the last axes must have the normalized shape")
-    wide = widened(ops, x)
+    wide = ops.recorder.widened(x)
     variance, mean = moments(ops, wide, axes)
     scale = ops.rsqrt(variance + eps)
     y = (wide - mean) * scale
@@ -72,11 +70,11 @@ def _layer_norm_backward(
     weight: Tensor | None,
     bias: Tensor | None,
     wanted: Sequence[bool],
-) -> Any:
+) -> tuple[Tensor | None, ...]:
     first = x.ndim - len(shape)
     axes = range(first, x.ndim)
-    grad = widened(ops, grad)
-    normal = (widened(ops, x) - mean) * scale
+    grad = ops.recorder.widened(grad)
+    normal = (ops.recorder.widened(x) - mean) * scale
 
     def for_input() -> Tensor:
         weighted = grad if weight is None else grad * weight
@@ -84,7 +82,7 @@ def _layer_norm_backward(
         along = ops.mean(weighted * normal, axes, keepdim=True)
         return ops.contiguous(ops.cast((centred - normal * along) * scale, x.dtype))
 
-    def for_parameter(terms: Tensor, parameter: Tensor) -> Any:
+    def for_parameter(terms: Tensor, parameter: Tensor) -> Tensor:
         return ops.cast(
             ops.recorder.tensor("sum", [terms], tuple(range(first)), False), parameter.dtype
         )

@@ -1,13 +1,12 @@
 """Arithmetic, comparisons and math functions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from concretize.graph.pointwise import POINTWISE
 from concretize.graph.promotion import result_type
-from fuser.aten.precision import rounded_once, widened
+from fuser.aten.precision import rounded_once
 from fuser.aten.table import Unsupported, lowers
 from fuser.builder.ops import Ops
 from fuser.builder.values import Number, Operand, Tensor
@@ -31,11 +30,12 @@ _OVERLOADS = {
 """The overloads of each row of the pointwise table, where it has others than the default."""
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def lowering(ops: Ops, *operands: Operand, **options: Any) -> Any:
+def _method(name: str) -> Callable[..., Tensor]:
+    def lowering(ops: Ops, *operands: Operand, **options: object) -> Tensor:
         if not any(isinstance(x, Tensor) for x in operands):
             raise Unsupported("none of its operands is a tensor")
-        return getattr(ops, name)(*operands, **options)
+        result: Tensor = getattr(ops, name)(*operands, **options)
+        return result
 
     return lowering
 
@@ -53,7 +53,7 @@ lowers("sub.Scalar")(lambda ops, a, b, alpha: _sub(ops, a, b, alpha=alpha))
 lowers("rsub.Tensor", "rsub.Scalar")(lambda ops, a, b, alpha=1: _sub(ops, b, a, alpha=alpha))
 
 
-_POWERS: dict[float, Callable[[Ops, Any], Any]] = {
+_POWERS: dict[float, Callable[[Ops, Tensor], Tensor]] = {
     1: lambda ops, x: ops.set(x),
     2: lambda ops, x: x * x,
     3: lambda ops, x: x * x * x,
@@ -66,16 +66,17 @@ _POWERS: dict[float, Callable[[Ops, Any], Any]] = {
 
 
 @lowers("pow.Tensor_Scalar")
-def _pow(ops: Ops, x: Tensor, exponent: Number) -> Any:
+def _pow(ops: Ops, x: Tensor, exponent: Number) -> Tensor:
     if x.dtype.is_floating_point and isinstance(exponent, int | float) and exponent in _POWERS:
         return _POWERS[exponent](ops, x)
     if x.dtype is torch.bool and isinstance(exponent, bool):
         raise Unsupported("kernels have no power of bools")
-    return ops.pow(x, exponent)
+    power: Tensor = ops.pow(x, exponent)
+    return power
 
 
 @lowers("clamp", "clamp.Tensor")
-def _clamp(ops: Ops, x: Tensor, low: Operand | None, high: Operand | None) -> Any:
+def _clamp(ops: Ops, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     dtype = result_type([ops.recorder.node(item) for item in (x, low, high) if item is not None])
     return ops.cast(ops.clamp(ops.cast(x, dtype), low, high), dtype)
 
@@ -86,23 +87,25 @@ lowers("masked_fill.Scalar", "masked_fill.Tensor")(_method("masked_fill"))
 
 
 @lowers("addcmul")
-def _addcmul(ops: Ops, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Any:
+def _addcmul(ops: Ops, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Tensor:
     dtype = result_type([x.node, a.node, b.node])
-    x, a, b = (widened(ops, ops.cast(item, dtype)) for item in (x, a, b))
+    x, a, b = (ops.recorder.widened(ops.cast(item, dtype)) for item in (x, a, b))
     return ops.cast(x + a * ops.cast(value, dtype) * b, dtype)
 
 
 @lowers("addcdiv")
 @rounded_once
-def _addcdiv(ops: Ops, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Any:
+def _addcdiv(ops: Ops, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Tensor:
     return x + a * value / b
 
 
 @lowers("lerp.Scalar", "lerp.Tensor")
 @rounded_once
-def _lerp(ops: Ops, start: Tensor, end: Tensor, weight: Any) -> Any:
+def _lerp(ops: Ops, start: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
     # Each half is measured from its own end, so that both ends are exact.
-    gap, early = end - start, abs(weight) < 0.5
-    if isinstance(early, bool):
-        return start + gap * weight if early else end - gap * (1 - weight)
-    return ops.where(early, start + gap * weight, end - gap * (1 - weight))
+    gap = end - start
+    if isinstance(weight, int | float):
+        return start + gap * weight if abs(weight) < 0.5 else end - gap * (1 - weight)
+    early = ops.recorder.pointwise("abs", weight) < 0.5
+    result: Tensor = ops.where(early, start + gap * weight, end - gap * (1 - weight))
+    return result

@@ -1,7 +1,6 @@
 """Composite ops compute half types in float32 and round once, as eager's kernels do."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -11,15 +10,10 @@ from fuser.builder.ops import Ops
 from fuser.builder.values import Tensor
 
 
-def widened(ops: Ops, x: Any) -> Any:
-    """Anything but a tensor of a half type is returned as it is."""
-    return ops.recorder.widened(x) if isinstance(x, Tensor) else x
-
-
-def rounded_once(formula: Callable[..., Any]) -> Callable[..., Any]:
+def rounded_once(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Makes a lowering of a pointwise formula on floats."""
 
-    def lowering(ops: Ops, *args: Any, **kwargs: Any) -> Any:
+    def lowering(ops: Ops, *args: object, **kwargs: object) -> Tensor:
         dtype = result_type([x.node for x in args if isinstance(x, Tensor)])
         if not dtype.is_floating_point:
             raise Unsupported("it is lowered only for floats")

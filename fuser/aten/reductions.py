@@ -1,14 +1,13 @@
 """Reductions, softmax and running sums."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
 from fuser.aten.creation import Type
 from fuser.aten.normalization import moments
-from fuser.aten.precision import widened
 from fuser.aten.table import Unsupported, lowers
 from fuser.builder.ops import Ops
 from fuser.builder.recorder import Dims
@@ -42,16 +41,20 @@ def _extreme(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
     return lowering
 
 
-def _spread(method: Callable[..., Any]) -> Callable[..., Any]:
+Pair = tuple[Tensor, Tensor]
+Spread = TypeVar("Spread", Tensor, Pair)
+
+
+def _spread(method: Callable[..., Spread]) -> Callable[..., Spread]:
     def lowering(
         ops: Ops, x: Tensor, dims: Dims, correction: Number | None = None, keepdim: bool = False
-    ) -> Any:
+    ) -> Spread:
         return method(ops, x, dims, 1 if correction is None else correction, keepdim)
 
     return lowering
 
 
-def _std_mean(ops: Ops, x: Tensor, dims: Dims, correction: Number, keepdim: bool) -> Any:
+def _std_mean(ops: Ops, x: Tensor, dims: Dims, correction: Number, keepdim: bool) -> Pair:
     return ops.std(x, dims, correction, keepdim), ops.mean(x, dims, keepdim)
 
 
@@ -65,7 +68,9 @@ lowers("std_mean.correction")(_spread(_std_mean))
 
 
 @lowers("var_mean.correction")
-def _var_mean(ops: Ops, x: Tensor, dims: Any, *, of_norm: bool = False, **options: Any) -> Any:
+def _var_mean(
+    ops: Ops, x: Tensor, dims: Sequence[int], *, of_norm: bool = False, **options: object
+) -> Pair:
     return moments(ops, x, dims) if of_norm else _spread(Ops.var_mean)(ops, x, dims, **options)
 
 
@@ -77,25 +82,25 @@ def _prims_var(ops: Ops, x: Tensor, dims: Dims, correction: Number) -> Tensor:
 
 
 @lowers("prims::sum")
-def _prims_sum(ops: Ops, x: Tensor, dims: Dims) -> Any:
+def _prims_sum(ops: Ops, x: Tensor, dims: Dims) -> Tensor:
     return ops.cast(
         ops.recorder.tensor("sum", [x], ops.recorder.axes(x, dims) if dims else (), False), x.dtype
     )
 
 
 @lowers("aminmax")
-def _aminmax(ops: Ops, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+def _aminmax(ops: Ops, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Pair:
     return ops.amin(x, dim, keepdim), ops.amax(x, dim, keepdim)
 
 
 @lowers("linalg_vector_norm")
 def _vector_norm(
     ops: Ops, x: Tensor, order: Number, dims: Dims, keepdim: bool, dtype: Type = None
-) -> Any:
+) -> Tensor:
     if isinstance(order, Scalar):
         raise Unsupported("the order of a norm must be a constant")
     dtype = dtype or x.dtype
-    wide = widened(ops, ops.cast(x, dtype))
+    wide = ops.recorder.widened(ops.cast(x, dtype))
     if order == 2:
         norm = ops.sqrt(ops.sum(wide * wide, dims, keepdim))
     elif order == 1:
@@ -110,9 +115,9 @@ def _vector_norm(
 
 
 @lowers("logsumexp")
-def _logsumexp(ops: Ops, x: Tensor, dims: Dims, keepdim: bool) -> Any:
+def _logsumexp(ops: Ops, x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
     dtype = x.dtype if x.dtype.is_floating_point else torch.get_default_dtype()
-    wide, axes = widened(ops, ops.cast(x, dtype)), ops.recorder.axes(x, dims)
+    wide, axes = ops.recorder.widened(ops.cast(x, dtype)), ops.recorder.axes(x, dims)
     # `amax` refuses an empty axis, so that one alone is padded.
     widths = [(0, ops.maximum(1 - x.size(a), 0) if a in axes else 0) for a in range(x.ndim)]
     padded = ops.pad(wide, [width for pair in reversed(widths) for width in pair], -math.inf)
@@ -140,7 +145,7 @@ def _safe_softmax(ops: Ops, x: Tensor, dim: int, dtype: Type) -> Tensor:
 
 @lowers("_softmax_backward_data")
 def _softmax_backward(ops: Ops, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    grad, y = widened(ops, grad), widened(ops, y)
+    grad, y = ops.recorder.widened(grad), ops.recorder.widened(y)
     return ops.contiguous(ops.cast(y * (grad - ops.sum(grad * y, dim, keepdim=True)), dtype))
 
 
@@ -148,5 +153,5 @@ def _softmax_backward(ops: Ops, grad: Tensor, y: Tensor, dim: int, dtype: torch.
 def _log_softmax_backward(
     ops: Ops, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype
 ) -> Tensor:
-    grad, y = widened(ops, grad), widened(ops, y)
+    grad, y = ops.recorder.widened(grad), ops.recorder.widened(y)
     return ops.contiguous(ops.cast(grad - ops.exp(y) * ops.sum(grad, dim, keepdim=True), dtype))

@@ -13,7 +13,7 @@ from fuser.torch_private.schemas import OpOverload, schema_of
 Decide = Callable[[Scalar], int]
 """Gives the value that a scalar has in this trace. The front end must guard on it."""
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Unsupported(Exception):
@@ -46,7 +46,7 @@ def lowers(*names: str, decides: bool = False) -> Callable[[Function], Function]
     return register
 
 
-def _check_type(argument: Any) -> None:
+def _check_type(argument: object) -> None:
     dtype = argument.dtype if isinstance(argument, Tensor) else argument
     if isinstance(dtype, torch.dtype) and dtype not in DTYPES:
         raise Unsupported(f"kernels do not compute in {dtype_name(dtype)}")
@@ -57,8 +57,8 @@ def _check_type(argument: Any) -> None:
 def lower(
     ops: Ops,
     op: OpOverload,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     decide: Decide | None = None,
 ) -> Any:
     """Records `op`, and gives its result: a value, or a sequence of values and None.

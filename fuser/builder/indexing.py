@@ -7,7 +7,7 @@ from typing import Any
 
 from concretize.errors import OutOfRangeError, located
 from fuser.builder.movement import Bound, MovementOps
-from fuser.builder.values import Integer, Number, Tensor
+from fuser.builder.values import Index, Integer, Number, Tensor
 
 
 def _also_index_first(
@@ -25,7 +25,7 @@ def _also_index_first(
 
 
 class IndexingOps(MovementOps):
-    def _along(self, op: str, dim: int, operands: Sequence[Tensor], *attrs: Any) -> Tensor:
+    def _along(self, op: str, dim: int, operands: Sequence[Tensor], *attrs: object) -> Tensor:
         """Eager lets a tensor of rank 0 stand for a vector in the ops that index along an axis."""
         ranked = [x if self.recorder.rank(x) else self.unsqueeze(x, 0) for x in operands]
         axis = self.recorder.axis(dim, ranked[0].ndim)
@@ -80,8 +80,7 @@ class IndexingOps(MovementOps):
         dtype = self.recorder.node(x).dtype
         if self.recorder.node(src).dtype is dtype:
             x, src = self.recorder.widened(x), self.recorder.widened(src)
-        result: Tensor = self.cast(self._along("scatter", dim, [x, src, index], True), dtype)
-        return result
+        return self.cast(self._along("scatter", dim, [x, src, index], True), dtype)
 
     def slice_scatter(
         self,
@@ -104,7 +103,7 @@ class IndexingOps(MovementOps):
         start = index % self.size(x, axis) if not isinstance(index, int) or index < 0 else index
         return self.slice_scatter(x, values, axis, start, start + 1)
 
-    def _subscript(self, x: Tensor, index: Any) -> Tensor:
+    def _subscript(self, x: Tensor, index: Index | tuple[Index, ...]) -> Tensor:
         """`x[index]`, by eager's rules."""
         items = list(index) if isinstance(index, tuple) else [index]
         consumed = sum(item is not None and item is not Ellipsis for item in items)

@@ -1,7 +1,7 @@
 """The ops of `fd.ops` that make, view and resize tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import overload
 
 import torch
 
@@ -44,16 +44,22 @@ class MovementOps:
             "iota", [length, start, step], dtype or self.recorder.type_for(0, start, step)
         )
 
-    def cast(self, x: Any, dtype: torch.dtype) -> Any:
+    @overload
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor: ...
+
+    @overload
+    def cast(self, x: Number, dtype: torch.dtype) -> Scalar: ...
+
+    def cast(self, x: Tensor | Number, dtype: torch.dtype) -> Tensor | Scalar:
         """As `Tensor.to`: a tensor that has the type already is returned as it is."""
         if not isinstance(dtype, torch.dtype):
             raise self.recorder.refuse(f"`dtype` must be a dtype, but is {dtype!r}")
         node = self.recorder.node(x)
-        if node.rank is not None:
+        if isinstance(x, Tensor):
             return x if node.dtype is dtype else self.recorder.tensor("cast", [x], dtype)
         if dtype is torch.bool:
-            return self.recorder.pointwise("ne", x, 0)
-        return self.recorder.pointwise(_CONVERSIONS[kind_of(dtype)], x)
+            return self.recorder.scalar("scalar", [x, 0], "ne")
+        return self.recorder.scalar("scalar", [x], _CONVERSIONS[kind_of(dtype)])
 
     def set(self, x: Tensor) -> Tensor:
         """A copy, as `clone` makes."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 import torch
 
@@ -14,11 +14,24 @@ from concretize.graph.pointwise import POINTWISE
 from concretize.graph.promotion import result_type
 from fuser.builder.indexing import IndexingOps
 from fuser.builder.recorder import Dims
-from fuser.builder.values import GraphValue, Number, Operand, Tensor
+from fuser.builder.values import GraphValue, Number, Operand, Scalar, Tensor
 
 _ALIASES = {"true_divide": "div", "truediv": "div", "mod": "remainder", "negative": "neg"}
 _DIVISIONS = {None: "div", "trunc": "trunc_div", "floor": "floor_divide"}
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+class _Pointwise(Protocol):
+    """With any tensor among its operands, it gives a tensor."""
+
+    @overload
+    def __call__(self, a: Tensor, /, *others: Operand) -> Tensor: ...
+
+    @overload
+    def __call__(self, a: Operand, b: Tensor, /) -> Tensor: ...
+
+    @overload
+    def __call__(self, *operands: Number) -> Scalar: ...
 
 
 class Ops(IndexingOps):
@@ -26,7 +39,7 @@ class Ops(IndexingOps):
 
     if TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+        def __getattr__(self, name: str) -> _Pointwise: ...
 
     def _with_alpha(self, op: str, a: Operand, b: Operand, alpha: Number) -> Any:
         """`alpha` scales in the result's type, and takes no part in choosing it."""
@@ -40,12 +53,13 @@ class Ops(IndexingOps):
                 f"{op}: `alpha` cannot be a float where the operands are not"
             )
         if dtype is torch.bool:
-            return self.recorder.pointwise(op, a, self.logical_and(b, alpha))
+            return self.recorder.pointwise(op, a, self.recorder.pointwise("logical_and", b, alpha))
         a, b = (
             self.recorder.widened(self.cast(x, dtype)) if isinstance(x, Tensor) else x
             for x in (a, b)
         )
-        return self.cast(self.recorder.pointwise(op, a, self.mul(b, alpha)), dtype)
+        scaled = self.recorder.pointwise("mul", b, alpha)
+        return self.cast(self.recorder.pointwise(op, a, scaled), dtype)
 
     def add(self, a: Operand, b: Operand, *, alpha: Number = 1) -> Any:
         return self._with_alpha("add", a, b, alpha)
@@ -69,6 +83,15 @@ class Ops(IndexingOps):
         fresh_layout = node.rank is None and isinstance(result, Tensor)
         return self.contiguous(result) if fresh_layout else result
 
+    @overload
+    def where(self, condition: Tensor, a: Operand, b: Operand) -> Tensor: ...
+
+    @overload
+    def where(self, condition: Number, a: Number, b: Number) -> Scalar: ...
+
+    @overload
+    def where(self, condition: Operand, a: Operand, b: Operand) -> Any: ...
+
     def where(self, condition: Operand, a: Operand, b: Operand) -> Any:
         return self.recorder.pointwise("where", condition, a, b)
 
@@ -79,16 +102,16 @@ class Ops(IndexingOps):
             fill = self.full(x.shape if x.dtype in HALVES else [], value, x.dtype)
         return self.contiguous(self.where(mask, fill, x))
 
-    def _limited(self, op: str, bound: Operand | None, limit: int) -> Any:
+    def _limited(self, op: str, bound: Operand | None, limit: int) -> Operand | None:
         if (
             bound is None
             or isinstance(bound, Tensor)
             or self.recorder.node(bound).dtype is not torch.int64
         ):
             return bound
-        return self.recorder.pointwise(op, bound, limit)
+        return self.recorder.scalar("scalar", [bound, limit], op)
 
-    def clamp(self, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Any:
+    def clamp(self, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
         if min is None and max is None:
             raise self.recorder.refuse("clamp: `min` and `max` cannot both be None")
         if isinstance(x, Tensor) and min is not None and max is not None:
@@ -99,18 +122,19 @@ class Ops(IndexingOps):
             limits = torch.iinfo(self.recorder.node(x).dtype)
             min = self._limited("maximum", min, limits.min)
             max = self._limited("minimum", max, limits.max)
-        raised = x if min is None else self.recorder.pointwise("maximum", x, min)
-        return raised if max is None else self.recorder.pointwise("minimum", raised, max)
+        raised = x if min is None else self.maximum(x, min)
+        return raised if max is None else self.minimum(raised, max)
 
-    def gelu(self, x: Tensor, approximate: str = "none") -> Any:
+    def gelu(self, x: Tensor, approximate: str = "none") -> Tensor:
         if approximate not in _GELUS:
             raise self.recorder.refuse(f"`approximate` is {approximate!r}, not 'none' or 'tanh'")
-        return self.recorder.pointwise(_GELUS[approximate], x)
+        result: Tensor = self.recorder.pointwise(_GELUS[approximate], x)
+        return result
 
-    def leaky_relu(self, x: Tensor, negative_slope: Number = 0.01) -> Any:
+    def leaky_relu(self, x: Tensor, negative_slope: Number = 0.01) -> Tensor:
         return self.where(x > 0, x, x * negative_slope)
 
-    def softplus(self, x: Tensor, beta: Number = 1, threshold: Number = 20) -> Any:
+    def softplus(self, x: Tensor, beta: Number = 1, threshold: Number = 20) -> Tensor:
         wide = self.recorder.widened(x)
         scaled = wide * beta
         soft = self.log1p(self.exp(scaled)) / beta
@@ -136,16 +160,14 @@ class Ops(IndexingOps):
             *leading, inner = x.shape
             rows = self.addmm(bias, self.reshape(x, [math.prod(leading), inner]), columns)
             return self.reshape(rows, [*leading, rows.size(1)])
-        result: Tensor = self.matmul(x, columns) + bias
-        return result
+        return self.matmul(x, columns) + bias
 
     def _reduce(
         self, op: str, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype | None = None
     ) -> Tensor:
         operand = self.cast(x, dtype) if dtype else x
         result = self.recorder.tensor(op, [operand], self.recorder.axes(x, dims), bool(keepdim))
-        converted: Tensor = self.cast(result, dtype or result.dtype)
-        return converted
+        return self.cast(result, dtype or result.dtype)
 
     def sum(
         self, x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
@@ -201,7 +223,7 @@ class Ops(IndexingOps):
 
     def std(
         self, x: Tensor, dims: Dims = None, correction: Number = 1, keepdim: bool = False
-    ) -> Any:
+    ) -> Tensor:
         return self.recorder.tensor(
             "std", [x, correction], self.recorder.axes(x, dims), bool(keepdim)
         )
@@ -220,18 +242,18 @@ class Ops(IndexingOps):
         operand = self.cast(x, dtype) if dtype else x
         return self.recorder.tensor("log_softmax", [operand], self.recorder.axes(x, dim))
 
-    def cumsum(self, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    def cumsum(self, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         result = self.recorder.tensor(
             "cumsum", [self.cast(x, dtype) if dtype else x], self.recorder.axes(x, dim)
         )
         return self.cast(result, dtype or result.dtype)
 
 
-def _with_other_names(method: Callable[..., Any]) -> Callable[..., Any]:
+def _with_other_names(method: Callable[..., object]) -> Callable[..., object]:
     """A reduction's axes are `dim` in torch, `dims` in nvFuser, and `axes` in its older scripts."""
 
     @wraps(method)
-    def reduce(self: Ops, *operands: Any, **named: Any) -> Any:
+    def reduce(self: Ops, *operands: object, **named: object) -> object:
         for other in ("dim", "axes"):
             if other in named and "dims" not in named:
                 named["dims"] = named.pop(other)

@@ -1,7 +1,8 @@
 """The symbolic tensors and scalars that stand for the nodes of a graph while it is built."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, Protocol
+from types import EllipsisType
+from typing import Any, NoReturn, Protocol, Self, TypeVar, overload
 
 import torch
 
@@ -21,15 +22,24 @@ class Owner(Protocol):
     def apply(self, name: str, *operands: object) -> Any: ...
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "GraphValue", *others: Any) -> Any:
-        operands = (*others, self) if reflected else (self, *others)
-        name = op
-        if op in _LOGICAL and all(self.owner.node(x).dtype is torch.bool for x in operands):
-            name = _LOGICAL[op]
-        return self.owner.apply(name, *operands)
+V = TypeVar("V", bound="GraphValue")
 
-    return method
+
+def _apply(op: str, owner: Owner, *operands: "Operand") -> Any:
+    if op in _LOGICAL and all(owner.node(x).dtype is torch.bool for x in operands):
+        op = _LOGICAL[op]
+    return owner.apply(op, *operands)
+
+
+def _unary(op: str) -> Callable[[V], V]:
+    return lambda self: _apply(op, self.owner, self)
+
+
+def _operator(op: str, reflected: bool = False) -> "Callable[[V, V | Number], V]":
+    """With a tensor on either side, it gives a tensor."""
+    if reflected:
+        return lambda self, other: _apply(op, self.owner, other, self)
+    return lambda self, other: _apply(op, self.owner, self, other)
 
 
 _LOGICAL = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "bitwise_not": "logical_not"}
@@ -73,12 +83,12 @@ class GraphValue:
     __rlshift__ = _operator("bitwise_left_shift", True)
     __rshift__ = _operator("bitwise_right_shift")
     __rrshift__ = _operator("bitwise_right_shift", True)
-    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("bitwise_not")
+    __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("bitwise_not")
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
 
-    def __pos__(self) -> "GraphValue":
+    def __pos__(self) -> Self:
         return self
 
 
@@ -116,14 +126,22 @@ class Tensor(GraphValue):
     def shape(self) -> Sizes:
         return Sizes(self.size(axis) for axis in range(self.ndim))
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self) -> Sizes: ...
+
+    @overload
+    def size(self, dim: int) -> Scalar: ...
+
+    def size(self, dim: int | None = None) -> Sizes | Scalar:
         return self.shape if dim is None else self.owner.apply("size", self, dim)
 
-    def __matmul__(self, other: "Tensor") -> Any:
-        return self.owner.apply("matmul", self, other)
+    def __matmul__(self, other: "Tensor") -> "Tensor":
+        product: Tensor = self.owner.apply("matmul", self, other)
+        return product
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.owner.apply("_subscript", self, index)
+    def __getitem__(self, index: "Index | tuple[Index, ...]") -> "Tensor":
+        part: Tensor = self.owner.apply("_subscript", self, index)
+        return part
 
     def __iter__(self) -> NoReturn:
         raise self.owner.refuse("a tensor's length is not known until the call")
@@ -135,3 +153,4 @@ class Tensor(GraphValue):
 Integer = Scalar | int
 Number = Scalar | bool | int | float
 Operand = GraphValue | bool | int | float
+Index = Integer | Tensor | slice | EllipsisType | None

@@ -146,7 +146,7 @@ class FusionDefinition:
         return self._plans.graph
 
     def execute(
-        self, inputs: Sequence[Any], *, device: torch.device | str | None = None
+        self, inputs: Sequence[object], *, device: torch.device | str | None = None
     ) -> list[Any]:
         """Runs on `inputs`, given in order of definition. The results carry no gradient.
 
@@ -163,15 +163,15 @@ class FusionDefinition:
             self._by_device[device] = PlanCache(self._graph, self.name, device=device)
         return self._by_device[device]
 
-    def concretize(self, inputs: Sequence[Any]) -> Concretization:
+    def concretize(self, inputs: Sequence[object]) -> Concretization:
         """Decides every branch for `inputs`. Nothing is compiled, and meta tensors will do."""
         return concretize(self._graph, inputs)
 
-    def explain(self, inputs: Sequence[Any]) -> Explanation:
+    def explain(self, inputs: Sequence[object]) -> Explanation:
         """Whether this call would hit, and how it would run. Nothing is compiled or cached."""
         return explain(self._plans, inputs)
 
-    def compile(self, inputs: Sequence[Any], target: str | None = None) -> list[CompiledKernel]:
+    def compile(self, inputs: Sequence[object], target: str | None = None) -> list[CompiledKernel]:
         """The kernels that `inputs` would launch, each once, in order of first launch.
 
         `target` is "cpu", "cuda:sm_90", "hip:gfx942" or their like, and needs no such device.
@@ -209,17 +209,17 @@ class FusionDefinition:
     def __copy__(self) -> Self:
         return definition_of(PlanCache(self._graph, self.name), type(self))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self.__copy__()  # a graph is immutable
 
-    def validate(self, inputs: Sequence[Any]) -> None:
+    def validate(self, inputs: Sequence[object]) -> None:
         """Raises unless values, types, strides, aliasing and writes all agree with eager's.
 
         It runs on copies, so `inputs` stay as they are.
         """
         validate(self._graph, inputs, self.execute)
 
-    def repro_script(self, inputs: Sequence[Any]) -> str:
+    def repro_script(self, inputs: Sequence[object]) -> str:
         """A standalone script that defines this fusion, rebuilds `inputs` and validates it."""
         return repro_script(self._graph, inputs)
 
