@@ -1,7 +1,7 @@
 """What of torch the service hands to each plan that it links."""
 
 from codegen.host.runtime import Runtime
-from fuser.torch_private import host
+from fuser.torch_private import host, modes
 
 
 def torch_runtime() -> Runtime:
@@ -11,8 +11,8 @@ def torch_runtime() -> Runtime:
         is_unshared=host.is_unshared,
         find_op=host.find_fast_op,
         library_mode=host.library_mode,
-        dispatch_modes=host.dispatch_modes,
-        function_modes=host.function_modes,
+        dispatch_modes=modes.dispatch_modes,
+        function_modes=modes.function_modes,
         profiling=(host.profiler, host.PROFILER_FLAG),
         profiled=host.profiled,
         enter_device=host.enter_device,

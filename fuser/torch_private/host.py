@@ -30,8 +30,6 @@ library_mode: Callable[[], AbstractContextManager[Any]] = partial(
 enter_device: Callable[[int], int] = torch.cuda._exchange_device
 """Makes a GPU the current one, and gives the one before."""
 leave_device: Callable[[int], int] = torch.cuda._maybe_exchange_device
-dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 profiler = torch.autograd.profiler
 PROFILER_FLAG = "_is_profiler_enabled"
 """This attribute of `profiler` says whether it is running. Reading it is cheaper than any call."""
