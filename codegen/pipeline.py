@@ -4,6 +4,7 @@ Each stage takes a value and returns a value. Nothing is cached here: that is th
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -32,14 +33,16 @@ class Planned(NamedTuple):
 
 
 @collector_paused()
-def lower_graph(concrete: ConcreteGraph) -> Lowered:
-    return lower_all(segment(normalize(concrete)))
+def lower_graph(concrete: ConcreteGraph, device: torch.device | None = None) -> Lowered:
+    """These stages define symbols, so they get a table of their own."""
+    own = replace(concrete, symbols=concrete.symbols.copy())
+    return lower_all(segment(normalize(own)), device)
 
 
 @collector_paused()
 def build_plan(call: Concretization, device: torch.device, owns_inputs: bool = False) -> Planned:
     """`device` is the fusion's own. No back end is involved yet."""
-    lowered = lower_graph(call.graph)
+    lowered = lower_graph(call.graph, device)
     plan = assemble(call, lowered, device, owns_inputs)
     return Planned(verify(plan_memory(plan)), lowered)
 

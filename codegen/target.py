@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 Variant = tuple[int, ...]
 """The values of a kernel's tuning facts in one call."""
-Loaded = Callable[..., int]
+Loaded = Callable[..., int | None]
 """A kernel that is ready to launch."""
 
 

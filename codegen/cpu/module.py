@@ -4,6 +4,7 @@
 It gives 0, the number of a check that failed, or -1 if memory ran out.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from codegen.cpu.access import ZEROS_DEFINITION
@@ -18,9 +19,10 @@ from codegen.cpu.schedules.rows import Rows
 from codegen.cpu.schedules.schedule import Schedule
 from codegen.cpu.schedules.transpose import Transpose, transposed_loads
 from codegen.kernel.analysis import Analysis
+from codegen.kernel.apart import apart
 from codegen.kernel.ir import Kernel
 from codegen.kernel.liveness import checks_only
-from codegen.kernel.partials import Partition, partition
+from codegen.kernel.partials import Partition, Piece, partition
 from codegen.kernel.verify import verify
 from codegen.target import Description
 
@@ -47,6 +49,13 @@ def _schedule(analysis: Analysis, across_rows: bool) -> tuple[Analysis, Schedule
         return analysis, ShortRows()
     transposed = transposed_loads(analysis)
     return analysis, Transpose(*transposed) if transposed else Pointwise()
+
+
+class Choice(NamedTuple):
+    """A variant, by the names of its facts. A kernel may lack the later ones."""
+
+    across_rows: int = 0
+    columns_apart: int = 0
 
 
 class _Module:
@@ -128,7 +137,7 @@ class _Setting(NamedTuple):
 
 def _run(module: _Module, f: Function, name: str, kernel: Kernel, setting: _Setting) -> None:
     if pieces := partition(kernel):
-        _run_pieces(module, f, name, kernel, pieces, setting.status)
+        _run_in_parts(module, f, name, kernel, pieces, setting.status)
         return
     analysis, schedule = _schedule(Analysis(kernel), setting.across_rows)
     module.add_body(name, analysis, schedule)
@@ -165,7 +174,30 @@ def _run(module: _Module, f: Function, name: str, kernel: Kernel, setting: _Sett
         f.call("free", "void", 0, memory)
 
 
-def _run_pieces(
+def _slots(
+    f: Function,
+    whole: Kernel,
+    piece: Piece,
+    partials: Sequence[Register] = (),
+    parts: Register = ONE,
+) -> Register:
+    """The arguments of a piece of the kernel that the entry point was called for."""
+    first = len(whole.pointers)
+
+    def given(slots: Iterable[int]) -> list[Register]:
+        return [argument(f, slot, "i64", "argument") for slot in slots]
+
+    values = [*given(range(first)), *partials]
+    for size in piece.sizes:
+        values += [parts] if size is None else given([first + size])
+    values += given(first + whole.sizes + number for number in range(len(whole.scalars)))
+    slots = f.stack(f"[{len(values)} x i64]", "arguments")
+    for slot, value in enumerate(values):
+        f.store(f.offset(slots, "i64", slot), value)
+    return slots
+
+
+def _run_in_parts(
     module: _Module, f: Function, name: str, kernel: Kernel, pieces: Partition, status: Register
 ) -> None:
     """A kernel with column reductions. Each thread's rows are a part."""
@@ -173,37 +205,35 @@ def _run_pieces(
     parts = _threads(f, analysis, product(f, extents)) if _is_threaded(f, analysis) else ONE
     span = f.mul(product(f, [parts, *(extents[axis] for axis in kernel.inner_axes)]), 8)
     memory, start = _allocate(f, f.mul(span, len(pieces.partials)))
-    count = len(kernel.pointers) + kernel.sizes + len(kernel.scalars)
-    given = [argument(f, slot, "i64", "argument") for slot in range(count)]
-    pointers, given = given[: len(kernel.pointers)], given[len(kernel.pointers) :]
-    pointers += [f.offset(start, "i8", f.mul(span, n)) for n in range(len(pieces.partials))]
+    partials = [f.offset(start, "i8", f.mul(span, n)) for n in range(len(pieces.partials))]
     for role, piece in (("clear", pieces.clear), ("rows", pieces.rows), ("merge", pieces.merge)):
-        sizes = [parts if size is None else given[size] for size in piece.sizes]
-        values = [*pointers, *sizes, *given[kernel.sizes :]]
-        slots = f.stack(f"[{len(values)} x i64]", "arguments")
-        for slot, value in enumerate(values):
-            f.store(f.offset(slots, "i64", slot), value)
+        slots = _slots(f, kernel, piece, partials, parts)
         setting = _Setting(status, False, slots, parts if piece is pieces.rows else None, memory)
         _run(module, f, f"{name}.{role}", piece.kernel, setting)
     f.call("free", "void", 0, memory)
 
 
 def write_module(
-    kernel: Kernel, across_rows: bool, about: Description, features: frozenset[str]
+    kernel: Kernel, choice: Choice, about: Description, features: frozenset[str]
 ) -> str:
     verify(kernel)
     module = _Module(features)
     f = module.function()
     status = f.stack("i32", "status")
     f.store(status, constant("i32", 0))
-    ops = {instr.op for instr in kernel.body}
+    setting, ops = _Setting(status, bool(choice.across_rows)), {instr.op for instr in kernel.body}
     if "check" in ops and any(store.in_place for store in kernel.stores):
         # A bad index must not leave the caller's tensor half written.
-        _run(module, f, "checks", checks_only(kernel), _Setting(status, across_rows))
+        _run(module, f, "checks", checks_only(kernel), setting)
         failure = f.load(status, "i32")
         with f.when(f.compare("ne", failure, 0), rarely=True):
             f.do(f"ret {failure}")
-    _run(module, f, about.name, kernel, _Setting(status, across_rows))
+    if choice.columns_apart and (pieces := apart(kernel)):
+        for role, piece in zip(("rows", "columns"), pieces):
+            own = setting._replace(slots=_slots(f, kernel, piece))
+            _run(module, f, f"{about.name}.{role}", piece.kernel, own)
+    else:
+        _run(module, f, about.name, kernel, setting)
     f.do(f"ret {f.load(status, 'i32')}")
     header = [
         "; " + line.encode("ascii", "replace").decode().translate(_CONTROL) for line in about.header

@@ -5,8 +5,10 @@ import itertools
 import logging
 import os
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -58,9 +60,9 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(processor: Processor) -> Any:
+def _machine(processor: Processor) -> llvm.TargetMachine:
     """One for each thread, since a target machine is not safe to share."""
-    machines: dict[Any, Any] = vars(_MACHINES)
+    machines: dict[Processor, llvm.TargetMachine] = vars(_MACHINES).setdefault("machines", {})
     if processor not in machines:
         _initialize()
         features = ",".join("+" + feature for feature in sorted(processor.features))
@@ -72,7 +74,7 @@ def _machine(processor: Processor) -> Any:
     return machines[processor]
 
 
-def _emit_object(machine: Any, module: Any) -> bytes:
+def _emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
     """llvmlite holds one lock around all of LLVM. This step is most of a compile, and touches only
     its own machine and context, so it goes around the lock and kernels compile in parallel."""
     library = llvm.ffi.lib
@@ -89,7 +91,8 @@ def _emit_object(machine: Any, module: Any) -> bytes:
     return binary
 
 
-def translate(source: str, processor: Processor, to_assembly: bool = False) -> Any:
+@contextmanager
+def _prepared(source: str, processor: Processor) -> Iterator[llvm.ModuleRef]:
     """The IR is vectorised and its invariants are hoisted, so it only needs its variables put in
     registers. The full pipeline would take several times as long."""
     machine, context = _machine(processor), llvm.create_context()
@@ -101,11 +104,22 @@ def translate(source: str, processor: Processor, to_assembly: bool = False) -> A
         passes.add_sroa_pass()
         passes.add_dead_code_elimination_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        return machine.emit_assembly(module) if to_assembly else _emit_object(machine, module)
+        yield module
+
+
+def translate(source: str, processor: Processor) -> bytes:
+    """To an object file."""
+    with _prepared(source, processor) as module:
+        return _emit_object(_machine(processor), module)
+
+
+def assembly(source: str, processor: Processor) -> str:
+    with _prepared(source, processor) as module:
+        return str(_machine(processor).emit_assembly(module))
 
 
 @lru_cache(maxsize=1)
-def _linker(generation: int) -> Any:
+def _linker(generation: int) -> llvm.LLJIT:
     """A linker keeps 10 kB of each library that it has unloaded, and slows down with each. So it
     serves a few, and is freed with the last of them."""
     _initialize()
@@ -114,7 +128,7 @@ def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def link(binary: bytes, symbol: str) -> Any:
+def link(binary: bytes, symbol: str) -> llvm.ResourceTracker:
     """Loads an object file. The result maps `symbol` to its address, and owns the code."""
     builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
     for name, address in thread_functions().items():
@@ -124,7 +138,7 @@ def link(binary: bytes, symbol: str) -> Any:
     return builder.export_symbol(symbol).link(linker, f"kernel{number}")
 
 
-def load(binary: bytes) -> Any:
+def load(binary: bytes) -> Callable[..., int]:
     """A function from a launch's arguments to a status. It releases the GIL, and owns its code."""
     library = link(binary, BINDING)
     return bind(library[BINDING], library)

@@ -3,8 +3,9 @@
 from functools import cache
 
 from codegen.cpu import native
-from codegen.cpu.module import write_module
+from codegen.cpu.module import Choice, write_module
 from codegen.kernel.analysis import Analysis
+from codegen.kernel.apart import apart
 from codegen.kernel.ir import Kernel
 from codegen.target import (
     Arguments,
@@ -17,6 +18,8 @@ from codegen.target import (
 from concretize.symbolic.expr import Expr, constant, product
 
 _SHORT_ROW, _MANY_ROWS, _VECTOR = 8, 256, 16
+_ROWS_FOR_PARTS, _LONGEST_PART = 64, 16_384
+"""Partial results of columns must be cleared and merged, and must stay in the cache."""
 
 
 class CpuTarget:
@@ -32,28 +35,31 @@ class CpuTarget:
 
     def facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
         analysis, row_axes = Analysis(kernel), kernel.outer - (not kernel.inner)
-        if not row_axes or analysis.scatters or not kernel.is_flat:
+        if not row_axes or analysis.scatters or not (kernel.is_flat or apart(kernel)):
             return ()
         rows = arguments.sizes[:row_axes]
         row = arguments.sizes[row_axes : kernel.outer + kernel.inner]
-        if analysis.reduces_columns:
+        if kernel.is_flat and analysis.reduces_columns:
             rows, row = row, rows[-1:]
         short, many = product(row) < _SHORT_ROW, product(rows) >= _MANY_ROWS
-        return (Fact("many short rows", short & (rows[-1] >= _VECTOR) & many),)
+        across = Fact("many short rows", short & (rows[-1] >= _VECTOR) & many)
+        if kernel.is_flat:
+            return (across,)
+        few, long = product(rows) < _ROWS_FOR_PARTS, product(row) > _LONGEST_PART
+        return across, Fact("columns swept apart", short | few | long)
 
     def general(self, kernel: Kernel) -> Variant:
         return (0,) * len(self.facts(kernel, Arguments((), (constant(1),) * kernel.sizes, ())))
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
-        source = write_module(kernel, any(variant), about, self.features)
+        source = write_module(kernel, Choice(*variant), about, self.features)
         return CompiledKernel(about.name, source, native.translate(source, self.processor), self)
 
     def assembly(self, compiled: CompiledKernel) -> str:
-        return str(native.translate(compiled.source, self.processor, to_assembly=True))
+        return native.assembly(compiled.source, self.processor)
 
     def load(self, kernel: Kernel, compiled: CompiledKernel) -> Loaded:
-        loaded: Loaded = native.load(compiled.binary)
-        return loaded
+        return native.load(compiled.binary)
 
     def prologue(self, device_index: int | None) -> tuple[list[str], dict[str, object]]:
         return [], {}

@@ -20,7 +20,6 @@ class Buffer(NamedTuple):
     storage: int
     offset: Poly
     element: Type
-    unused: None = None
 
 
 class Write(NamedTuple):

@@ -70,7 +70,7 @@ def _worth_unrolling(draft: Draft, space: Space) -> int | None:
     return loop if loop in map(draft.loops.get, tested) else None
 
 
-def _describe(nodes: list[Node]) -> Description:
+def describe(nodes: list[Node]) -> Description:
     ops_by_line: dict[Source, dict[str, None]] = {}
     for node in nodes:
         ops_by_line.setdefault(node.source, {})[node.op] = None
@@ -107,5 +107,5 @@ def lower(memory: Memory, space: Space, kept: Container[int], passed: Passed) ->
             located(f"internal error: a stage is misplaced: {lowering.conflict}.", source)
         )
     stored = tuple(stage for stage in space.stages if stage in kept)
-    about = _describe([nodes[position] for position in covered])
+    about = describe([nodes[position] for position in covered])
     return Launch(finish(lowering.draft, space), about, stored, covered, source)

@@ -182,6 +182,15 @@ class Analysis:
     def strided_accesses(self, axis: int) -> list[int]:
         return [p for p in self.find("load", "store") if self.stride(p, axis) is Stride.OTHER]
 
+    @cached_property
+    def after_columns(self) -> frozenset[int]:
+        """The column reductions and all that follows from them, which waits for the last row."""
+        waiting = set(self.column_reductions)
+        for position, instr in enumerate(self.kernel.body):
+            if not waiting.isdisjoint(instr.args):
+                waiting.add(position)
+        return frozenset(waiting)
+
     def contiguity(self, accesses: Iterable[int], axis: int) -> int:
         """How many more of these run along `axis` than stride over it."""
         strides = [self.stride(access, axis) for access in accesses]

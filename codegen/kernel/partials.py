@@ -26,7 +26,7 @@ _BOOL_COMBINERS = {"amax": "bitwise_or", "amin": "bitwise_and"}
 
 
 class Piece(NamedTuple):
-    """It takes the whole kernel's pointers, then the partial results; and the same scalars."""
+    """Takes the whole kernel's pointers, then any partial results; and the same scalars."""
 
     kernel: Kernel
     sizes: tuple[int | None, ...]
@@ -105,11 +105,7 @@ class _Partitioner:
                 instr, type, first, first + 1 if compensates else None
             )
             self.pointers += [type] * (1 + compensates)
-        self.waiting = set(self.partials)
-        """What has to wait until the rows are done."""
-        for position, instr in enumerate(kernel.body):
-            if not self.waiting.isdisjoint(instr.args):
-                self.waiting.add(position)
+        self.waiting = analysis.after_columns
         self.effects = analysis.find("check", "store")
 
     def _piece(

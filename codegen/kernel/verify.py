@@ -160,7 +160,7 @@ class _Scopes:
         """For each loop, its axes and those of the loops around it."""
         for axes, parent, _ in kernel.loops:
             self.visible.append(bit_set(axes) | (0 if parent is None else self.visible[parent]))
-        self._after_columns = set(self.analysis.column_reductions)
+        self._after_columns = self.analysis.after_columns
         self._after_others: set[int] = set()
         """The values that follow from any other reduction, short of a column reduction."""
         self._axes: set[int] = set()
@@ -225,7 +225,6 @@ class _Scopes:
             if stores_columns:
                 yield "it leaves out the outer axes, but follows no column reduction"
         else:
-            self._after_columns.add(position)
             in_rows = instr.op == "store" and not stores_columns
             if in_rows or analysis.axes[position] & ~analysis.inner_axes:
                 yield "it needs a column reduction before the rows are done"

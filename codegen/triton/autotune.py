@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -30,10 +29,10 @@ def tunable(kernel: Kernel) -> bool:
 
 
 def trial_arguments(
-    kernel: Kernel, arguments: Sequence[Any], device: torch.device
-) -> tuple[list[Any], list[torch.Tensor]]:
+    kernel: Kernel, arguments: Sequence[int | float], device: torch.device
+) -> tuple[list[int | float], list[torch.Tensor]]:
     """Arguments with which any number of launches is harmless, and the buffers that they need."""
-    trial: list[Any] = list(arguments)
+    trial = list(arguments)
     buffers: list[torch.Tensor] = []
     if _repeatable(kernel):
         return trial, buffers
@@ -72,12 +71,12 @@ class Tuner:
                 numbered = {str(n).encode(): launch for n, launch in enumerate(candidates)}
                 self._winner = numbered.get(file.read())
 
-    def __call__(self, stream: int, *arguments: Any) -> Any:
+    def __call__(self, stream: int, *arguments: int | float) -> int | None:
         if torch.are_deterministic_algorithms_enabled():  # Another run may have another winner.
             return self._candidates[0](stream, *arguments)
         return (self._winner or self._choose(stream, arguments))(stream, *arguments)
 
-    def _choose(self, stream: int, arguments: Sequence[Any]) -> Launcher:
+    def _choose(self, stream: int, arguments: Sequence[int | float]) -> Launcher:
         from triton import testing
 
         if torch.cuda.is_current_stream_capturing():  # Timing would synchronize.

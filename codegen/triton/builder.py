@@ -2,26 +2,29 @@
 
 import ctypes
 import threading
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import triton.language as tl
+from numpy.typing import NDArray
 from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, TensorHandle
+
+Array = NDArray[np.generic]
 
 
 class FailedAssertError(Exception):
     """A `tl.device_assert` failed."""
 
 
-def _as_torch(data: Any, dtype: Any) -> torch.Tensor:
+def _as_torch(data: Array, dtype: tl.dtype) -> torch.Tensor:
     """The interpreter keeps bfloat16 as its bits."""
     if dtype.is_bf16():
         return torch.from_numpy(np.array(data).view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(np.array(data))
 
 
-def _bfloat16_bits(values: torch.Tensor) -> Any:
+def _bfloat16_bits(values: torch.Tensor) -> Array:
     return values.to(torch.bfloat16).view(torch.int16).numpy().view(np.uint16)
 
 
@@ -32,19 +35,21 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         self.thread = threading.local()
         """Holds `program`, the ids of the program that this thread is running."""
 
-    def create_get_program_id(self, axis: int) -> Any:
+    def create_get_program_id(self, axis: int) -> TensorHandle:
         return TensorHandle(np.array([self.thread.program[axis]], np.int32), tl.int32)
 
-    def create_assert(self, condition: Any, message: str) -> None:
+    def create_assert(self, condition: TensorHandle, message: str) -> None:
         if not condition.data.all():
             raise FailedAssertError(message)
 
-    def binary_op(self, left: Any, right: Any, op: Any) -> Any:
+    def binary_op(
+        self, left: TensorHandle, right: TensorHandle, op: Callable[[Array, Array], Array]
+    ) -> TensorHandle:
         """Triton gives a comparison its operands' type, and a splat would convert it to that."""
         result = super().binary_op(left, right, op)
         return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
-    def cast_impl(self, source: Any, type: Any) -> Any:
+    def cast_impl(self, source: TensorHandle, type: tl.dtype) -> TensorHandle:
         """Rounds to bfloat16 to nearest even, where Triton truncates."""
         if type.scalar.is_bf16():
             return TensorHandle(_bfloat16_bits(_as_torch(source.data, source.dtype)), tl.bfloat16)
@@ -53,7 +58,14 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
             source = TensorHandle(widened, tl.float32)
         return super().cast_impl(source, type)
 
-    def create_atomic_rmw(self, op: Any, pointer: Any, value: Any, mask: Any, *order: Any) -> Any:
+    def create_atomic_rmw(
+        self,
+        op: object,
+        pointer: TensorHandle,
+        value: TensorHandle,
+        mask: TensorHandle,
+        *order: object,
+    ) -> TensorHandle:
         """Adds half types too."""
         type = value.dtype.scalar
         if not (type.is_bf16() or type.is_fp16()):

@@ -1,19 +1,20 @@
 """Generates the Python function that sizes a module's grid and launches it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 from codegen.triton.module import TritonModule
 
-Launcher = Callable[..., Any]
-"""Takes a stream, then the kernel's pointers, sizes and scalars."""
+Launcher = Callable[..., int | None]
+"""Takes a stream, then the kernel's pointers, sizes and scalars. Gives the number of a check
+that failed, where that is known on return."""
 
 PARTIAL_BYTES = 8
 """Room for one partial result. They are allotted in pairs, which keeps each array aligned."""
 
 
 def launch_function(
-    module: TritonModule, call: str, namespace: dict[str, Any], preamble: Sequence[str] = ()
+    module: TritonModule, call: str, namespace: dict[str, object], preamble: Sequence[str] = ()
 ) -> Launcher:
     """`call` is one launch, as a format string over `{x}`, `{y}` and `{arguments}`.
 
@@ -37,5 +38,4 @@ def launch_function(
     source = "\n    ".join([f"def launch(stream, {', '.join(own)}):", *preamble, *lines])
     exec(compile(source, f"<launch {module.name}>", "exec"), namespace)
     # Not left among its own globals, so that dropping it frees the kernel at once.
-    launch: Launcher = namespace.pop("launch")
-    return launch
+    return cast(Launcher, namespace.pop("launch"))

@@ -1,7 +1,7 @@
 """Compiles a module for a GPU that need not be present."""
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -28,7 +28,7 @@ OPTIONS = {
 class Binary(NamedTuple):
     code: bytes
     assembly: str
-    metadata: dict[str, Any]
+    metadata: dict[str, object]
     """Triton's own, which its launcher needs."""
 
 
@@ -36,7 +36,7 @@ def binary_suffix(device: Device) -> str:
     return "cubin" if device.backend == "cuda" else "hsaco"
 
 
-def ast_source(module: TritonModule) -> Any:
+def ast_source(module: TritonModule) -> ASTSource:
     # `triton.jit` would give an interpreted function if the user had set TRITON_INTERPRET.
     function = define(module, JITFunction, tl, libdevice)
     attributes = {

@@ -1,7 +1,6 @@
 """Runs a module's source on host memory, in Triton's interpreter."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ def runner(module: TritonModule) -> Callable[..., int]:
         for name, type in module.signature.items()
     ]
 
-    def run(width: int, height: int, *arguments: Any) -> int:
+    def run(width: int, height: int, *arguments: int | float) -> int:
         tiles = []
         for (name, type, storage), argument in zip(parameters, arguments, strict=True):
             # A GPU would fault, or read the wrong bytes, if a tuning fact were false.
@@ -45,7 +44,7 @@ def runner(module: TritonModule) -> Callable[..., int]:
 
 
 def load(module: TritonModule) -> Launcher:
-    namespace = {
+    namespace: dict[str, object] = {
         "run": runner(module),
         "allocate": lambda size: torch.empty(size, dtype=torch.uint8, device="cpu"),
     }

@@ -5,9 +5,8 @@ a compilation, or a user's kernel, in another thread. Every built-in takes the s
 an argument, though, so these wrappers pass it and patch nothing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +14,11 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import TensorHandle
 
-from codegen.triton.builder import Builder
+from codegen.triton.builder import Array, Builder
 from codegen.triton.primitives import LIBDEVICE
 
 
-def _with_its_sign(tensor: Any) -> Any:
+def _with_its_sign(tensor: tl.tensor) -> tl.tensor:
     """Triton's IR types have no sign, so its builder makes an int8 when asked for a uint8."""
     if tensor.dtype.is_uint8() and tensor.handle.data.dtype == np.int8:
         tensor.handle = TensorHandle(tensor.handle.data.view(np.uint8), tl.uint8)
@@ -27,17 +26,19 @@ def _with_its_sign(tensor: Any) -> Any:
 
 
 class _Semantic(TritonSemantic):  # type: ignore[misc]
-    def broadcast_impl_value(self, left: Any, right: Any) -> Any:
+    def broadcast_impl_value(self, left: tl.tensor, right: tl.tensor) -> tuple[tl.tensor, ...]:
         """Skips the usual case, which otherwise takes a third of the time."""
         both_blocks_or_not = left.type.is_block() == right.type.is_block()
         if both_blocks_or_not and left.handle.data.shape == right.handle.data.shape:
             return left, right
-        return super().broadcast_impl_value(left, right)
+        return tuple(super().broadcast_impl_value(left, right))
 
-    def cast(self, tensor: Any, type: Any, *rounding: Any, **options: Any) -> Any:
+    def cast(
+        self, tensor: tl.tensor, type: tl.dtype, *rounding: object, **options: object
+    ) -> tl.tensor:
         return _with_its_sign(super().cast(tensor, type, *rounding, **options))
 
-    def scalar_constant(self, value: Any, dtype: Any) -> Any:
+    def scalar_constant(self, value: int | float, dtype: tl.dtype) -> tl.tensor:
         return _with_its_sign(super().scalar_constant(value, dtype))
 
 
@@ -50,19 +51,20 @@ class Tile:
 
     __slots__ = ("tensor",)
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: tl.tensor) -> None:
         self.tensor = tensor
 
     @staticmethod
-    def of(data: Any, dtype: Any, shape: Any = ()) -> "Tile":
+    def of(data: Array, dtype: tl.dtype, shape: Sequence[int] = ()) -> "Tile":
         type = tl.block_type(dtype, list(shape)) if len(shape) else dtype
         return Tile(tl.tensor(TensorHandle(data, dtype), type))
 
     @property
-    def data(self) -> Any:
-        return self.tensor.handle.data
+    def data(self) -> Array:
+        data: Array = self.tensor.handle.data
+        return data
 
-    def holding(self, data: Any) -> "Tile":
+    def holding(self, data: Array) -> "Tile":
         """A tile of the same element type, and the shape of `data`."""
         return Tile.of(data, self.tensor.dtype, data.shape)
 
@@ -70,8 +72,8 @@ class Tile:
         return bool(self.data.item())
 
 
-def _bind(builtin: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **keywords: Any) -> Any:
+def _bind(builtin: Callable[..., tl.tensor]) -> Callable[..., Tile | tuple[Tile, ...]]:
+    def call(*args: object, **keywords: object) -> Tile | tuple[Tile, ...]:
         result = builtin(
             *[a.tensor if type(a) is Tile else a for a in args],
             **{name: a.tensor if type(a) is Tile else a for name, a in keywords.items()},
@@ -113,7 +115,7 @@ def _associative_scan(tile: Tile, axis: int, combine: Combine) -> Tile:
 
 def _multiple_of(pointers: Tile, divisors: list[int]) -> Tile:
     """A promise that a GPU would take on trust, and fault on."""
-    if pointers.data.flat[0] % divisors[-1]:
+    if pointers.data.item(0) % divisors[-1]:
         raise AssertionError("a peeled row is not aligned as promised")
     return pointers
 

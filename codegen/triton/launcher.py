@@ -2,8 +2,8 @@
 
 import json
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from triton.compiler import CompiledKernel
@@ -13,7 +13,7 @@ from codegen.triton.compiler import ast_source, binary_suffix
 from codegen.triton.module import TritonModule
 from codegen.triton.schedule import Device
 
-_CAPTURED: set[Any] = set()
+_CAPTURED: set[CompiledKernel] = set()
 """Kernels that a CUDA graph has captured. Nothing says when a graph dies, so they stay loaded."""
 
 # The three Nones are the launch's metadata and hooks, which only profilers use.
@@ -23,7 +23,7 @@ _PREAMBLE = ("if stream and is_capturing(): keep(kernel)",)
 
 
 def load(
-    module: TritonModule, code: bytes, metadata: dict[str, Any], device: Device, index: int
+    module: TritonModule, code: bytes, metadata: Mapping[str, object], device: Device, index: int
 ) -> Launcher:
     # Triton makes a kernel only from files, but reads them at once.
     with tempfile.TemporaryDirectory() as folder:

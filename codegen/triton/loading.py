@@ -6,14 +6,18 @@ import linecache
 import threading
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TypeVar, cast
 
 from codegen.triton.module import TritonModule
+
+T = TypeVar("T")
 
 _LINECACHE_LOCK = threading.Lock()
 
 
-def define(module: TritonModule, jit: Callable[[Any], Any], tl: Any, libdevice: Any) -> Any:
+def define(
+    module: TritonModule, jit: Callable[[Callable[..., None]], T], tl: object, libdevice: object
+) -> T:
     """The kernel, with the given objects in place of what its source imports."""
     source = module.source
     file = f"<fuser kernel {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
@@ -28,4 +32,4 @@ def define(module: TritonModule, jit: Callable[[Any], Any], tl: Any, libdevice: 
             exec(compile(tree, file, "exec"), namespace)
         finally:
             linecache.cache.pop(file, None)
-    return namespace[module.name]
+    return cast(T, namespace[module.name])

@@ -44,6 +44,12 @@ class Facts:
         """Those known to be 1 that no symbol could be solved from, such as `rows*columns`."""
         self._units_with: dict[int, list[Poly]] = {}
 
+    def copy(self) -> "Facts":
+        twin = Facts()
+        vars(twin).update({name: table.copy() for name, table in vars(self).items()})
+        twin._units_with = {symbol: units.copy() for symbol, units in self._units_with.items()}
+        return twin
+
     def resolve(self, poly: Poly) -> Poly:
         """Rewrites `poly` without the symbols that equalities have eliminated. An extent that
         was decided to be 1 becomes the constant, since only the constant broadcasts."""

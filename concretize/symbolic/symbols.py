@@ -75,6 +75,12 @@ class Symbols:
         self._symbol_exprs: dict[int, Expr] = {}
         self._exprs: dict[Poly, Expr] = {}
 
+    def copy(self) -> "Symbols":
+        """The same symbols, to which more can be added without changing these."""
+        twin = Symbols()
+        vars(twin).update({name: table.copy() for name, table in vars(self).items()})
+        return twin
+
     def define(self, definition: Definition, value: object, name: str) -> Poly:
         number = self._numbers.setdefault(definition, len(self.definitions))
         if number < len(self.definitions):

@@ -43,6 +43,7 @@ def _bucket(label: int) -> str:
 
 FACTS: dict[str, tuple[Callable[[int], str], str]] = {
     "many short rows": (_yes_or_no, advice.VARIANT),
+    "columns swept apart": (_yes_or_no, advice.VARIANT),
     "tile width": (_bucket, advice.VARIANT),
     "row length bucket": (_bucket, advice.VARIANT),
     "column length bucket": (_bucket, advice.VARIANT),

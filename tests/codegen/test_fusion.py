@@ -1,5 +1,7 @@
 """What shares a kernel, and what is lowered or compiled only once."""
 
+import copy
+
 import pytest
 import torch
 
@@ -172,3 +174,16 @@ def test_a_residual_stream_keeps_one_tensor_alive_and_not_its_terms():
     launches = lower_graph(check(program, *inputs).concretize(inputs).graph).launches
     assert len(launches) == 5
     assert max(len(launch.bound.pointers) - len(launch.stored) for launch in launches) == 2
+
+
+def test_lowering_leaves_the_symbols_of_the_concretization_as_they_were():
+    def program(o, x, n):
+        return o.var(o.reshape(o.transpose(x[n:], 0, 1), [-1])[n:])
+
+    graph = define(program, X, 2).concretize([X, 2]).graph
+    before = copy.deepcopy(graph.symbols)
+    first, second = lower_graph(graph), lower_graph(graph)
+    assert len(first.graph.symbols.definitions) > len(before.definitions)
+    assert graph.symbols.definitions == before.definitions
+    assert vars(graph.symbols.facts) == vars(before.facts)
+    assert first.steps == second.steps

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from codegen.cpu.math import LIBM_SYMBOLS, is_inlined
-from codegen.cpu.native import Processor, translate
+from codegen.cpu.native import Processor
+from codegen.cpu.native import assembly as assembly_of
 from concretize.graph.pointwise import MATH_FUNCTIONS
 from scripts.math_accuracy import bit_patterns, eager, float32_error, float64_error, samples
 from scripts.math_harness import BINARY, ELEMENTS, HOST, WITHOUT_FMA, compiled, source
@@ -116,7 +117,7 @@ def test_integer_pow_wraps(dtype, lanes):
     ids=["avx2", "avx512", "neon"],
 )
 def test_compiles_for_each_instruction_set_and_calls_only_libm(name, machine, element, lanes):
-    assembly = translate(source(name, element, lanes, machine), machine, to_assembly=True)
+    assembly = assembly_of(source(name, element, lanes, machine), machine)
     called = set(re.findall(r"(?:\$(?=\w+,)|(?:callq|\bbl)\t|:got:|:abs_g3:)([a-z]\w+)", assembly))
     assert called <= LIBM_SYMBOLS
     assert called or is_inlined(name, element, machine.features)

@@ -92,7 +92,7 @@ class Sketch:
 
     def compile(self, target):
         constants = Arguments(*(tuple(map(constant, part)) for part in self.arguments))
-        facts = [fact.expression for fact in target.tuning_facts(self.kernel, constants)]
+        facts = [fact.expression for fact in target.facts(self.kernel, constants)]
         return target.compile(self.kernel, tuple(map(int, evaluate(facts, ()))), ABOUT)
 
     def run(self, target, compiled=None):

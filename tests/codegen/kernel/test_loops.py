@@ -12,7 +12,7 @@ from codegen.cpu.target import host_target
 from codegen.kernel.ir import Type
 from codegen.triton import interpreter_target, named_target, targets
 from codegen.triton.resources import resources
-from tests.codegen.kernel.sketch import Sketch
+from tests.codegen.kernel.sketch import ABOUT, Sketch
 
 
 @pytest.fixture(params=["cpu", "interpreter"])
@@ -33,10 +33,15 @@ def three_threads():
 
 def check(target, sketch, results, expected):
     """`expected` is in float64, where the results are floats."""
-    compiled = sketch.compile(target)
-    assert not sketch.run(target, compiled)
-    assert_close(results, [x.to(y.dtype) for x, y in zip(expected, results)], equal_nan=True)
-    return compiled
+    variants = [sketch.compile(target)]
+    if target.name == "cpu" and target.general(sketch.kernel)[1:]:  # it may sweep columns apart
+        variants.append(target.compile(sketch.kernel, target.general(sketch.kernel), ABOUT))
+    for compiled in variants:
+        for result in results:
+            result.zero_()
+        assert not sketch.run(target, compiled)
+        assert_close(results, [x.to(y.dtype) for x, y in zip(expected, results)], equal_nan=True)
+    return variants[-1]
 
 
 def whole_numbers(*shape, dtype=torch.float32):

@@ -23,6 +23,10 @@ def columns(fd, x, n):
     return fd.ops.sum(x[:n], [0])
 
 
+def both_ways(fd, x, n):
+    return fd.ops.sum(x[:n], [0])[:2] + fd.ops.sum(x[:n], [1])[:2]
+
+
 def part(fd, x, n):
     return x[:, :n] * 2
 
@@ -38,6 +42,10 @@ def spaced(stride, device="cpu"):
 # The target, the fusion, two calls, the words for each, and what changed.
 CASES = {
     "many short rows": ("auto", rows, [r(512, 20), 9], [r(512, 20), 3], "no -> yes", "n", 9, 3),
+    "columns swept apart": (
+        *("auto", both_ways, [r(99, 20), 70], [r(99, 20), 9], "no -> yes"),
+        *("n", 70, 9),
+    ),
     "row length bucket": ("triton", rows, [r(2, 99), 9], [r(2, 99), 41], "16 -> 64", "n", 9, 41),
     "column length bucket": (
         *("triton", columns, [r(99, 3), 5], [r(99, 3), 41], "8 -> 64"),
