@@ -8,7 +8,8 @@ import torch
 
 from concretize.symbolic.overlap import overlapping_pairs, overlaps_itself, shared_storages
 from concretize.walk.inputs import PLAIN_TENSORS
-from fuser.service.service import SERVICE
+from fuser.events.bus import emit
+from fuser.events.notices import RanInEager
 
 Runner = Callable[..., Any]
 
@@ -31,10 +32,14 @@ def sharing(inputs: Sequence[Any]) -> list[list[tuple[int, int]]]:
 
 
 def checked(
-    run: Runner, eager: Runner, examples: Sequence[Any], written: Collection[int] | None
+    run: Runner,
+    eager: Runner,
+    examples: Sequence[Any],
+    written: Collection[int] | None,
+    notice: RanInEager,
 ) -> Runner:
-    """`run` where its trace holds, and otherwise `eager`. `written` is None if the trace has put
-    one input in the place of several that overlap."""
+    """`run` where its trace holds, and otherwise `eager`, with `notice`. `written` is None if the
+    trace has put one input in the place of several that overlap."""
     numbers, traced = _with_memory(examples), sharing(examples)
     # Dynamo guards on whether an input is contiguous, but not on whether its rows overlap.
     strided = [n for n in numbers if n in (written or ()) and not examples[n].is_contiguous()]
@@ -53,7 +58,7 @@ def checked(
     def run_or_eager(*inputs: Any) -> Any:
         if holds(inputs):
             return run(*inputs)
-        SERVICE.count_fallbacks(1)
+        emit(notice)
         return eager(*inputs)
 
     vars(run_or_eager).update(getattr(run, "__dict__", {}))

@@ -18,8 +18,9 @@ from fuser.backend.options import Options
 from fuser.backend.program import Program
 from fuser.backend.splitter import build_program
 from fuser.backend.watching import watchable
+from fuser.events.bus import emit
 from fuser.events.misses import stage
-from fuser.service.service import SERVICE
+from fuser.events.notices import RanInEager
 from fuser.storage.version import code_version
 from fuser.torch_private.compiler import aot, dynamo
 from fuser.torch_private.compiler.frames import intercept_frames
@@ -27,7 +28,14 @@ from fuser.torch_private.compiler.untraceable import Untraceable
 
 log = logging.getLogger("fuser.backend")
 
-_CODE = ("fuser/backend", "fuser/aten", "fuser/builder", "fuser/torch_private", "concretize/graph")
+_CODE = (
+    "fuser/backend",
+    "fuser/aten",
+    "fuser/builder",
+    "fuser/torch_private",
+    "fuser/events",
+    "concretize/graph",
+)
 """All the code that makes a program, and the classes that a saved one is made of."""
 
 
@@ -50,6 +58,8 @@ def compile_graph(
         title = f"{name} (backward)" if backward else name
         return build_program(aten_module, title, names, chosen.autotune)
 
+    definition = dynamo.frame_source()
+    overlapping = RanInEager(name, "its inputs share memory otherwise than when traced", definition)
     slices.expect_moving_bounds(module.graph)
     # The cache's own key leaves out shared memory, and the names and lines of a program's messages.
     lines, shared = [source_of(n) for n in module.graph.nodes], aliasing.sharing(example_inputs)
@@ -69,9 +79,9 @@ def compile_graph(
             )
         except Untraceable as refusal:
             log.info("The graph of %s runs in eager, since %s.", name, refusal.reason)
-            SERVICE.count_fallbacks(1)
+            emit(RanInEager(name, refusal.reason, definition))
             return module.forward
-        return aliasing.checked(run, module, inputs, written)
+        return aliasing.checked(run, module, inputs, written, overlapping)
 
     if any(isinstance(x, list | tuple | dict) for x in example_inputs):
         return aot.with_flat_inputs(module, example_inputs, compile_flat)

@@ -5,23 +5,41 @@ The backend itself is called too late for that: after tracing, and never at the 
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import islice
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from concretize.errors import FuserError, Source
+from fuser.events.bus import emit
 from fuser.events.misses import Miss, stage
 from fuser.events.needs import Arguments, FailedGuard, LimitReached, NewFrame
+from fuser.events.notices import GraphBreak
 from fuser.torch_private.compiler.dynamo import function_name
 from fuser.torch_private.compiler.frames import FrameCompile
+
+_MAX_DESCRIBED = 256
 
 _traced = WeakIdKeyDictionary()
 """For each code object, the arguments of each of its traces, by Dynamo's name for that."""
 
 
+def _spread(arguments: Mapping[str, object]) -> list[tuple[str, object]]:
+    """With the first items of their containers too, such as `kwargs['input_ids']`."""
+    found = list(arguments.items())
+    for name, value in found:  # the list grows
+        room = max(_MAX_DESCRIBED - len(found), 0)
+        if type(value) is dict:
+            items = islice(value.items(), room)
+            found += [(f"{name}[{key!r}]", x) for key, x in items if type(key) in (str, int)]
+        elif type(value) is tuple or type(value) is list:
+            found += [(f"{name}[{position}]", x) for position, x in enumerate(value[:room])]
+    return found
+
+
 def _describe(arguments: Mapping[str, object]) -> Arguments:
     found = {}
-    for name, value in arguments.items():
+    for name, value in _spread(arguments):
         if isinstance(value, bool | int | float | str | None):
             found[name] = repr(value)
         elif type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
@@ -31,9 +49,13 @@ def _describe(arguments: Mapping[str, object]) -> Arguments:
 
 
 def _distance(old: Arguments, new: Arguments) -> int:
-    """Sizes and strides count for little, since Dynamo soon stops fixing them."""
+    """Sizes and strides count for little, since Dynamo soon stops fixing them; but it always
+    traces the sizes 0 and 1 apart."""
     names = {name for name, _ in old.items() ^ new.items()}
-    return sum(1 if name.endswith(")") else 8 for name in names)
+    return sum(
+        1 if name.endswith(")") and {old.get(name), new.get(name)}.isdisjoint("01") else 8
+        for name in names
+    )
 
 
 def _closest(frame: FrameCompile, arguments: Arguments) -> FailedGuard | None:
@@ -45,22 +67,43 @@ def _closest(frame: FrameCompile, arguments: Arguments) -> FailedGuard | None:
     return FailedGuard(frame.failed_guard(name), known[name])
 
 
+def _reporting_breaks(
+    frame: FrameCompile, trace: Callable[[], object]
+) -> tuple[object, Exception | None]:
+    """The result of tracing, or else the graph break at which Dynamo gave up on the frame."""
+    result, fatal = None, None
+    with stage("Dynamo"), frame.noting_breaks() as breaks:
+        try:
+            result = trace()
+        except Exception as error:
+            if not any(found.error is error for found in breaks):
+                raise
+            fatal = error
+    for found in breaks:
+        emit(GraphBreak(found.reason, Source(found.file, found.line), found.error is fatal))
+    breaks.clear()  # an error holds its frames
+    return result, fatal
+
+
 def report_frame(frame: FrameCompile, trace: Callable[[], object]) -> object:
     code, arguments = frame.code, _describe(frame.locals)
-    source, closest = (
-        Source(code.co_filename, code.co_firstlineno),
-        partial(_closest, frame, arguments),
-    )
-    with Miss(function_name(code)) as miss:
+    source = Source(code.co_filename, code.co_firstlineno)
+    closest = partial(_closest, frame, arguments)
+    need = NewFrame(source, frame.locals, frame.globals, arguments, frame.all_dynamic, closest)
+    with Miss(function_name(code, frame.locals)) as miss:
         try:
-            miss.confirm(NewFrame(source, frame.locals, frame.globals, arguments, closest))
+            miss.confirm(need)
         except FuserError:
             frame.uncount()
             raise
-        limit = frame.exceeded_limit()
-        if limit is None:
+        if limit := frame.exceeded_limit():
+            miss.outcome = LimitReached(*limit)
+        else:
             _traced[code] = {**_traced.get(code, {}), frame.name: arguments}
-            with stage("Dynamo"):
-                return trace()
-        miss.outcome = LimitReached(*limit)
-    return trace()  # which raises
+            result, fatal = _reporting_breaks(frame, trace)
+    # A miss that raises is not reported, so these raise only now.
+    if limit:
+        return trace()
+    if fatal:
+        raise fatal
+    return result

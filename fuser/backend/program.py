@@ -10,7 +10,8 @@ from concretize.graph.ir import Graph
 from fuser.backend.shapes_only import BackendPlans
 from fuser.backend.snippet import Snippet
 from fuser.backend.watching import note_fusion
-from fuser.service.service import SERVICE
+from fuser.events.bus import emit
+from fuser.events.notices import LeftToATen
 
 
 class Part(NamedTuple):
@@ -43,12 +44,13 @@ class Program:
 
     code: Snippet
     parts: tuple[Part, ...]
-    fallbacks: tuple[str, ...]
+    fallbacks: tuple[LeftToATen, ...]
     autotune: bool
 
     def link(self) -> Callable[[list[Any]], Any]:
         """The function that runs it. It takes a list of inputs, which it empties."""
-        SERVICE.count_fallbacks(len(self.fallbacks))
+        for fallback in self.fallbacks:
+            emit(fallback)
         plans = {
             f"plans{number}": BackendPlans(
                 part.graph, part.name, device=part.device, owns_inputs=True, autotune=self.autotune

@@ -40,6 +40,7 @@ from fuser.backend.scalars import is_arithmetic
 from fuser.backend.snippet import Printer, Snippet
 from fuser.backend.strided import STRIDED, retyped
 from fuser.builder.values import GraphValue
+from fuser.events.notices import LeftToATen
 from fuser.torch_private import schemas
 from fuser.torch_private.compiler import aot, symbols
 from fuser.torch_private.compiler.regions import shaped
@@ -84,7 +85,7 @@ class _Splitter:
         self._printer = Printer(_variable)
         self._steps: list[Launch | Statement] = []
         self._parts: list[Part] = []
-        self._fallbacks: list[str] = []
+        self._fallbacks: list[LeftToATen] = []
 
     def visit(self, node: Node) -> None:
         if node in self._done or node.op == "output":
@@ -218,7 +219,7 @@ class _Splitter:
 
     def _count(self, node: Node, reason: str) -> None:
         log.info("%s is left to ATen, since %s\n  %s", node.target, reason, source_of(node))
-        self._fallbacks.append(str(node.target))
+        self._fallbacks.append(LeftToATen(str(node.target), reason, source_of(node), self._name))
 
     def _close(self) -> None:
         fusion, self._open = self._open, None

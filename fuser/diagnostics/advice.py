@@ -1,5 +1,7 @@
 """What to do about each cause. `{0}` is the argument that changed."""
 
+import re
+
 from concretize.concrete.key import Kind
 
 _WARM_UP = "Each case is built once: build them all before traffic with `fuser.warm_up`."
@@ -70,3 +72,43 @@ LIMIT = (
     "Remove the cause of these traces. If there can only be a few, raise "
     "`torch._dynamo.config.{0}`."
 )
+INFERENCE = (
+    "Dynamo traces apart a tensor that was made under `torch.inference_mode` and one that was not. "
+    "Make `{0}` inside the block, or pass `{0}.clone()` from there."
+)
+
+GRAPH_BREAK = (
+    "Nothing is fused across this line. `torch.compile(..., fullgraph=True)` makes it an error "
+    "with Dynamo's full reason. Move the line out of the function, or try `fuser.jit`."
+)
+SKIPPED = (
+    "The function's own ops all run in eager, as after any graph break inside a loop or a `try`. "
+    "Move the line out of the function, or try `fuser.jit`. With `fullgraph=True` it is an error."
+)
+LEFT_TO_ATEN = (
+    "Its operands and its result go through memory. If that shows in a profile, write it with the "
+    "ops in docs/ops.md."
+)
+
+IN_AN_OBJECT = (
+    "`{0}` is held by an object, where `fuser.warm_up` cannot vary it. Make one call of each case "
+    "before traffic, or pass it as an argument of its own."
+)
+MULTIPLYING = (
+    "This graph's decisions multiply, so it may need more plans than `fuser.warm_up` will build. "
+    "Keep each bound to one sign and inside its axis, or compile independent slices apart."
+)
+BY_WARM_UP = {
+    *(SOMETIMES_ONE, _BOUND, _SHAPES, VARIANT),
+    *(FOR_FIELD[kind] for kind in (Kind.STEP, Kind.VIEW, Kind.RESIZE)),
+}
+"""The advice whose only remedy is `warm_up`."""
+
+_MEASURE = re.compile(r"\.\w+\(\d*\)( % 16)?$")
+
+
+def about(template: str, *names: str) -> str:
+    """`names` are those of the values that changed, such as `n` or `cache.keys.size(2)`."""
+    if template in BY_WARM_UP and names and all("." in _MEASURE.sub("", name) for name in names):
+        template = IN_AN_OBJECT
+    return template.format("` or `".join(names))

@@ -75,7 +75,8 @@ def log(topic: str, text: str) -> None:
     (logger if logger.hasHandlers() else logging.StreamHandler()).handle(record)
 
 
-def publish(event: Event) -> None:
+def publish(event: Event, logs: bool = True) -> None:
+    """Without `logs`, only the watches get it."""
     brief = event.model_copy(update={"graphs": None}) if event.graphs else event
     with _lock:
         for report, limit, graphs in _watches.values():
@@ -83,6 +84,8 @@ def publish(event: Event) -> None:
             if len(report.events) > limit:
                 del report.events[0]
                 report.dropped += 1
+    if not logs:
+        return
     if "recompiles" in topics():
         log("recompiles", str(event))
     if event.graphs and "graphs" in topics():

@@ -46,7 +46,7 @@ class Model(BaseModel):
 
 
 class Level(StrEnum):
-    """Where a call missed, from the outermost cache to the innermost."""
+    """Where a call missed, outermost cache first; then what may go with a miss."""
 
     DYNAMO_TRACE = "Dynamo trace"
     RECOMPILE_LIMIT = "recompile limit"
@@ -55,10 +55,18 @@ class Level(StrEnum):
     VARIANT = "kernel variant"
     DISK_HIT = "disk hit"
     EVICTION = "eviction"
+    GRAPH_BREAK = "graph break"
+    LEFT_TO_ATEN = "left to ATen"
+    EAGER = "runs in eager"
 
     @property
     def builds(self) -> bool:
-        return self not in (Level.RECOMPILE_LIMIT, Level.DISK_HIT, Level.EVICTION)
+        return self in (Level.DYNAMO_TRACE, Level.JIT_TRACE, Level.PLAN, Level.VARIANT)
+
+    @property
+    def skips_compiling(self) -> bool:
+        """Whether whole calls run without fuser, so that every later one pays."""
+        return self in (Level.RECOMPILE_LIMIT, Level.EAGER)
 
 
 class Place(Model):
@@ -161,6 +169,8 @@ class Cause(Model):
     changes: list[Change] = Field(default_factory=list)
     note: str = ""
     """What no change can say: "first call"."""
+    source: Place | None = None
+    """The line that the note is about."""
     reuse: Reuse | None = None
     advice: str = ""
     """What applies beyond any one change."""
@@ -174,6 +184,8 @@ class Cause(Model):
         """Long conditions are cut short, unless `whole`."""
         shown: Callable[[str], str] = str if whole else _clipped
         lines, previous = [self.note] if self.note else [], None
+        if self.source:
+            lines = [str(self.source), f"  {self.note}"]
         for change in self.changes:
             lines += [str(change.source)] if change.source != previous else []
             lines.append(f"  {change}")

@@ -9,7 +9,6 @@ import re
 from concretize.errors import Source
 from fuser.diagnostics import advice
 from fuser.diagnostics.events import Cause, Change, NamedValue, Place, shortened
-from fuser.diagnostics.traces import mentions
 from fuser.events.needs import Arguments, NewFrame
 
 _SCOPES = re.compile(r"\b[LG]\['(\w+)'\]|(\.)_(?:modules|parameters|buffers)\['(\w+)'\]")
@@ -18,6 +17,8 @@ _TENSOR = re.compile(
     r"expected (?P<old>.+?)(?:, actual (?P<new>.+))?$"
 )
 _EQUALITY = re.compile(r"(?P<name>\w+(?:\.\w+|\[(?:\d+|'\w+')\])*) == (?P<old>.+)")
+_VERSIONED = "ADInplaceOrView"
+_MADE = {False: "made under inference_mode", True: "made outside inference_mode"}
 _STACK_LINE = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+)')
 _COMMENT = re.compile(r"# (?P<text>.+?)  # (?P<file>\S+):(?P<line>\d+) in ")
 
@@ -37,6 +38,10 @@ def _users_names(text: str) -> str:
     return re.sub(r"\.(size|stride)\(\)\[(\d+)\]", r".\1(\2)", _SCOPES.sub(r"\1\2\3", text))
 
 
+def _mentions(guard: str, name: str) -> bool:
+    return name in guard and bool(re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", guard))
+
+
 def _single(name: str, old: str, new: str, place: Place, template: str, about: str) -> Change:
     return Change(
         subject=f"`{name}`",
@@ -44,19 +49,35 @@ def _single(name: str, old: str, new: str, place: Place, template: str, about: s
         new=new,
         source=place,
         values=[NamedValue(name=name, old=old, new=new)],
-        advice=template.format(about),
+        advice=advice.about(template, about),
     )
 
 
-def _tensor_change(found: re.Match[str], place: Place) -> Change:
+def _fixed(frame: NewFrame) -> str:
+    """The advice for an int that the trace took for a constant."""
+    return advice.BRANCH if frame.all_dynamic else advice.STATIC
+
+
+def _only_inference_differs(old: str, new: str) -> bool:
+    """Of two sets of dispatch keys. A tensor from `inference_mode` lacks those of autograd."""
+    differing = set(re.findall(r"\w+", old)) ^ set(re.findall(r"\w+", new))
+    return _VERSIONED in differing and all(
+        key == _VERSIONED or key.startswith("Autograd") for key in differing
+    )
+
+
+def _tensor_change(found: re.Match[str], frame: NewFrame, place: Place) -> Change:
     tensor, what = _users_names(found["name"]), found["what"]
     old, new = found["old"], found["new"] or "another"
     if found["axis"]:
         name = f"{tensor}.{what}({found['axis']})"
         if what == "stride":
             return _single(name, old, new, place, advice.LAYOUT, tensor)
-        template = advice.SOMETIMES_ONE if "1" in (old, new) else advice.STATIC
+        template = advice.SOMETIMES_ONE if "1" in (old, new) else _fixed(frame)
         return _single(name, old, new, place, template, name)
+    if what == "dispatch key set" and _only_inference_differs(old, new):
+        old, new = (_MADE[_VERSIONED in keys] for keys in (old, new))
+        return _single(tensor, old, new, place, advice.INFERENCE, tensor)
     name = f"{tensor}.{'ndim' if what == 'rank' else what}" if " " not in what else tensor
     template = "" if what == "requires_grad" else advice.TENSOR_TYPE
     return _single(name, old, new, place, template, tensor)
@@ -72,7 +93,7 @@ def _value_change(found: re.Match[str], frame: NewFrame, place: Place) -> Change
     name, templates = _users_names(found["name"]), {str: advice.STRING, float: advice.FIXED_FLOAT}
     if type(new) is int:
         is_argument = found["name"] in frame.locals
-        templates[int] = advice.STATIC if is_argument else advice.CAPTURED_NUMBER
+        templates[int] = _fixed(frame) if is_argument else advice.CAPTURED_NUMBER
     plain = isinstance(new, bool | int | float | str | None)
     after = shortened(repr(new)) if plain else f"a {type(new).__name__}"
     return _single(name, shortened(repr(old)), after, place, templates.get(type(new), ""), name)
@@ -83,14 +104,14 @@ def _guard_change(reason: str, old: Arguments, frame: NewFrame) -> Change:
     guard = re.sub(r"^\S+/\S+: ", "", reason).partition("\n")[0].partition("  # ")[0].strip()
     place = _place(reason, frame)
     if found := _TENSOR.match(guard):
-        return _tensor_change(found, place)
+        return _tensor_change(found, frame, place)
     if (found := _EQUALITY.fullmatch(guard)) and (change := _value_change(found, frame, place)):
         return change
     guard = _users_names(guard)
     values = [
         NamedValue(name=name, old=shortened(old[name]), new=shortened(new))
         for name, new in frame.arguments.items()
-        if mentions(guard, name.replace(".stride()", ".stride")) and old.get(name, new) != new
+        if _mentions(guard, name.replace(".stride()", ".stride")) and old.get(name, new) != new
     ]
     template = ""
     if ".stride(" in guard:
@@ -106,7 +127,7 @@ def _guard_change(reason: str, old: Arguments, frame: NewFrame) -> Change:
         new="failed",
         source=place,
         values=values,
-        advice=template and template.format(about),
+        advice=template and advice.about(template, about),
     )
 
 

@@ -1,7 +1,7 @@
 """Why a call needs a new plan: how its key differs from the closest earlier one."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from concretize.concrete.key import Field, Kind
@@ -14,6 +14,8 @@ from fuser.diagnostics.events import Cause, Change, NamedValue, Place
 from fuser.events.needs import NewPlan
 from fuser.events.records import PlanRecord
 
+MANY_PLANS = 64
+"""Every branch of one slice together makes fewer plans than this."""
 _MAX_CHANGES = 8
 
 Slot = tuple[int, Kind, int | None, int]
@@ -82,26 +84,25 @@ def _overlapping(record: PlanRecord, field: Field) -> list[int]:
     return [n for bit, n in enumerate(numbers) if symbols.values[symbol] >> bit & 1]
 
 
-def _advice(
-    graph: Graph, field: Field, outcomes: Iterable[str], values: Sequence[NamedValue]
-) -> str:
-    name = "` or `".join(value.name for value in values[:2])
+def _advice(need: NewPlan, field: Field, outcomes: Sequence[str], names: Sequence[str]) -> str:
     template = advice.FOR_FIELD[field.kind]
     if field.kind is Kind.LAYOUT:
-        name = next(spec.name for spec in graph.inputs if spec.node == field.node)
+        names = [spec.name for spec in need.record.graph.inputs if spec.node == field.node]
     elif field.kind in (Kind.LENGTH, Kind.SIZE):
         special = [text for outcome, text in advice.FOR_OUTCOME.items() if outcome in outcomes]
         template = special[-1] if special else template
-    return template.format(name)
+    if need.number >= MANY_PLANS and template in advice.BY_WARM_UP:
+        return advice.MULTIPLYING
+    return advice.about(template, *names)
 
 
 def _change(
-    old: PlanRecord, new: PlanRecord, before: Field | None, after: Field | None, writer: Writer
+    old: PlanRecord, need: NewPlan, before: Field | None, after: Field | None, writer: Writer
 ) -> Change:
     field = after or before
     assert field is not None
     outcomes = [side.outcome if side else f"not {field.outcome}" for side in (before, after)]
-    values = _values(old, new, before, after)
+    values = _values(old, need.record, before, after)
     return Change(
         subject=field.subject,
         old=outcomes[0],
@@ -109,7 +110,7 @@ def _change(
         source=Place.of(field.source),
         values=values,
         reuse=writer.text(after.condition) if after else "",
-        advice=_advice(new.graph, field, outcomes, values),
+        advice=_advice(need, field, outcomes, [value.name for value in values[:2]]),
     )
 
 
@@ -126,7 +127,7 @@ def explain_plan(need: NewPlan) -> Cause:
         return cause
     old = min(earlier, key=lambda record: _distance(record, new))
     pairs = _differing(old, new)
-    cause.changes = [_change(old, new, *pair, writer) for pair in pairs[:_MAX_CHANGES]]
+    cause.changes = [_change(old, need, *pair, writer) for pair in pairs[:_MAX_CHANGES]]
     if len(pairs) > _MAX_CHANGES:
         cause.note = f"{len(pairs)} decisions changed; these come first"
     if old.device != new.device:

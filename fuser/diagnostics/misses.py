@@ -5,16 +5,16 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from concretize.errors import FuserError, Source
-from fuser.diagnostics import audience
+from fuser.diagnostics import advice, audience
 from fuser.diagnostics.causes import complete, explain, level_of
 from fuser.diagnostics.events import Cause, Event, Level, Place, printable
-from fuser.diagnostics.keys import source_of
+from fuser.diagnostics.keys import MANY_PLANS, source_of
 from fuser.diagnostics.pictures import picture
 from fuser.events import notices
 from fuser.events.bus import subscribe
@@ -22,20 +22,20 @@ from fuser.events.callers import call_site
 from fuser.events.misses import Miss, MissBegan, MissEnded, current_miss
 from fuser.events.needs import Need, NewPlan, NewTrace, NewVariant, PlanBuilt
 
-WARN_AT = {Level.JIT_TRACE: 8, Level.PLAN: 64}
-"""Every branch of one slice together makes fewer plans than this."""
+WARN_AT = {Level.JIT_TRACE: 8, Level.PLAN: MANY_PLANS}
 
 
 class _Explained(NamedTuple):
     cause: Cause
-    asides: list[tuple[Level, str]]
-    """Disk hits and evictions, which are reported after the miss that led to them."""
+    asides: list[tuple[Level, Callable[[], Cause]]]
+    """Such as disk hits and graph breaks, which are reported after the miss that led to them."""
 
 
 _explained = weakref.WeakKeyDictionary[Miss, _Explained]()
 _forbidden_here = ContextVar("fuser no_recompiles", default=False)
 _forbidden_everywhere: set[object] = set()
 _warned: set[tuple[str, Source]] = set()
+_logged_as_eager: set[tuple[str, str]] = set()
 
 
 class RecompileError(FuserError, RuntimeError):
@@ -118,8 +118,11 @@ def _ended(ended: MissEnded) -> None:
         wanted = audience.wants_graphs()
         event.graphs = picture(need.record.graph, miss.outcome.lowered) if wanted else None
     audience.publish(event)
-    for level, note in asides:
-        audience.publish(_event(level, miss.function, Cause(note=note)))
+    worded = [(level, aside()) for level, aside in asides]
+    # Equal layers leave the same op on the same line, and Dynamo may start a trace again.
+    distinct = {(level, x.note, str(x.source or n)): x for n, (level, x) in enumerate(worded)}
+    for (level, _, _), aside in distinct.items():
+        audience.publish(_event(level, miss.function, aside))
     if warning := _due_warning(miss.function, need):
         _warned.add((miss.function, warning.source))
         message = (
@@ -129,29 +132,66 @@ def _ended(ended: MissEnded) -> None:
         warnings.warn_explicit(message, UserWarning, event.call_site.file, event.call_site.line)
 
 
-def _aside(level: Level, note: str) -> None:
+def _aside(level: Level, cause: Callable[[], Cause], function: str = "kernel cache") -> None:
+    """`function` is for when no miss is in progress."""
     miss = current_miss()
     if miss is None:
         if audience.wants_events():
-            audience.publish(_event(level, "kernel cache", Cause(note=note)))
+            event = _event(level, function, cause())
+            # It may happen on every call, and a log needs it once.
+            identity = function, event.note
+            audience.publish(event, logs=identity not in _logged_as_eager)
+            if level is Level.EAGER:
+                _logged_as_eager.add(identity)
     elif miss in _explained:
-        _explained[miss].asides.append((level, note))
+        _explained[miss].asides.append((level, cause))
+
+
+def _note(level: Level, note: str) -> None:
+    _aside(level, lambda: Cause(note=note))
+
+
+def _at(source: Source, note: str, what_to_do: str) -> Callable[[], Cause]:
+    return lambda: Cause(note=note, source=Place.of(source), advice=what_to_do)
+
+
+def _graph_break(found: notices.GraphBreak) -> None:
+    if found.skips_function:
+        note = f"Dynamo cannot trace this line or resume after it: {found.reason}"
+        _aside(Level.EAGER, _at(found.source, note, advice.SKIPPED))
+    else:
+        note = f"Dynamo cannot trace this line: {found.reason}"
+        _aside(Level.GRAPH_BREAK, _at(found.source, note, advice.GRAPH_BREAK))
+
+
+def _left_to_aten(left: notices.LeftToATen) -> None:
+    note = f"`{left.op}` is not fused, since {left.reason}"
+    _aside(Level.LEFT_TO_ATEN, _at(left.source, note, advice.LEFT_TO_ATEN), left.function)
+
+
+def _ran_in_eager(ran: notices.RanInEager) -> None:
+    _aside(Level.EAGER, _at(ran.source, ran.reason, ""), ran.function)
+
+
+def _reset(reset: notices.Reset) -> None:
+    _warned.clear()
+    _logged_as_eager.clear()
 
 
 def _disk_hit(hit: notices.DiskHit) -> None:
-    _aside(Level.DISK_HIT, f"{hit.kernel} was loaded from the disk cache")
+    _note(Level.DISK_HIT, f"{hit.kernel} was loaded from the disk cache")
 
 
 def _kernel_evicted(evicted: notices.KernelEvicted) -> None:
-    _aside(Level.EVICTION, f"the kernel {evicted.kernel} left the memory cache, which is full")
+    _note(Level.EVICTION, f"the kernel {evicted.kernel} left the memory cache, which is full")
 
 
 def _plan_evicted(evicted: notices.PlanEvicted) -> None:
-    _aside(Level.EVICTION, f"its oldest plan was dropped, since {evicted.kept} are kept")
+    _note(Level.EVICTION, f"its oldest plan was dropped, since {evicted.kept} are kept")
 
 
 def _trace_evicted(evicted: notices.TraceEvicted) -> None:
-    _aside(Level.EVICTION, f"its oldest trace was dropped, since {evicted.kept} are kept")
+    _note(Level.EVICTION, f"its oldest trace was dropped, since {evicted.kept} are kept")
 
 
 def _kernel_built(built: notices.KernelBuilt) -> None:
@@ -167,4 +207,7 @@ subscribe(notices.KernelEvicted, _kernel_evicted)
 subscribe(notices.PlanEvicted, _plan_evicted)
 subscribe(notices.TraceEvicted, _trace_evicted)
 subscribe(notices.KernelBuilt, _kernel_built)
-subscribe(notices.Reset, lambda _: _warned.clear())
+subscribe(notices.Reset, _reset)
+subscribe(notices.GraphBreak, _graph_break)
+subscribe(notices.LeftToATen, _left_to_aten)
+subscribe(notices.RanInEager, _ran_in_eager)

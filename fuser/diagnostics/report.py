@@ -51,18 +51,17 @@ class Report(Model):
     """How many older events no longer fit."""
 
     def triggers(self) -> list[Trigger]:
-        """The costliest first. The recompile limit leads, since every later call pays for it."""
+        """The costliest first. What runs in eager leads, since every later call pays for it."""
         found: dict[tuple[str, ...], Trigger] = {}
         for event in self.events:
             first = event.changes[0] if event.changes else None
-            source = first.source if first else None
-            subject = first.subject if first else event.note if event.level.builds else ""
+            source = first.source if first else event.source
+            is_noted = event.level.builds or source is not None
+            subject = first.subject if first else event.note if is_noted else ""
             identity = (event.function, event.level, subject, repr(source))
             trigger = Trigger(event.function, event.level, subject, source, [])
             found.setdefault(identity, trigger).events.append(event)
-        return sorted(
-            found.values(), key=lambda t: (t.level is not Level.RECOMPILE_LIMIT, -t.seconds)
-        )
+        return sorted(found.values(), key=lambda t: (not t.level.skips_compiling, -t.seconds))
 
     @property
     def summary(self) -> str:
@@ -71,9 +70,11 @@ class Report(Model):
         seconds = sum(event.seconds for event in self.events)
         kernels = sum(event.kernels_compiled for event in self.events)
         dropped = f" {counted(self.dropped, 'older event')} did not fit." if self.dropped else ""
+        eager = {event.function for event in self.events if event.level.skips_compiling}
+        in_eager = f" Not compiled: {', '.join(sorted(eager))}." if eager else ""
         return (
             f"{counted(len(self.events), 'event')}: {duration(seconds)} in all, "
-            f"{counted(kernels, 'kernel')} compiled.{dropped}"
+            f"{counted(kernels, 'kernel')} compiled.{in_eager}{dropped}"
         )
 
     def __str__(self) -> str:

@@ -1,7 +1,6 @@
 """Why `jit` traces a function again: how the call differs from the closest earlier trace."""
 
 import numbers
-import re
 
 from concretize.errors import Source
 from fuser.diagnostics import advice
@@ -9,10 +8,6 @@ from fuser.diagnostics.events import Cause, Change, NamedValue, Place, Reuse, sh
 from fuser.events.needs import Demands, Difference, FailedBranch, FailedDemand, NewTrace, NotKept
 
 _MAX_CHANGES = 8
-
-
-def mentions(text: str, name: str) -> bool:
-    return name in text and bool(re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", text))
 
 
 def _advice(difference: Difference, old: str, new: str) -> str:
@@ -45,10 +40,9 @@ def _signature_change(difference: Difference, source: Source) -> Change:
 
 def _branch_change(branch: FailedBranch) -> Change:
     text, value, source, before, now = branch
-    used = [name for name in now if mentions(text, name.removesuffix(".shape"))]
     values = [
         NamedValue(name=name, old=repr(before[name]), new=repr(now[name]))
-        for name in used
+        for name in now
         if name in before and before[name] != now[name]
     ]
     if isinstance(value, bool):

@@ -31,6 +31,8 @@ class NewFrame(NamedTuple):
     locals: Mapping[str, object]
     globals: Mapping[str, object]
     arguments: Arguments
+    all_dynamic: bool
+    """Whether `dynamic=True` was given."""
     closest: Callable[[], FailedGuard | None]
     """Of the closest earlier trace, if there is one."""
 
@@ -55,7 +57,7 @@ class FailedBranch(NamedTuple):
     value: object
     source: Source
     old: Mapping[str, object]
-    """The symbolic numbers and the shapes in the call that made the trace, by name."""
+    """The numbers and shapes that it depends on, by name, in the call that made the trace."""
     new: Mapping[str, object]
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from codegen.target import CompiledKernel
+from concretize.errors import Source
 
 
 class KernelBuilt(NamedTuple):
@@ -25,6 +26,33 @@ class PlanEvicted(NamedTuple):
 
 class TraceEvicted(NamedTuple):
     kept: int
+
+
+class GraphBreak(NamedTuple):
+    """Dynamo cannot trace this line."""
+
+    reason: str
+    source: Source
+    skips_function: bool
+    """Whether it gave up on the whole function, and not on this line alone."""
+
+
+class LeftToATen(NamedTuple):
+    """An op of a new graph has no lowering that applies. Library calls do not count."""
+
+    op: str
+    reason: str
+    source: Source
+    function: str = ""
+    """A backward pass needs it, since it may be built with no miss in progress."""
+
+
+class RanInEager(NamedTuple):
+    """A whole graph or function goes to eager: from now on, or for the call in progress."""
+
+    function: str
+    reason: str
+    source: Source
 
 
 class Reset(NamedTuple):

@@ -15,9 +15,9 @@ from codegen.plan.tuning import Tuned, tune
 from codegen.target import CompiledKernel, Target, TargetFor
 from concretize.concrete.concretization import Concretization
 from concretize.walk.inputs import plain_inputs
-from fuser.events.bus import emit
+from fuser.events.bus import emit, subscribe
 from fuser.events.misses import stage
-from fuser.events.notices import Reset
+from fuser.events.notices import LeftToATen, RanInEager, Reset
 from fuser.events.records import PlanRecord
 from fuser.service.building import Identity, Request, requests_for
 from fuser.service.kernels import KernelCache, Variants
@@ -60,9 +60,9 @@ class Service:
         self.concretizations = 0
         self.fallback_ops = 0
 
-    def count_fallbacks(self, count: int) -> None:
+    def count_fallback(self, event: LeftToATen | RanInEager) -> None:
         with self.lock:
-            self.fallback_ops += count
+            self.fallback_ops += 1
 
     def link(
         self, plan: Plan, targets: TargetFor, inputs: Sequence[object], record: PlanRecord
@@ -104,6 +104,8 @@ class Service:
 
 
 SERVICE = Service()
+subscribe(LeftToATen, SERVICE.count_fallback)
+subscribe(RanInEager, SERVICE.count_fallback)
 
 
 def stats() -> Stats:

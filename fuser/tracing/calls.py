@@ -13,7 +13,8 @@ from fuser.aten.devices import Devices, opaque_results
 from fuser.aten.matrices import is_library_call
 from fuser.builder.ops import Ops
 from fuser.builder.values import Integer, Tensor
-from fuser.service.service import SERVICE
+from fuser.events.bus import emit
+from fuser.events.notices import LeftToATen
 from fuser.torch_private import modes, pytree
 from fuser.torch_private.schemas import OpOverload, schema_of
 from fuser.tracing.call_results import CallResults, order_of
@@ -120,5 +121,7 @@ class Calls(Devices):
             elif leaf is not None:
                 leaves[position] = self._sizes.operand(shape)
         if not is_library_call(op):
-            SERVICE.count_fallbacks(1)
+            emit(
+                LeftToATen(str(op), "no lowering of it takes these operands", self._recorder.line())
+            )
         return Results(*pytree.tree_unflatten(leaves, structure))

@@ -23,6 +23,9 @@ from fuser.tracing.subject import Subject
 from fuser.tracing.tensor import Traced
 from fuser.tracing.tracer import Tracer
 
+_ALWAYS_EAGER = "it uses streams, views or gradients in a way that a fusion cannot follow"
+_SOMETIMES_EAGER = "it writes memory that its inputs share in this call"
+
 
 @dataclass(frozen=True, eq=False)
 class Outline:
@@ -227,7 +230,8 @@ class Ending:
             handler = ["except Exception as error:", f"    error.add_note({note})", "    raise"]
             run = ["try:", *(f"    {line}" for line in run), *handler]
         if tests := self._eager_tests(entry, links):
-            eager = f"{entry.constant(subject.call_eagerly)}({entry.parameters})"
+            reason = entry.constant(_ALWAYS_EAGER if self._is_eager else _SOMETIMES_EAGER)
+            eager = f"{entry.constant(subject.call_eagerly)}({reason}, {entry.parameters})"
             run.insert(0, f"if {' or '.join(tests)}: return {eager}")
         return [*run, f"return {self._result}"]
 

@@ -54,8 +54,8 @@ class Entry:
         """A statement, or a condition with what it says."""
         self._tensor_checks: list[tuple[str, str]] = []
         self._numbers: Statements | None = Statements(self._assign, str, self.constant, "t")
-        self.guards: dict[str, tuple[str, Any, Source]] = {}
-        """Each guard's text, value and line, by what `mismatch` says of it."""
+        self.guards: dict[str, tuple[str, object, Source, Expr]] = {}
+        """Each guard's text, value, line and test, by what `mismatch` says of it."""
 
     def constant(self, value: Any) -> str:
         name = f"k{len(self._constants)}"
@@ -101,7 +101,7 @@ class Entry:
         numbers.expect(tests.values())
         for (term, source), test in tests.items():
             meaning = f"`{term.text}` is {term.value} ({source})"
-            self.guards[meaning] = term.text, term.value, source
+            self.guards[meaning] = term.table.plain_text(term), term.value, source, test
             self.check(numbers.text(test), meaning)
 
     def _checks(self, steps: Sequence[tuple[str, str | None]], explains: bool) -> list[str]:

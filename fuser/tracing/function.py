@@ -111,9 +111,9 @@ class Traces:
         state = State(subject.parameters, arguments)
         for link in state.links:
             if link.kind == "tensor" and link.is_argument and not _is_plain(link.value):
-                if not link.value.is_meta:
-                    SERVICE.count_fallbacks(1)
-                return subject.call(*arguments)
+                if link.value.is_meta:
+                    return subject.call(*arguments)
+                return subject.call_eagerly(f"`{link.name}` is no plain, dense tensor", *arguments)
         try:
             trace = self.find(arguments, state)
         except Exception as error:
@@ -122,7 +122,8 @@ class Traces:
             failure = repr(error)
         else:
             return self._enter_new(trace, arguments)
-        result = subject.call_eagerly(*arguments)  # which should write, and then raise the same
+        # It should write, and then raise the same.
+        result = subject.call_eagerly(f"tracing it raised {failure}", *arguments)
         warn(f"`{subject.name}` ran eagerly, since tracing it raised {failure}.", subject.source)
         return result
 

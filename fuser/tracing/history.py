@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from concretize.symbolic.expr import parts
 from fuser.events import needs
 from fuser.events.bus import emit
 from fuser.events.misses import Miss, stage
 from fuser.events.notices import TraceEvicted
 from fuser.tracing.signature import Signature, fetch_again, labels, signature_now
-from fuser.tracing.state import State
+from fuser.tracing.state import Link, State
 from fuser.tracing.subject import Subject
 from fuser.tracing.trace import Trace
 
@@ -26,10 +27,14 @@ class _Call(NamedTuple):
     numbers: Numbers
 
 
+def _label(link: Link) -> str:
+    return f"{link.name}.shape" if link.kind == "tensor" else link.name
+
+
 def _numbers(state: State) -> Numbers:
-    given: Numbers = {link.name: link.value for link in state.links if link.kind == "number"}
+    given: Numbers = {_label(link): link.value for link in state.links if link.kind == "number"}
     return given | {
-        f"{link.name}.shape": list(link.value.shape)
+        _label(link): list(link.value.shape)
         for link in state.links
         if link.kind == "tensor" and link.value.layout is torch.strided
         if not link.value.is_nested
@@ -54,7 +59,7 @@ def _differences(trace: Trace, new: Signature, call: _Call) -> list[needs.Differ
 def _demands(trace: Trace) -> needs.Demands:
     routine = {label for link, label in labels(trace.state).items() if link.kind == "routine"}
     return needs.Demands(
-        [(text, value) for text, value, _ in trace.entry.guards.values()],
+        [(text, value) for text, value, *_ in trace.entry.guards.values()],
         {label: fact for label, fact in trace.signature.items() if label not in routine},
     )
 
@@ -104,4 +109,11 @@ class TraceHistory:
         demand = old.mismatch(call.arguments) or ""
         if demand not in old.entry.guards:
             return needs.FailedDemand(demand)
-        return needs.FailedBranch(*old.entry.guards[demand], self._numbers[old], call.numbers)
+        text, value, source, test = old.entry.guards[demand]
+        variables = {part.attr for part in parts([test]) if part.op == "input"}
+        used = [_label(link) for link in old.state.links if link.variable in variables]
+        before, after = (
+            {label: numbers[label] for label in used if label in numbers}
+            for numbers in (self._numbers[old], call.numbers)
+        )
+        return needs.FailedBranch(text, value, source, before, after)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from concretize.errors import Source
-from fuser.service.service import SERVICE
+from fuser.events.bus import emit
+from fuser.events.notices import RanInEager
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,6 @@ class Subject:
     call: Callable[..., Any]
     """Calls it, given one argument for each parameter, in order."""
 
-    def call_eagerly(self, *arguments: Any) -> Any:
-        SERVICE.count_fallbacks(1)
+    def call_eagerly(self, reason: str, *arguments: Any) -> Any:
+        emit(RanInEager(self.name, reason, self.source))
         return self.call(*arguments)

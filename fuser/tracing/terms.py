@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from concretize.concrete.layout import dense, row_major
 from concretize.errors import Source
-from concretize.symbolic.expr import Expr, apply, constant, read
+from concretize.symbolic.expr import Expr, apply, constant, evaluate, fold, read
 from concretize.symbolic.operations import SCALAR_OPS
 from concretize.symbolic.poly import Poly
 from concretize.symbolic.printing import Printer, Text
@@ -86,6 +86,8 @@ class Terms:
         """Those that no scalar op gives."""
         self._terms: dict[tuple[Poly, type], Term] = {}
         self._items: dict[Term, tuple[Term, ...]] = {}
+        self._values: dict[Expr, object] = {}
+        self._plain: dict[Expr, Expr] = {}
 
     def _term(self, poly: Poly, value: Any, fixed: bool = False) -> Term:
         key = poly, type(value)
@@ -109,6 +111,7 @@ class Terms:
                 self.printer.bind(expr, text)
             poly = self.symbols.define(Definition("expr", (), expr), value, self.printer.text(expr))
             self.opaque[expr] = self._term(poly, value)
+            self._values[expr], self._plain[expr] = value, expr
         return self.opaque[expr]
 
     def _natural(self, term: Term) -> Term:
@@ -169,6 +172,22 @@ class Terms:
     def dense_strides(self, shape: Sequence[Term]) -> list[Term]:
         extents = tuple(size.poly for size in shape)
         return list(map(self.integer, dense(extents, row_major(len(shape)), self.symbols).strides))
+
+    def plain_text(self, term: Term) -> str:
+        """For a message about this call. The extent of a broadcast, `b if a == 1 else a`, is
+        written as the shortest of `a` and `b` that it equals here."""
+
+        def length(expr: Expr) -> int:
+            text = self.printer.text(expr)
+            return len(text) + _LONGEST_TEXT * ("..." in text)
+
+        def plain(part: Expr, args: list[Expr]) -> Expr:
+            if part.op != "where" or part.args[0] is not part.args[2].eq(1):
+                return Expr(part.op, tuple(args), part.attr)
+            extent, *sides = evaluate([part, *part.args[1:]], (), self._values)
+            return min((arg for arg, side in zip(args[1:], sides) if side == extent), key=length)
+
+        return self.printer.text(fold([term.expression], plain, self._plain)[0])
 
     def decide(self, term: Term) -> Any:
         """Its value. The trace then serves only the calls in which it has this value."""

@@ -1,15 +1,17 @@
 """Asks Dynamo about the frame that it is tracing, and changes how it traces slices."""
 
+import inspect
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from concretize.errors import UNKNOWN_SOURCE, Source
 from fuser.torch_private.compiler.optional import find
 from fuser.torch_private.compiler.slice_length import MORE_TRACES, teach_slice_length
 
@@ -66,14 +68,39 @@ def guarding_hooks() -> AbstractContextManager[Any]:
     return patched
 
 
-def function_name(code: CodeType) -> str:
-    return code.co_qualname.rpartition("<locals>.")[2]
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+?)((?:_at_\d+)+)")
+
+
+def _wrapped(code: CodeType, scope: Mapping[str, object]) -> object:
+    """What a decorator's `wrapper(*args, **kwargs)` passes its call on to, or None."""
+    held = [scope.get(name) for name in code.co_freevars]
+    callees = [x for x in held if isinstance(x, FunctionType | MethodType | torch.nn.Module)]
+    passes_all = code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS
+    return inspect.unwrap(callees[0]) if passes_all and len(callees) == 1 else None
+
+
+def function_name(code: CodeType, scope: Mapping[str, object]) -> str:
+    """What the user calls the frame that has this code and these locals."""
+    if resumed := _RESUMED.fullmatch(code.co_name):
+        return f"{resumed[1]} (after line {resumed[2].rpartition('_')[2]})"
+    wrapped = _wrapped(code, scope)
+    if isinstance(wrapped, torch.nn.Module):
+        return type(wrapped).__name__
+    name: str = getattr(wrapped, "__qualname__", code.co_qualname)
+    return name.rpartition("<locals>.")[2]
 
 
 def frame_name() -> str:
     """The name of the function that Dynamo is compiling."""
+    tracing = translator()
+    code = getattr(tracing, "f_code", None)
+    return "graph" if code is None else function_name(code, getattr(tracing, "f_locals", {}))
+
+
+def frame_source() -> Source:
+    """The file and first line of that function."""
     code = getattr(translator(), "f_code", None)
-    return "graph" if code is None else function_name(code)
+    return UNKNOWN_SOURCE if code is None else Source(code.co_filename, code.co_firstlineno)
 
 
 _SOURCE_SYNTAX = re.compile(r"^[LG]\['(\w+)'\]|(\.)_(?:modules|parameters|buffers)\['(\w+)'\]")

@@ -3,14 +3,16 @@
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fuser.torch_private.compiler.dynamo import guarding_hooks, wraps_backend
-from fuser.torch_private.compiler.optional import find
+from fuser.torch_private.compiler.optional import find, replaced
 
 log = logging.getLogger("fuser.backend")
 
@@ -23,7 +25,25 @@ _USED = (
     "torch._dynamo.eval_frame:innermost_fn",
     "torch._dynamo.guards:get_guard_fail_reason_helper",
 )
+_TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 _PARAMETERS = {"code", "globals", "locals", "compiler_fn", "cache_size", "compile_id", "skip"}
+_LOGS_BREAKS = "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break"
+
+
+class Break(NamedTuple):
+    error: Exception
+    """If it is also what ends the tracing, Dynamo runs the whole frame in eager."""
+    reason: str
+    file: str
+    line: int
+
+
+def _break_of(error: Exception, code: CodeType) -> Break:
+    """Where one break leads to another, as in a loop, the message starts with the first."""
+    reason = str(getattr(error, "msg", error)).strip().partition("\n")[0]
+    stack = [(at.filename, at.lineno) for at in getattr(error, "real_stack", None) or ()]
+    users = [place for place in stack if not place[0].startswith(_TORCH_FILES)]
+    return Break(error, reason, *(users or stack or [(code.co_filename, code.co_firstlineno)])[-1])
 
 
 class FrameCompile:
@@ -36,6 +56,27 @@ class FrameCompile:
         self.globals: dict[str, object] = given["globals"]
         self.name = str(given["compile_id"])
         """Dynamo's name for the trace."""
+
+    @property
+    def all_dynamic(self) -> bool:
+        """Whether `dynamic=True` was given."""
+        return not torch._dynamo.config.assume_static_by_default
+
+    @contextmanager
+    def noting_breaks(self) -> Iterator[list[Break]]:
+        """Gives a list that receives the graph breaks of the tracing inside."""
+        breaks: list[Break] = []
+
+        def noting(stock: Callable[..., None]) -> Callable[..., None]:
+            def log_graph_break(*args: object, **kwargs: object) -> None:
+                errors = [x for x in (*args, *kwargs.values()) if isinstance(x, Exception)]
+                breaks.extend(_break_of(error, self.code) for error in errors)
+                stock(*args, **kwargs)
+
+            return log_graph_break
+
+        with replaced(_LOGS_BREAKS, noting, "graph breaks are not reported"):
+            yield breaks
 
     def _entries(self) -> dict[str, Any]:
         entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(self.code)

@@ -124,6 +124,42 @@ def test_a_size_that_dynamo_fixes():
     assert settles(compiled(double, dynamic=True), [r(4)], [r(5)])
 
 
+def test_dynamic_is_not_advised_where_it_was_given():
+    def repeated(x, n):
+        for _ in range(n):
+            x = x * 2
+        return x
+
+    given = advised(compiled(repeated, dynamic=True), [r(4), 2], [r(4), 3])
+    assert given == [advice.BRANCH.format("n")]
+    assert settles(compiled(lambda x, n: x * n, dynamic=True), [r(4), 2], [r(4), 3])
+
+
+def test_a_tensor_from_outside_inference_mode():
+    f, outside = compiled(lambda x: x * 2), r(4)
+    with torch.inference_mode():
+        with fuser.watch() as report:
+            assert advised(f, [r(4)], [outside]) == [advice.INFERENCE.format("x")]
+        assert "`x`: made under inference_mode -> made outside inference_mode" in str(report)
+        torch.compiler.reset()
+        assert settles(f, [r(4)], [outside.clone()])
+
+
+@both
+def test_warm_up_is_not_advised_for_what_an_object_holds(wrap):
+    def total(cache):
+        return cache.keys.sum(1)
+
+    calls = [[SimpleNamespace(keys=r(3, n))] for n in (4, 1)]
+    assert advised(wrap(total), *calls) == [advice.IN_AN_OBJECT.format("cache.keys.size(1)")]
+
+
+def test_warm_up_is_not_advised_once_decisions_multiply(monkeypatch):
+    monkeypatch.setattr("fuser.diagnostics.keys.MANY_PLANS", 3)
+    given = advised(window().execute, *([(r(4, 20), first, 9)] for first in (0, 1, -15)))
+    assert "build them all" in given[0] and given[1:] == [advice.MULTIPLYING]
+
+
 def test_the_recompile_limit():
     def act(x, mode):
         return x.relu() if mode == "relu" else -x

@@ -1,5 +1,6 @@
 """Retraces by `jit` and by Dynamo are in the same report, and are refused before they start."""
 
+import functools
 import warnings
 
 import pytest
@@ -70,6 +71,43 @@ def test_the_closest_trace_is_not_the_latest(wrap, level):
     f(r(4).double(), "other")
     (change,) = events_of(f, r(4), "negate")[0].changes
     assert values_of(change) == {"mode": ("'relu'", "'negate'")}
+
+
+def test_a_longer_prompt_is_compared_with_the_prompt_and_not_with_a_decode_step():
+    f = compiled(lambda **kwargs: kwargs["ids"] * 2)
+    for length in (37, 1):
+        f(ids=r(1, length))
+    (change,) = events_of(lambda: f(ids=r(1, 44)))[0].changes
+    assert values_of(change) == {"kwargs['ids'].size(1)": ("37", "44")}
+
+
+def test_a_decorated_model_keeps_its_name():
+    def decorated(method):
+        @functools.wraps(method)
+        def wrapped_func(*args, **kwargs):
+            return method(*args, **kwargs)
+
+        return wrapped_func
+
+    class Model(torch.nn.Module):
+        @decorated
+        def forward(self, x):
+            return x * 2
+
+    for model, name in ((Model(), "Model.forward"), (torch.nn.ReLU(), "ReLU")):
+        assert [event.function for event in events_of(compiled(model), r(4))] == [name] * 2
+
+
+@pytest.mark.parametrize(("n", "shown"), [(3, "`n > 1`"), (1, "`x.shape[0] > 1`")])
+def test_a_broadcast_extent_is_shown_as_the_size_that_it_is(n, shown):
+    def grown(x, n):
+        y = x + torch.ones(n)
+        return -y if y.shape[0] > 1 else y
+
+    f = fuser.jit(grown)
+    f(r(3), n)
+    (change,) = events_of(f, r(1), 1)[0].changes
+    assert (change.subject, change.old, change.new) == (shown, "True", "False")
 
 
 @pytest.mark.parametrize("wrap", [fuser.jit, lambda f: compiled(f, dynamic=True)])
