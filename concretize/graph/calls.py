@@ -57,10 +57,8 @@ class TensorLiteral:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "TensorLiteral":
-        data = b""
-        if tensor.numel() and not tensor.is_meta:
-            flat = tensor.cpu().clone(memory_format=torch.contiguous_format).view(-1)
-            data = flat.view(torch.uint8).numpy().tobytes()
+        flat = tensor.cpu().clone(memory_format=torch.contiguous_format).view(-1)
+        data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
         return TensorLiteral(tensor.dtype, tuple(tensor.shape), data, tensor.device)
 
     @cached_property

@@ -84,7 +84,7 @@ def _slot(stored: _Slot) -> Slot:
 def _tensor(stored: Mapping[str, Any]) -> TensorLiteral:
     dtype, shape, device = stored["dtype"], tuple(stored["shape"]), stored["device"]
     data = base64.b64decode(stored["base64"], validate=True)
-    size = 0 if device.type == "meta" else math.prod(shape) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     if len(data) != size or dtype_name(dtype).startswith(("qint", "quint")):
         raise ValueError("the data does not suit the shape and the type")
     return TensorLiteral(dtype, shape, data, device)
