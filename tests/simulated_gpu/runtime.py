@@ -60,7 +60,7 @@ def install(library, kernels):
     cuda.current_device = lambda: library.current_device()
     cuda.device_count = lambda: 2
     cuda._exchange_device = host.enter_device = lambda index: library.exchange_device(index)
-    cuda._maybe_exchange_device = host.leave_device = cuda._exchange_device
+    cuda._maybe_exchange_device = host.leave_device = lambda index: library.exchange_device(index)
     cuda.set_sync_debug_mode = lambda mode: library.refuse_to_wait(mode == "error")
     cuda.default_generators = (torch.default_generator,) * 2  # which the CPU's kernels draw from
     cuda.random._lazy_init = lambda: None
