@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fuser.aten import LOWERINGS
+from fuser.aten.decompositions import decompositions
 from fuser.aten.matrices import is_library_call
-from fuser.backend.decompositions import decompositions
 from fuser.backend.strided import STRIDED
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"

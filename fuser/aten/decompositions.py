@@ -1,4 +1,4 @@
-"""Which of PyTorch's decompositions AOTAutograd applies before the graph arrives."""
+"""Which of PyTorch's decompositions take apart the ops that have no lowering."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -9,6 +9,7 @@ import torch
 from fuser.aten import LOWERINGS
 from fuser.aten.matrices import is_library_call
 from fuser.torch_private.compiler.decompositions import core_decompositions
+from fuser.torch_private.schemas import OpOverload
 
 Decomposition = Callable[..., Any]
 
@@ -61,13 +62,13 @@ _CORRECTIONS: dict[str, Decomposition] = {
 }
 
 
-def _corrected(op: Any, stock: Decomposition) -> Decomposition:
+def _corrected(op: OpOverload, stock: Decomposition) -> Decomposition:
     correction = _CORRECTIONS.get(op.overloadpacket.__name__)
     return partial(correction, stock) if correction else stock
 
 
 @cache
-def decompositions() -> dict[Any, Decomposition]:
+def decompositions() -> dict[OpOverload, Decomposition]:
     return {
         op: _corrected(op, function)
         for op, function in core_decompositions(_BEYOND_CORE).items()

@@ -8,14 +8,14 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fuser.aten.corrections import SHAPE_RULES
+from fuser.aten.decompositions import decompositions
 from fuser.backend import aliasing, slices
 from fuser.backend.checked import checkable
-from fuser.backend.decompositions import decompositions
 from fuser.backend.frames import report_frame
 from fuser.backend.mutation import prepare_writes
 from fuser.backend.nodes import source_of
 from fuser.backend.options import Options
-from fuser.backend.program import Program
+from fuser.backend.program import SplitGraph
 from fuser.backend.splitter import build_program
 from fuser.backend.watching import watchable
 from fuser.events.bus import emit
@@ -52,7 +52,7 @@ def compile_graph(
     chosen = Options.parse(mode, options)
     name, input_names = dynamo.frame_name(), dynamo.input_names(module)
 
-    def build(aten_module: GraphModule, backward: bool) -> Program:
+    def build(aten_module: GraphModule, backward: bool) -> SplitGraph:
         prepare_writes(aten_module.graph, () if backward else aot.outputs_aliasing_inputs())
         names = aot.name_placeholders(aten_module, input_names)
         title = f"{name} (backward)" if backward else name

@@ -140,12 +140,12 @@ class Fusion:
         if scalar.position in self._examples:
             value = symbols.hint(self._examples[scalar.position])
         elif node.op == "size":
-            value = symbols.hint(self._examples[node.args[0]].shape[node.attrs[0]])
+            value = symbols.hint(self._examples[node.args[0]].shape[node.attrs.axis])
         elif node.op == "constant":
-            value = node.attrs[0]
+            value = node.attrs.value
         else:  # this descends only through the few nodes that the lowering itself has added
             operands = [self._decide(self.ops.recorder.wrap(position)) for position in node.args]
-            value = SCALAR_OPS[node.attrs[0]].evaluate(*operands)
+            value = SCALAR_OPS[node.attrs.function].evaluate(*operands)
         if value is None:
             raise Unsupported("the shape of its result depends on data")
         return int(value)

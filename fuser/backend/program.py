@@ -24,7 +24,7 @@ class Part(NamedTuple):
     """Their sizes and values as they were traced, for warm-up."""
 
 
-class Launch(NamedTuple):
+class FusionCall(NamedTuple):
     part: int
     reads: tuple[str, ...]
     defines: tuple[str, ...]
@@ -39,7 +39,7 @@ class Statement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class SplitGraph:
     """Plain data, so that it can wait in AOTAutograd's cache."""
 
     code: Snippet
@@ -67,7 +67,7 @@ def _targets(names: Sequence[str]) -> str:
 
 
 def write_source(
-    parameters: Sequence[str], steps: Sequence[Launch | Statement], result: Statement
+    parameters: Sequence[str], steps: Sequence[FusionCall | Statement], result: Statement
 ) -> str:
     """Each variable is deleted after its last use, so that its memory is free as early as in
     eager. The steps are visited last first, which is how the last use is known."""

@@ -44,7 +44,7 @@ def _result(
     if node.op == "scalar":
         return value(node.params[0])
     if node.op == "input":
-        roots[output.root] = inputs[node.attrs[0]].detach()
+        roots[output.root] = inputs[node.attrs.number].detach()
     elif output.root not in roots:
         strides = dense(node.shape, node.order, graph.symbols).strides
         device = node.device if isinstance(node.device, torch.device) else own

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuser.torch_private.compiler import dynamo, symbols
 from fuser.torch_private.compiler.slice_length import slice_length
+from fuser.torch_private.schemas import OpOverload
 
 Index = Any
 """An int or a SymInt."""
@@ -67,7 +68,7 @@ def slice_scatter_rule(
     return torch.empty_like(x)
 
 
-RULES: dict[Any, Callable[..., Any]] = {
+RULES: dict[OpOverload, Callable[..., object]] = {
     torch.ops.aten.slice.Tensor: slice_rule,
     torch.ops.aten.slice_backward.default: slice_backward_rule,
     torch.ops.aten.slice_scatter.default: slice_scatter_rule,

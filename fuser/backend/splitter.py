@@ -8,7 +8,6 @@ import logging
 import operator
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import sympy
 import torch
@@ -35,7 +34,7 @@ from fuser.backend.nodes import (
     tensors_in,
     viewed,
 )
-from fuser.backend.program import Launch, Part, Program, Statement, write_source
+from fuser.backend.program import FusionCall, Part, SplitGraph, Statement, write_source
 from fuser.backend.scalars import is_arithmetic
 from fuser.backend.snippet import Printer, Snippet
 from fuser.backend.strided import STRIDED, retyped
@@ -61,7 +60,7 @@ _FREE = (*_GEOMETRY, *_LAYOUT, operator.getitem, float)
 
 def build_program(
     module: GraphModule, name: str, input_names: Mapping[Node, str], autotune: bool
-) -> Program:
+) -> SplitGraph:
     splitter = _Splitter(module, name, input_names)
     for node in module.graph.nodes:
         splitter.visit(node)
@@ -83,7 +82,7 @@ class _Splitter:
         self._open: Fusion | None = None
         self._origins: dict[sympy.Expr, list[tuple[Node, int | None]]] = defaultdict(list)
         self._printer = Printer(_variable)
-        self._steps: list[Launch | Statement] = []
+        self._steps: list[FusionCall | Statement] = []
         self._parts: list[Part] = []
         self._fallbacks: list[LeftToATen] = []
 
@@ -112,7 +111,7 @@ class _Splitter:
                 self._run_in_python(node, str(reason))
         self._done.add(node)
 
-    def finish(self, autotune: bool) -> Program:
+    def finish(self, autotune: bool) -> SplitGraph:
         self._close()
         graph = self._module.graph
         output = graph.output_node()
@@ -121,7 +120,7 @@ class _Splitter:
         parameters = [_variable(node) for node in graph.nodes if node.op == "placeholder"]
         source = write_source(parameters, self._steps, result)
         code = Snippet(source, self._printer.constants, self._name)
-        return Program(code, tuple(self._parts), tuple(self._fallbacks), autotune)
+        return SplitGraph(code, tuple(self._parts), tuple(self._fallbacks), autotune)
 
     def _reads_open_fusion(self, node: Node) -> bool:
         return self._open is not None and any(x in self._open.defined for x in node.all_input_nodes)
@@ -243,7 +242,7 @@ class _Splitter:
         if outputs or graph.writes or any(n.op in ("call", "require") for n in graph.nodes):
             reads = [_variable(node) for node in fusion.inputs]
             number = len(self._parts)
-            self._steps.append(Launch(number, tuple(reads), tuple(map(_variable, outputs))))
+            self._steps.append(FusionCall(number, tuple(reads), tuple(map(_variable, outputs))))
             name = f"{self._name}, part {number + 1}" if number else self._name
             traced = tuple(shaped(example(node)) for node in fusion.inputs)
             self._parts.append(Part(graph, name, self._device, traced))
@@ -255,5 +254,5 @@ def _variable(node: Node) -> str:
     return f"v_{node.name}"
 
 
-def _operand_tensors(node: Node) -> list[Any]:
+def _operand_tensors(node: Node) -> list[torch.Tensor]:
     return [x for operand in node.all_input_nodes for x in tensors_in(example(operand))]

@@ -14,6 +14,7 @@ from fuser.backend.fusion import Fusion
 from fuser.backend.nodes import dense_order, example, viewed
 from fuser.builder.values import Tensor
 from fuser.torch_private.compiler import symbols
+from fuser.torch_private.schemas import OpOverload
 
 aten = torch.ops.aten
 
@@ -37,11 +38,10 @@ def _positions(fusion: Fusion, x: Node, geometry: Any) -> Tensor:
     offset = symbols.literal(example(x).storage_offset()) if offset is None else offset
     if offset is None:
         raise Unsupported("its offset is not given")
-    positions: Any = ops.full(sizes, offset, torch.int64)
+    positions = ops.full(sizes, offset, torch.int64)
     for axis, (size, stride) in enumerate(zip(sizes, strides)):
         positions = positions + ops.broadcast_in_dim(ops.iota(size, 0, stride), sizes, [axis])
-    result: Tensor = positions
-    return result
+    return positions
 
 
 def _read(fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
@@ -55,7 +55,9 @@ def _read(fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
     return _as_traced(fusion, node, ops.index(memory, [_positions(fusion, x, node.args[1:])]))
 
 
-def _copy_of_view(copying: Any, fusion: Fusion, node: Node, escaping: Collection[Node]) -> Tensor:
+def _copy_of_view(
+    copying: OpOverload, fusion: Fusion, node: Node, escaping: Collection[Node]
+) -> Tensor:
     if node in escaping or node.args[0] not in fusion.defined:
         raise Unsupported("it must be a view")
     return _as_traced(fusion, node, fusion.lowered(node, copying))
@@ -95,7 +97,7 @@ def retyped(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.view(dtype)
 
 
-STRIDED: dict[Any, Callable[[Fusion, Node, Collection[Node]], Tensor]] = {
+STRIDED: dict[object, Callable[[Fusion, Node, Collection[Node]], Tensor]] = {
     aten.as_strided.default: _read,
     aten.as_strided_scatter.default: _write,
     aten.diagonal.default: partial(_copy_of_view, aten.diagonal_copy.default),

@@ -7,3 +7,7 @@ OP_MODULES = ("torch._tensor", "torch._ops", "torch._library", "torch._refs", "t
 """Python that stands between a tensor's method, or an op, and the dispatcher."""
 MEMBER_GROUPS = ("_parameters", "_buffers", "_modules")
 """The dicts that a module's `__getattr__` looks in."""
+BACKWARD_HOOKS = "_backward_hooks"
+"""The attribute in which a tensor keeps its hooks."""
+SET_GRAD_ENABLED = "_set_grad_enabled"
+"""What a torch function mode sees of `no_grad` and `enable_grad`."""

@@ -1,7 +1,7 @@
 """Tensors that kernels compute as copies, but that lie in another's memory in eager. Saying where
 gives them eager's strides, and lets a fusion return them as views."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -50,7 +50,7 @@ def _unfold(ops: Ops, copy: Tensor, x: Tensor, dim: int, size: int, step: int) -
     )
 
 
-_RULES: dict[OpOverload, Any] = {
+_RULES: dict[OpOverload, Callable[..., Tensor]] = {
     aten.diagonal.default: _diagonal,
     aten.unfold.default: _unfold,
     aten.view.dtype: lambda ops, copy, x, dtype: in_place_of(ops, copy, x),

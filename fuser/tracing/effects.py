@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from concretize.errors import Source, TraceError, located
 from fuser.tracing.accesses import contents
 from fuser.tracing.observer import Observer
-from fuser.tracing.state import Link, State
-from fuser.tracing.stores import Container, Effect, Store
+from fuser.tracing.state import Effect, Link, State
+from fuser.tracing.stores import Container, Store
 from fuser.tracing.structure import holds_traced
 
 _WARNED: dict[str | tuple[str, type[Warning], int], int] = {}

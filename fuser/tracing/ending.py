@@ -12,9 +12,10 @@ from concretize.symbolic.overlap import overlapping_pairs, overlaps_itself, shar
 from fuser.builder.values import GraphValue, Tensor
 from fuser.service.plans import PlanCache
 from fuser.torch_private import modes
+from fuser.tracing.differentiated import Differentiated
 from fuser.tracing.effects import unmade
 from fuser.tracing.entry import Entry
-from fuser.tracing.gradients import Differentiated, differentiate
+from fuser.tracing.gradients import differentiate
 from fuser.tracing.numbers import SYMBOLIC, number, numpy_type
 from fuser.tracing.places import Family, Place
 from fuser.tracing.state import Link, State
@@ -173,7 +174,7 @@ class Ending:
         scalar: GraphValue = self._tracer.recorder.value(self._tracer.value(item))
         return scalar
 
-    def _input_code(self, entry: Entry, links: dict[Any, Link], node: int) -> str:
+    def _input_code(self, entry: Entry, links: dict[int | None, Link], node: int) -> str:
         tracer = self._tracer
         if node not in links:
             return entry.term(tracer.sizes.computed[node])
@@ -235,7 +236,7 @@ class Ending:
             run.insert(0, f"if {' or '.join(tests)}: return {eager}")
         return [*run, f"return {self._result}"]
 
-    def _eager_tests(self, entry: Entry, links: dict[Any, Link]) -> list[str]:
+    def _eager_tests(self, entry: Entry, links: dict[int | None, Link]) -> list[str]:
         """Each holds for calls that the fusion cannot serve."""
         if self._is_eager:
             return ["True"]

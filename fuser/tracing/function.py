@@ -194,12 +194,14 @@ def jit(function: Callable[P, R]) -> Jitted[P, R]:
     if isinstance(function, JitModule):
         return cast("Jitted[P, R]", function)
     if isinstance(function, torch.nn.Module):
-        return cast("Jitted[P, R]", jit_module(function, _wrap))
+        return cast("Jitted[P, R]", jit_module(function, _wrap, jit))
     wrapper = _wrap(function)
     is_bound = inspect.ismethod(function) or isinstance(function, functools.partial)
     if is_bound or not hasattr(type(function), "__get__"):
-        wrapper = functools.update_wrapper(JitCallable(wrapper), wrapper)
-        wrapper.__wrapped__ = function
+        bound = JitCallable(wrapper)
+        functools.update_wrapper(bound, wrapper)
+        bound.__wrapped__, bound.jit_again = function, jit
+        wrapper = bound
     return cast("Jitted[P, R]", wrapper)
 
 

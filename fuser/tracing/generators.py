@@ -9,33 +9,32 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from concretize.graph.attributes import Called
 from concretize.graph.calls import PythonCall
 from concretize.graph.ir import CPU
+from fuser.builder.values import Scalar, Tensor
 from fuser.torch_private import modes
 from fuser.tracing.places import Family, Place
+from fuser.tracing.recording import Recording
 from fuser.tracing.state import State
 from fuser.tracing.tensor import Traced, refusal
-
-if TYPE_CHECKING:
-    from fuser.tracing.tracer import Tracer
 
 _current: ContextVar["Generators | None"] = ContextVar("fuser generators", default=None)
 
 
 class Generators:
-    def __init__(self, tracer: "Tracer") -> None:
+    def __init__(self, tracer: Recording) -> None:
         self._tracer = tracer
         self._calls: list[int] = []
         self._saved: set[int] = set()
         self._only_restores = True
         """Whether each state that the function sets is one that it saved."""
 
-    def _call(self, name: str, function: Callable[..., Any], *operands: Any) -> Any:
+    def _call(self, name: str, function: Callable[..., object], *operands: Tensor) -> Scalar:
         call = self._tracer.recorder.scalar(
             "call", operands, PythonCall(name, function, pure=False)
         )

@@ -34,7 +34,9 @@ def _strides(graph: ConcreteGraph) -> tuple[int, ...]:
     return tuple(graph.symbols.value(stride) for stride in output.view[1].strides)
 
 
-def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], form: Any) -> bool:
+def _is_contiguous(
+    shape: tuple[int, ...], strides: tuple[int, ...], form: torch.memory_format
+) -> bool:
     return torch.empty_strided(shape, strides, device="meta").is_contiguous(memory_format=form)
 
 
@@ -42,7 +44,7 @@ def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
-def has_channels_inside(strides: Sequence[Any]) -> bool:
+def has_channels_inside(strides: Sequence[int]) -> bool:
     # Row-major strides fail the first comparison, which is then their only guard.
     return bool(strides[1] < strides[-1] <= strides[-2] and strides[1] > 0)
 
@@ -64,7 +66,7 @@ class Layouts:
             position = nodes[position].args[0]
         node = nodes[position]
         if node.op in _ROW_MAJOR or (
-            node.op == "set" and node.attrs[0] == (*range(node.rank or 0),)
+            node.op == "set" and node.attrs.order == (*range(node.rank or 0),)
         ):
             return self._terms.constant(True)
         return self.inputs[position][2] if position in self.inputs else None
@@ -80,7 +82,7 @@ class Layouts:
         """Whether `result`, a reshape of `base` or `base` in some format, shares its memory."""
         known = self._known_contiguous(base)
         node = result.node
-        row_major = node.op != "set" or node.attrs[0] == tuple(range(result.ndim))
+        row_major = node.op != "set" or node.attrs.order == tuple(range(result.ndim))
         if row_major and known and self._terms.decide(known):
             return True
         if self.in_backward:
@@ -117,7 +119,7 @@ class Layouts:
         made = any(node.op in ("permute", "set") and node.rank in CHANNELS_LAST for node in nodes)
         return (any(given) or made) and has_channels_inside(self.strides(tensor).value)
 
-    def _as_numbers(self, strides: Term) -> list[Any]:
+    def _as_numbers(self, strides: Term) -> list[int]:
         """Comparing them adds a guard, of a kind that warm-up can solve."""
         return [number(self._terms.item(strides, axis)) for axis in range(len(strides.value))]
 

@@ -6,22 +6,22 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 _OF_WRAPPER = ("definition", "_traces")
 
-
-def _jit(subject: Any) -> Any:
-    from fuser.tracing.function import jit  # which imports this file
-
-    return jit(subject)
+Jit = Callable[[Any], object]
+"""`jit` itself, which makes a wrapper again around a copy."""
 
 
 class JitCallable(functools.partial[Any]):
     """A function would not do, since a copy of a model would share it, and so run the original."""
 
-    __wrapped__: Any
+    __wrapped__: Callable[..., object]
+    jit_again: Jit
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _jit, (self.__wrapped__,)
+    def __reduce__(self) -> tuple[object, ...]:
+        return self.jit_again, (self.__wrapped__,)
 
 
 class JitModule:
@@ -33,8 +33,9 @@ class JitModule:
 
     __slots__ = ()
     __wrapped__: Any
-    _jit_call: Any
-    _jit_forward: Any
+    _jit_again: Jit
+    _jit_call: Callable[..., object]
+    _jit_forward: Callable[..., object]
 
     def __init_subclass__(cls) -> None:
         """Keeps the subclass out of any registry that the module's class has."""
@@ -59,14 +60,14 @@ class JitModule:
         setattr(self.__wrapped__, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _jit, (self.__wrapped__,)
+        return self._jit_again, (self.__wrapped__,)
 
     def __copy__(self) -> Any:
-        return _jit(copy.copy(self.__wrapped__))
+        return self._jit_again(copy.copy(self.__wrapped__))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         original = copy.deepcopy(self.__wrapped__, memo)
-        return memo[id(self)] if id(self) in memo else _jit(original)
+        return memo[id(self)] if id(self) in memo else self._jit_again(original)
 
 
 @functools.lru_cache(256)
@@ -77,16 +78,18 @@ def _subclass(kind: Any) -> Any:
     if inspect.isfunction(original := inspect.getattr_static(kind, "forward")):
         functools.update_wrapper(forward, original)
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"__slots__": ("__wrapped__", "_jit_call", "_jit_forward"), "forward": forward}
+    slots = ("__wrapped__", "_jit_again", "_jit_call", "_jit_forward")
+    members |= {"__slots__": slots, "forward": forward}
     return type(kind)(kind.__name__, (JitModule, kind), members)
 
 
-def jit_module(module: Any, wrap: Callable[[Any], Any]) -> Any:
+def jit_module(module: torch.nn.Module, wrap: Callable[[Any], object], jit: Jit) -> object:
     """`wrap` compiles a callable."""
     kind: Any = type(module)
     jitted = object.__new__(_subclass(kind))
     object.__setattr__(jitted, "__dict__", vars(module))
     object.__setattr__(jitted, "__wrapped__", module)
+    object.__setattr__(jitted, "_jit_again", jit)
     object.__setattr__(jitted, "_jit_call", wrap(module))
     object.__setattr__(jitted, "_jit_forward", wrap(module.forward))
     return jitted

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from fuser.tracing import ambient
 from fuser.tracing.accesses import Accesses, plain_key
 from fuser.tracing.roles import Role, role_of_code, role_of_module
-from fuser.tracing.state import shown_by
+from fuser.tracing.state import Link, shown_by
 from fuser.tracing.stores import Container, Entries, Items, Members
 from fuser.tracing.streams import orders_work
 from fuser.tracing.structure import holds_traced
@@ -136,7 +136,7 @@ class Natives:
         if is_value(result) and not call.keywords:
             self.settings[reader, *given] = None
 
-    def _fetch(self, parent: Any, code: str, name: str, item: Any) -> None:
+    def _fetch(self, parent: Link | None, code: str, name: str, item: Any) -> None:
         if code not in self._fetched:
             self._fetched.add(code)
             self._state.add(parent, code, name, item)

@@ -31,10 +31,10 @@ _SCATTERS = ("slice_scatter", "index_put", "scatter")
 
 
 class ViewCall(NamedTuple):
-    op: Callable[..., Any]
-    operands: Sequence[Any]
+    op: Callable[..., object]
+    operands: Sequence[object]
     """Those after the tensor."""
-    options: dict[str, Any]
+    options: dict[str, object]
     part: int | None
     """Which of its results, if it has several."""
 
@@ -280,7 +280,7 @@ def _undo_slice(ops: Ops, values: Tensor, operands: list[Any], axes: tuple[int, 
 def _undo_select(ops: Ops, values: Tensor, operands: list[Any], axis: int) -> Tensor:
     x, position = operands
     fixed = position.node.op == "constant"
-    return ops.select_scatter(x, values, axis, position.node.attrs[0] if fixed else position)
+    return ops.select_scatter(x, values, axis, position.node.attrs.value if fixed else position)
 
 
 _INVERSES: dict[str, Callable[..., Tensor]] = {

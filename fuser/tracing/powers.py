@@ -1,6 +1,7 @@
 """`pow` of a tensor and a symbolic number, with gradients. Autograd's own formulas need the
 number's value, which would make a trace for each."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ NAMES = ("pow", "__pow__", "__rpow__", "pow_", "__ipow__")
 
 class _ToNumber(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, base: torch.Tensor, exponent: Any) -> Any:
+    def forward(ctx: Any, base: torch.Tensor, exponent: float) -> torch.Tensor:
         ctx.save_for_backward(base)
         ctx.exponent = exponent
-        return aten.pow.Tensor_Scalar(base, exponent)
+        result: torch.Tensor = aten.pow.Tensor_Scalar(base, exponent)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -29,8 +31,8 @@ class _ToNumber(torch.autograd.Function):
 
 class _OfNumber(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, base: Any, exponent: torch.Tensor) -> Any:
-        result = aten.pow.Scalar(base, exponent)
+    def forward(ctx: Any, base: float, exponent: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = aten.pow.Scalar(base, exponent)
         ctx.save_for_backward(exponent, result)
         ctx.base = base
         return result
@@ -43,7 +45,7 @@ class _OfNumber(torch.autograd.Function):
         return None, grad * (torch.where(exponent >= 0, 0, slope) if base == 0 else slope)
 
 
-def differentiable_power(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def differentiable_power(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """For a call of one of `NAMES`. Gives None where autograd's formulas will do."""
     operands = [*args, *(kwargs[key] for key in ("input", "self", "exponent") if key in kwargs)]
     if len(operands) != 2 or "out" in kwargs or not torch.is_grad_enabled():

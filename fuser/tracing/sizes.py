@@ -1,7 +1,7 @@
 """Keeps a graph and its terms in step: the term of any size or scalar, and the reverse."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 
@@ -46,6 +46,15 @@ class Sizes:
         self._given[scalar.position] = self.computed[scalar.position] = term
         self._scalars[term.expression] = scalar
         return scalar
+
+    @overload
+    def of(self, value: Tensor) -> Shape: ...
+
+    @overload
+    def of(self, value: Scalar) -> Term: ...
+
+    @overload
+    def of(self, value: GraphValue) -> Any: ...
 
     def of(self, value: GraphValue) -> Any:
         """A tensor's shape, or a scalar's term."""

@@ -13,7 +13,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -33,9 +33,6 @@ from fuser.tracing.values import (
     items_of,
     receiver_of,
 )
-
-if TYPE_CHECKING:
-    from fuser.tracing.stores import Effect
 
 MAX_LINKS = 100_000
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -69,6 +66,15 @@ class Link:
     """What the check demands, in words."""
     probe: str = ""
     """For a bare check, code that gives what it is about."""
+
+
+class Effect(NamedTuple):
+    """`function(holder, *operands)`, which a call does in place of running the Python."""
+
+    name: str
+    function: Callable[..., Any]
+    holder: Link
+    operands: tuple[Any, ...]
 
 
 def shown_by(window: Any) -> Any:

@@ -11,7 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from fuser.tracing.state import Link, State
+from fuser.tracing.state import Effect, Link, State
 from fuser.tracing.values import ABSENT, alike, is_value, items_of
 
 Operation = tuple[Callable[[Any, Any], Any], Any]
@@ -23,15 +23,6 @@ class Updated(NamedTuple):
 
     old: Link
     operations: tuple[Operation, ...]
-
-
-class Effect(NamedTuple):
-    """`function(holder, *operands)`, which a call does in place of running the Python."""
-
-    name: str
-    function: Callable[..., Any]
-    holder: Link
-    operands: tuple[Any, ...]
 
 
 def fill(container: Any, items: list[Any]) -> None:

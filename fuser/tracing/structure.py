@@ -10,8 +10,8 @@ from typing import Any
 from concretize.errors import Source, TraceError, located
 from fuser.torch_private import pytree
 from fuser.tracing.numbers import SYMBOLIC
-from fuser.tracing.state import Link, State
-from fuser.tracing.stores import Effect, Entries, Updated, differ, fill
+from fuser.tracing.state import Effect, Link, State
+from fuser.tracing.stores import Entries, Updated, differ, fill
 from fuser.tracing.tensor import Traced
 from fuser.tracing.values import ABSENT, CONTAINERS, is_native, is_opaque, is_value, items_of
 

@@ -1,32 +1,27 @@
-"""The tensors that a traced function sees, and the Python calls that never reach ATen."""
+"""The tensors that a traced function sees."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from concretize.errors import OutOfRangeError, TraceError, located
 from concretize.graph.ir import dtype_name
 from fuser.builder.source import users_line
 from fuser.torch_private import modes, pytree
-from fuser.torch_private.sym_nodes import wants_plain_numbers
+from fuser.torch_private.schemas import OpOverload
 from fuser.torch_private.tensors import Wrapper
-from fuser.tracing import powers, subscripts
-from fuser.tracing.numbers import SYMBOLIC, decided, number, numpy_type
-from fuser.tracing.places import Place
+from fuser.tracing import subscripts
+from fuser.tracing.layouts import Layouts
+from fuser.tracing.numbers import decided, number
+from fuser.tracing.places import Memory, Place
 from fuser.tracing.sizes import Shape
-
-if TYPE_CHECKING:
-    from fuser.tracing.tracer import Tracer
+from fuser.tracing.terms import Terms
 
 _NEED_DATA = (
     *("item", "tolist", "numpy", "data_ptr", "untyped_storage", "storage_offset", "backward"),
     *("__bool__", "__int__", "__float__", "__index__", "__complex__", "__array__", "__contains__"),
 )
-_READ_DATA = ("tensor_split", "ctc_loss", "_pad_packed_sequence", "_pack_padded_sequence")
-"""Composite ops whose C++ reads an operand's memory directly, where it would find none."""
-_CONVERSIONS = ("to", "cpu", "cuda", "float", "double", "half", "bfloat16", "int", "long", "bool")
 
 
 def refusal(message: str) -> TraceError:
@@ -43,13 +38,27 @@ def mapped(function: Callable[[Any], Any], items: Any) -> Any:
     return function(items)
 
 
+class Owner(Protocol):
+    """What a traced tensor needs of the tracer that made it."""
+
+    terms: Terms
+    layouts: Layouts
+    memory: Memory
+    decides_views: bool
+    may_call_whole: bool
+
+    def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object: ...
+
+    def contiguous(self, x: "Traced", form: torch.memory_format) -> "Traced": ...
+
+
 class Traced(Wrapper):
     """Answers questions about sizes and layout symbolically, or with a guard."""
 
-    tracer: "Tracer"
+    tracer: Owner
     place: Place
     sizes: Shape
-    subscript: tuple[Any, Any]
+    subscript: tuple[torch.Tensor, object] | None
     """The tensor and the index that gave this view."""
 
     @classmethod
@@ -70,37 +79,38 @@ class Traced(Wrapper):
     def dim(self) -> int:
         return len(self.sizes)
 
-    def _pick(self, numbers: Sequence[Any], dim: Any) -> Any:
+    def _pick(self, numbers: Sequence[Any], dim: int | None) -> Any:
         if dim is not None and not -len(numbers) <= decided(dim) < len(numbers):
             message = f"axis {dim} is out of range for a tensor of rank {len(numbers)}."
             raise OutOfRangeError(located(message, users_line()))
         return numbers if dim is None else numbers[dim]
 
-    def size(self, dim: Any = None) -> Any:
+    def size(self, dim: int | None = None) -> Any:
         return self._pick(self.shape, dim)
 
-    def numel(self) -> Any:
-        return number(self.tracer.terms.product(self.sizes))
+    def numel(self) -> int:
+        count: int = number(self.tracer.terms.product(self.sizes))
+        return count
 
     nelement = numel
 
-    def stride(self, dim: Any = None) -> Any:
+    def stride(self, dim: int | None = None) -> Any:
         tracer = self.tracer
         strides = tracer.layouts.strides(tracer.memory.layout(self.place))
         return self._pick([number(tracer.terms.item(strides, a)) for a in range(self.ndim)], dim)
 
-    def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> bool:
+    def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
         tracer = self.tracer
         return tracer.layouts.is_contiguous(tracer.memory.layout(self.place), memory_format)
 
-    def contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> "Traced":
         if self.tracer.decides_views and self.is_contiguous(memory_format):
             return self
         if self.requires_grad and torch.is_grad_enabled():
             return with_gradient_of(self, lambda: self.tracer.contiguous(self, memory_format))
         return self.tracer.contiguous(self, memory_format)
 
-    def ravel(self) -> Any:
+    def ravel(self) -> torch.Tensor:
         """C++ takes every traced tensor for contiguous, and so would never copy."""
         return self.contiguous().view(-1)
 
@@ -109,7 +119,7 @@ class Traced(Wrapper):
             raise refusal("a tensor of rank 0 has no length")
         return int(self.size(0))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[torch.Tensor]:
         return (self[row] for row in range(len(self)))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -150,97 +160,3 @@ class _Identity(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Traced) -> tuple[Traced, None]:
         return grad, None
-
-
-def _has_symbols(data: Any) -> bool:
-    if isinstance(data, list | tuple):
-        return any(map(_has_symbols, data))
-    return isinstance(data, (*SYMBOLIC, Traced))
-
-
-def _from_symbols(
-    data: Any, dtype: torch.dtype | None = None, device: Any = None, requires_grad: bool = False
-) -> torch.Tensor:
-    """`torch.tensor`, which would otherwise guard on every number in `data`."""
-    if requires_grad:
-        return _from_symbols(data, dtype, device).requires_grad_()
-    if isinstance(data, list | tuple):
-        return torch.stack([_from_symbols(item, dtype, device) for item in data])
-    if isinstance(data, torch.Tensor):
-        return data.detach().to(device or data.device, dtype or data.dtype, copy=True)
-    if dtype is None and numpy_type(data):
-        dtype = getattr(torch, data.dtype.name)
-    if isinstance(data, float) and (dtype := dtype or torch.get_default_dtype()).is_floating_point:
-        return torch.full((), data, dtype=torch.float64, device=device).to(dtype)  # may overflow
-    return torch.full((), data, dtype=dtype, device=device)
-
-
-def _in_format(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A conversion that names a format and changes nothing else copies an image only if that has
-    another format, which C++ cannot see. Gives None for any other conversion."""
-    x, form = args[0], kwargs.get("memory_format")
-    if form in (None, torch.preserve_format) or not isinstance(x, Traced) or x.ndim < 4:
-        return None
-    if func(*args, **kwargs | {"memory_format": torch.preserve_format}) is not x:
-        return None
-    layouts, model = x.tracer.layouts, x.tracer.memory.layout(x.place)
-    stays = form == torch.contiguous_format and not layouts.is_channels_last(model)
-    return x if stays else x.contiguous(form)
-
-
-class FunctionMode(TorchFunctionMode):
-    """Swaps the real tensors that a function closes over for inputs of the trace, before even
-    their sizes are read."""
-
-    def __init__(self, tracer: "Tracer") -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._tracer.interrupts.deliver()
-        given, name = args, getattr(func, "__name__", "")
-        args, kwargs = self._tracer.lifted(args), self._tracer.lifted(kwargs or {})
-        first = args[0] if args else None
-        if name in ("__get__", "__set__") and isinstance(first, Traced):
-            attribute = getattr(func.__self__, "__name__", "")
-            outside = first.place.family.input is not None
-            # Autograd clears the hooks of a view whose base has been written.
-            sets = name == "__set__" and not (attribute == "_backward_hooks" and args[1] is None)
-            if outside and (attribute == "grad" or sets):
-                raise refusal(f"jit cannot trace this use of `.{attribute}` of an input")
-            if name == "__get__" and attribute in vars(Traced):
-                return getattr(first, attribute)
-        elif isinstance(first, Traced) and name in vars(Traced):
-            return getattr(first, name)(*args[1:], **kwargs)
-        if name == "_set_grad_enabled" and first:
-            self._tracer.enables_grad = True
-        if (
-            name in powers.NAMES
-            and (power := powers.differentiable_power(name, args, kwargs)) is not None
-        ):
-            return given[0] if given and power is first else power
-        if name in _READ_DATA and any(isinstance(x, Traced) for x in (*args[1:], *kwargs.values())):
-            raise refusal(f"jit cannot trace `{name}` with sizes that are held in a tensor")
-        if name in _CONVERSIONS and (same := _in_format(func, args, kwargs)) is not None:
-            return given[0] if same is first else same
-        copies = func is torch.tensor or (func is torch.as_tensor and not isinstance(first, Traced))
-        if copies and _has_symbols(first):
-            return _from_symbols(*args, **kwargs)
-        try:
-            result = func(*args, **kwargs)
-        except RuntimeError as error:
-            if not wants_plain_numbers(error):
-                raise
-            result = func(*mapped(decided, args), **mapped(decided, kwargs))
-        if self._tracer.false_views:
-            result = mapped(self._cut_loose, result)
-            self._tracer.false_views.clear()
-        # So that `self.total += x` leaves the real tensor in `self`.
-        return given[0] if args and result is first else result
-
-    def _cut_loose(self, item: Any) -> Any:
-        """Tells autograd that what it took for a view is a copy."""
-        tracer = self._tracer
-        if not (isinstance(item, Traced) and item.place.family in tracer.false_views):
-            return item
-        return with_gradient_of(item, lambda: tracer.wrap(item.place, item.device))

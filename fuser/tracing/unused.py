@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import Node as AutogradNode
 
 from concretize.graph.builder import GraphBuilder
 from concretize.graph.ir import DTYPES, Node
@@ -24,7 +25,9 @@ Edge = tuple[Any, int]
 """An autograd node, and a position among its `next_functions`."""
 
 
-def _custom_nodes(results: Sequence[Traced], ends: Collection[Any]) -> Iterator[Any]:
+def _custom_nodes(
+    results: Sequence[Traced], ends: Collection[AutogradNode]
+) -> Iterator[AutogradNode]:
     seen, waiting = {None, *ends}, [result.grad_fn for result in results]
     while waiting:
         node = waiting.pop()
@@ -37,7 +40,7 @@ def _custom_nodes(results: Sequence[Traced], ends: Collection[Any]) -> Iterator[
 
 @contextmanager
 def tying_custom_functions(
-    tracer: Tracer, results: Sequence[Traced], ends: Collection[Any]
+    tracer: Tracer, results: Sequence[Traced], ends: Collection[AutogradNode]
 ) -> Iterator[tuple[Ties, set[Edge]]]:
     """A custom `backward` need not be linear. It runs whole if any of its outputs has a gradient,
     so all that it takes and gives is tied to all of those. `ends` are the nodes to stop at.
@@ -79,9 +82,11 @@ def dependence(nodes: Sequence[Node], tangents: Sequence[int], ties: Ties) -> li
     return masks
 
 
-def reaching(results: Sequence[Traced], ends: Collection[Any], silent: set[Edge]) -> dict[Any, int]:
+def reaching(
+    results: Sequence[Traced], ends: Collection[AutogradNode], silent: set[Edge]
+) -> dict[AutogradNode, int]:
     """For each autograd node, a bit for each result whose gradient passes through it."""
-    bits: dict[Any, int] = {}
+    bits: dict[AutogradNode, int] = {}
     waiting = [(result.grad_fn, 1 << number) for number, result in enumerate(results)]
     while waiting:
         node, mask = waiting.pop()

@@ -8,8 +8,8 @@ import torch
 
 from concretize.errors import TraceError, located
 from concretize.symbolic.expr import Expr, all_of, constant
+from fuser.tracing.differentiated import Differentiated
 from fuser.tracing.function import Traces
-from fuser.tracing.gradients import Differentiated
 from fuser.tracing.signature import fetch_again
 from fuser.tracing.state import Link, State
 from fuser.tracing.trace import Trace

@@ -26,8 +26,8 @@ def fresh_compiler():
 @pytest.fixture
 def programs(monkeypatch):
     """Every program that the backend links during the test."""
-    from fuser.backend.program import Program
+    from fuser.backend.program import SplitGraph
 
-    linked, link = [], Program.link
-    monkeypatch.setattr(Program, "link", lambda self: linked.append(self) or link(self))
+    linked, link = [], SplitGraph.link
+    monkeypatch.setattr(SplitGraph, "link", lambda self: linked.append(self) or link(self))
     return linked

@@ -1,0 +1,121 @@
+"""Runs a trace's forward and backward fusions as one node of autograd."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from concretize.errors import TraceError
+from fuser.service.plans import PlanCache
+from fuser.torch_private.tensors import base_of, direct_apply
+from fuser.tracing.unused import (
+    Backward,
+    restricted,
+)
+
+
+@dataclass(frozen=True)
+class Differentiated:
+    """A trace's forward and backward fusions, and what passes between them."""
+
+    forward: PlanCache
+    backward: Backward
+    """Takes what is saved, then the gradients of the `differentiable` outputs."""
+    visible: int
+    """How many of the forward outputs are the function's own."""
+    differentiable: tuple[int, ...]
+    views_inputs: frozenset[int]
+    saved: tuple[int, ...]
+    """Positions among the forward inputs followed by the forward outputs."""
+    masks: tuple[int, ...]
+    """For each node of `backward`, a bit for each incoming gradient that it depends on."""
+    reached: dict[int, int]
+    """For each input, a bit for each incoming gradient that autograd passes on to it."""
+    _restricted: dict[int, Backward] = field(default_factory=dict)
+
+    def backward_given(self, present: int) -> Backward:
+        """`present` has a bit for each of the `differentiable` outputs that has a gradient."""
+        if present + 1 == 1 << len(self.differentiable):
+            return self.backward
+        if present not in self._restricted:
+            self._restricted.setdefault(
+                present, restricted(self.backward, self.masks, self.reached, present)
+            )
+        return self._restricted[present]
+
+    @cached_property
+    def constant(self) -> tuple[int, ...]:
+        """The function's own outputs that have no gradient."""
+        return tuple(i for i in range(self.visible) if i not in self.differentiable)
+
+    def run(self, inputs: Sequence[Any]) -> Any:
+        return _apply(self, *inputs)
+
+
+def _execute(plans: PlanCache, inputs: Sequence[Any]) -> list[Any]:
+    outputs = plans.recent(inputs)
+    return outputs if type(outputs) is list else plans.run(inputs)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Differentiated, *inputs: Any) -> tuple[Any, ...]:
+        outputs = _execute(program.forward, inputs)
+        for position in program.differentiable:
+            # Autograd forbids writing to a view that a Function returns.
+            if base_of(outputs[position]) is not None and position not in program.views_inputs:
+                outputs[position] = outputs[position].detach()
+        pool = [*inputs, *outputs]
+        tensors, numbers = [], []
+        for slot, position in enumerate(program.saved):
+            item = pool[position]
+            if not isinstance(item, torch.Tensor):
+                numbers.append((slot, item))
+            else:
+                tensors.append(item)
+        kinds = None
+        if len(program.differentiable) > 1:  # then only some may get a gradient
+            kinds = [
+                (x.shape, x.dtype, x.device)
+                for x in map(outputs.__getitem__, program.differentiable)
+            ]
+        ctx.state = program, len(inputs), numbers, kinds
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        if program.constant:
+            constant = [outputs[position] for position in program.constant]
+            ctx.mark_non_differentiable(*[x for x in constant if isinstance(x, torch.Tensor)])
+        return tuple(outputs[: program.visible])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        program, count, numbers, kinds = ctx.state
+        if torch.is_grad_enabled():
+            raise TraceError(
+                f"`{program.forward.name}` is a jit function, whose gradient cannot be "
+                "differentiated again. With `create_graph=True`, call its `__wrapped__`."
+            )
+        inputs = list(ctx.saved_tensors)
+        for slot, number in numbers:
+            inputs.insert(slot, number)
+        results: list[Any] = [None] * (count + 1)
+        present = 0
+        for number, position in enumerate(program.differentiable):
+            grad = grads[position]
+            if grad is not None:
+                present |= 1 << number
+            elif kinds:
+                shape, dtype, device = kinds[number]
+                grad = torch.zeros((), dtype=dtype, device=device).expand(shape)
+            inputs.append(grad)
+        if not present:
+            return tuple(results)
+        plans, receivers = program.backward_given(present)
+        for receiver, grad in zip(receivers, _execute(plans, inputs)):
+            results[receiver + 1] = grad
+        return tuple(results)
+
+
+_apply = direct_apply(_Fused)
