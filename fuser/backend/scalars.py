@@ -15,7 +15,7 @@ from fuser.backend.expressions import UnknownSymbol, read_sympy
 from fuser.builder.ops import Ops
 from fuser.torch_private.compiler.symbols import math_function
 
-_OPERATORS: dict[Any, str] = {
+_OPERATORS: dict[object, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "neg", "abs")},
     **{getattr(operator, name): name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     operator.truediv: "div",
@@ -35,7 +35,7 @@ _OPERATORS: dict[Any, str] = {
     torch.sym_ite: "where",
     **{function: name for name in SCALAR_OPS if (function := math_function(name)) is not None},
 }
-_FORMULAS: dict[Any, Callable[..., Any]] = {
+_FORMULAS: dict[object, Callable[..., Any]] = {
     operator.and_: operator.and_,
     operator.or_: operator.or_,
     operator.pow: operator.pow,
@@ -43,11 +43,11 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def is_arithmetic(target: Any) -> bool:
+def is_arithmetic(target: object) -> bool:
     return target in _OPERATORS or target in _FORMULAS
 
 
-def lower_arithmetic(ops: Ops, target: Any, args: Sequence[Any]) -> Any:
+def lower_arithmetic(ops: Ops, target: object, args: Sequence[Any]) -> Any:
     if target in _FORMULAS:
         return _FORMULAS[target](*args)
     return ops.recorder.pointwise(_OPERATORS[target], *args)

@@ -12,22 +12,22 @@ from fuser.torch_private.compiler.regions import Region, region_of
 
 P = ParamSpec("P")
 Runner = Callable[..., Any]
-Fusions = list[tuple[PlanCache, Sequence[Any]]]
+Fusions = list[tuple[PlanCache, Sequence[object]]]
 """Each with its inputs, as `regions.shaped` gives them."""
 
 
-class Trace(NamedTuple):
+class DynamoTrace(NamedTuple):
     region: Region
     fusions: Fusions
 
 
-Watcher = Callable[[Trace, Sequence[Any]], None]
+Watcher = Callable[[DynamoTrace, Sequence[object]], None]
 
 _WATCHERS: dict[int, Watcher] = {}
 _LINKED: ContextVar[Fusions | None] = ContextVar("fusions", default=None)
 
 
-def note_fusion(plans: PlanCache, inputs: Sequence[Any]) -> None:
+def note_fusion(plans: PlanCache, inputs: Sequence[object]) -> None:
     if (fusions := _LINKED.get()) is not None:
         fusions.append((plans, inputs))
 
@@ -45,9 +45,9 @@ def watchable(compile_graph: Callable[P, Runner]) -> Callable[P, Runner]:
         region = region_of(module)
         if region is None:
             return run
-        trace = Trace(region, fusions)
+        trace = DynamoTrace(region, fusions)
 
-        def enter(*arguments: Any) -> Any:
+        def enter(*arguments: object) -> object:
             if _WATCHERS and (watcher := _WATCHERS.get(threading.get_ident())):
                 watcher(trace, arguments)
             return run(*arguments)

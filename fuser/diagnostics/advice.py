@@ -86,8 +86,8 @@ SKIPPED = (
     "Move the line out of the function, or try `fuser.jit`. With `fullgraph=True` it is an error."
 )
 LEFT_TO_ATEN = (
-    "Its operands and its result go through memory. If that shows in a profile, write it with the "
-    "ops in docs/ops.md."
+    "Its operands and its result go through memory. If that shows in a profile, write it with "
+    "ops that fuser lowers, which the manual lists."
 )
 
 IN_AN_OBJECT = (

@@ -121,7 +121,7 @@ def explain_variant(record: PlanRecord, launch: Launch, facts: Sequence[Fact], c
                 source=Place.of(launch.source),
                 values=values,
                 reuse=" and ".join(own),
-                advice=template.format(values[0].name),
+                advice=advice.about(template, values[0].name),
             )
             changes.append(change)
     note = "" if changes else f"the general {launch.about.name} has stood in for this variant"

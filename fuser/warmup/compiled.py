@@ -16,7 +16,7 @@ import torch
 from concretize.errors import ArgumentError, LimitError
 from concretize.symbolic.expr import TRUE, Expr, all_of, evaluate
 from fuser.backend.expressions import UnknownSymbol
-from fuser.backend.watching import Trace, watching
+from fuser.backend.watching import DynamoTrace, watching
 from fuser.torch_private.compiler import regions
 from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leaves, realize
 from fuser.warmup.inputs import Input, input_of
@@ -60,7 +60,7 @@ class Compiled:
         self._original = regions.original(subject)
         self._bound = (subject.__self__,) if inspect.ismethod(subject) else ()
         self.leaves = self._leaves_of(args, kwargs)
-        self._entered: list[tuple[Trace, list[Input]]] = []
+        self._entered: list[tuple[DynamoTrace, list[Input]]] = []
         """By the latest call, each with its graph's inputs."""
         self._effects: ExitStack | None = None
         """Once some call has had to run, what undoes that."""
@@ -71,7 +71,7 @@ class Compiled:
         function = getattr(self._original, "forward", self._original)
         return named_leaves(by_parameter(function, (*self._bound, *args), kwargs))
 
-    def _watch(self, space: Space, trace: Trace, arguments: Sequence[object]) -> None:
+    def _watch(self, space: Space, trace: DynamoTrace, arguments: Sequence[object]) -> None:
         first = not self._entered
         self._entered.append((trace, list(map(input_of, arguments))))
         if first and regions.is_whole_call(trace.region, self._call.__code__):
@@ -101,7 +101,7 @@ class Compiled:
             return True
         return False
 
-    def _fusions(self, trace: Trace, symbols: TraceSymbols) -> Iterator[Fusion]:
+    def _fusions(self, trace: DynamoTrace, symbols: TraceSymbols) -> Iterator[Fusion]:
         for plans, inputs in trace.fusions:
             assert plans.device is not None
             try:
