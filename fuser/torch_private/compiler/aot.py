@@ -27,6 +27,7 @@ from fuser.torch_private.compiler.randomness import (
     dropout_as_in_eager,
     keeping_unused_draws,
 )
+from fuser.torch_private.compiler.saving import saving_old_values
 from fuser.torch_private.compiler.trace_cache import (
     Compiled,
     Linkable,
@@ -220,7 +221,7 @@ def through_autograd(
             bw_compiler=compiler("backward"),
             inference_compiler=compiler("inference"),
             decompositions=decompositions,
-            partition_fn=drawing_once(partition),
+            partition_fn=saving_old_values(drawing_once(partition)),
             keep_inference_input_mutations=True,
         )
     forward = next((compiled for compiled in linked if not compiled.backward), None)

@@ -236,3 +236,16 @@ def test_a_write_to_an_input_whose_rows_overlap_shows_in_each():
     for step in (6, 2):
         assert_matches(compiled, function, torch.randn(40).as_strided((5, 3), (step, 1)))
     assert fallbacks() == 1
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+def test_gradients_use_the_value_that_an_input_had_before_it_was_written(recompute):
+    def function(x, average):
+        scaled = x[1:] * (average[1:] + 1)
+        with torch.no_grad():
+            average.lerp_(x, 0.5)
+        return (scaled + 1).square()
+
+    x = torch.randn(5, requires_grad=True)
+    check(function, x, torch.randn(5), options={"recompute": recompute})
+    check(lambda x: ((x + 1).square(), x.detach().mul_(2))[0], x, options={"recompute": recompute})
