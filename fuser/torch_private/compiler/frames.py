@@ -13,6 +13,7 @@ import torch
 
 from fuser.torch_private.compiler.dynamo import guarding_hooks, wraps_backend
 from fuser.torch_private.compiler.optional import find, replaced
+from fuser.torch_private.compiler.randomness import dropout_as_in_eager
 
 log = logging.getLogger("fuser.backend")
 
@@ -128,7 +129,8 @@ def intercept_frames(
             given["skip"] = given.get("skip", 0) + 1  # Dynamo's logs leave out its own frames
             return stock(*bound.args, **bound.kwargs)
         given["skip"] = given.get("skip", 0) + 2
-        with guarding_hooks():
+        # Dynamo itself answers questions about the strides of what `dropout` gives.
+        with guarding_hooks(), dropout_as_in_eager():
             return around(
                 FrameCompile(given), functools.partial(stock, *bound.args, **bound.kwargs)
             )

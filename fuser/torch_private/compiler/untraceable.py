@@ -24,6 +24,13 @@ _REPEATING_VIEWS = {"unfold_ViewMeta": "unfold", "expand_ViewMeta": "expand"}
 """Functionalization undoes these as autograd does: it sums repeats, and zeroes what they skip."""
 _DRAW_BY_LAYOUT = (aten.normal_, aten.bernoulli_)
 """Their functional forms draw into a tensor with other strides, and so get other numbers."""
+_BACKWARD_FAILURES = {
+    "modified by an inplace operation": "it overwrites what one output's gradient needs",
+    "derivative for": "torch has no derivative for one of its ops",
+    "outs_to_grad length": "it writes inputs that overlap, and returns a view of an input",
+}
+"""By words of torch's error. The backward pass of every output is traced at once, where eager runs
+only what the loss needs."""
 
 
 class Untraceable(Exception):
@@ -167,4 +174,10 @@ def refusing_wrong_traces() -> Iterator[None]:
             (f"{formulas}:_upsample_linear", lambda f: _checking_scales(f, False), _RESIZES),
         ):
             stack.enter_context(replaced(name, make, loss))
-        yield
+        try:
+            yield
+        except (RuntimeError, AssertionError) as error:
+            for words, reason in _BACKWARD_FAILURES.items():
+                if words in str(error):
+                    raise Untraceable(reason) from error
+            raise

@@ -249,3 +249,19 @@ def test_gradients_use_the_value_that_an_input_had_before_it_was_written(recompu
     x = torch.randn(5, requires_grad=True)
     check(function, x, torch.randn(5), options={"recompute": recompute})
     check(lambda x: ((x + 1).square(), x.detach().mul_(2))[0], x, options={"recompute": recompute})
+
+
+def test_dropout_that_is_off_keeps_its_operands_strides():
+    def function(x):
+        return x + F.dropout(x, training=False).is_contiguous()
+
+    check(function, torch.randn(3, 9)[:, :4])
+
+
+@pytest.mark.parametrize("op", [lambda x: x // 2, lambda x: x.exp().add_(1)])
+def test_a_backward_pass_that_fails_raises_only_if_the_loss_needs_it(op):
+    x = torch.tensor([3.0, 5.0], requires_grad=True)
+    square, other = torch.compile(lambda x: (x * x, op(x)), backend="fuser")(x)
+    assert_close((other, *torch.autograd.grad(square.sum(), x)), (op(x), 2 * x))
+    with pytest.raises(RuntimeError, match=r"derivative for|inplace operation"):
+        other.sum().backward()
