@@ -55,7 +55,7 @@ def checked(
                 return False
         return not overlapping_pairs([inputs[number] for number in numbers], targets)
 
-    def run_or_eager(*inputs: Any) -> Any:
+    def run_or_eager(*inputs: object) -> object:
         if holds(inputs):
             return run(*inputs)
         emit(notice)

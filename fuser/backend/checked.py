@@ -43,7 +43,7 @@ def _with_check(module: Any, compiled: Runner) -> Runner:
     known = (line for line in map(source_of, module.graph.nodes) if line != UNKNOWN_SOURCE)
     source = next(known, UNKNOWN_SOURCE)
 
-    def enter(*arguments: Any) -> Any:
+    def enter(*arguments: Any) -> object:
         def run(copies: Copies, eagerly: bool) -> Ran:
             given = [copies.of(argument) for argument in arguments]
             results = (module.forward if eagerly else compiled)(*given)

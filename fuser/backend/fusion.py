@@ -20,7 +20,7 @@ from fuser.aten.normalization import takes_moments
 from fuser.backend.nodes import NUMBERS, dense_order, example, picks, reads_dense, tensors_in
 from fuser.backend.scalars import is_arithmetic, lower_arithmetic, lower_expression
 from fuser.builder.ops import Ops
-from fuser.builder.values import GraphValue, Scalar, Tensor
+from fuser.builder.values import GraphValue, Integer, Scalar, Tensor
 from fuser.torch_private.compiler import symbols
 from fuser.torch_private.schemas import OpOverload
 
@@ -98,11 +98,11 @@ class Fusion:
         sizes = [symbols.literal(size) for size in model.shape]
         return self._input(node, model.dtype, tuple(-1 if s is None else int(s) for s in sizes))
 
-    def _scalar_input(self, node: Node, model: Any) -> Any:
+    def _scalar_input(self, node: Node, model: object) -> GraphValue:
         dtype = next(dtype for types, dtype in _SCALAR_TYPES if isinstance(model, types))
         return self._input(node, dtype, None)
 
-    def _input(self, node: Node, dtype: torch.dtype, shape: tuple[int, ...] | None) -> Any:
+    def _input(self, node: Node, dtype: torch.dtype, shape: tuple[int, ...] | None) -> GraphValue:
         self.inputs.append(node)
         name = self._names.get(node, node.name)
         if shape is None:
@@ -110,7 +110,7 @@ class Fusion:
         with self.ops.recorder.on(self.device_of(node)):
             return self.ops.recorder.tensor_input(name, dtype, shape)
 
-    def _note(self, value: Any, model: Any) -> Any:
+    def _note(self, value: object, model: Any) -> Any:
         if isinstance(value, GraphValue):
             self._examples[value.position] = model
         if isinstance(value, Tensor):
@@ -128,7 +128,7 @@ class Fusion:
             return None
         return self.ops.size(*self._sizes[expression])
 
-    def _known(self, expression: sympy.Expr) -> Any:
+    def _known(self, expression: sympy.Expr) -> object:
         if (size := self._size(expression)) is not None:
             return size
         numbers = [node for node, axis in self._origins.get(expression, ()) if axis is None]
@@ -204,10 +204,11 @@ class Fusion:
         sizes = [self.extent(size) for size in model.shape]
         return library.Declared(model.dtype, sizes, dense_order(model), self.device_of(node))
 
-    def extent(self, size: int | torch.SymInt) -> Any:
+    def extent(self, size: int | torch.SymInt) -> Integer:
         if isinstance(size, int):
             return size
-        return lower_expression(self.ops, symbols.expression(size), self._known)
+        extent: Integer = lower_expression(self.ops, symbols.expression(size), self._known)
+        return extent
 
     def add_write(self, node: Node, target: Node, value: Node) -> None:
         new = self.devices.moved(self.value(value), example(target).device)

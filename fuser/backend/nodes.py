@@ -29,7 +29,7 @@ def example(node: Node) -> Any:
     return node.meta.get("val")
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
     for item in value if isinstance(value, list | tuple) else (value,):
         if isinstance(item, torch.Tensor):
             yield item

@@ -47,7 +47,7 @@ def is_arithmetic(target: object) -> bool:
     return target in _OPERATORS or target in _FORMULAS
 
 
-def lower_arithmetic(ops: Ops, target: object, args: Sequence[Any]) -> Any:
+def lower_arithmetic(ops: Ops, target: object, args: Sequence[Any]) -> object:
     if target in _FORMULAS:
         return _FORMULAS[target](*args)
     return ops.recorder.pointwise(_OPERATORS[target], *args)
@@ -64,7 +64,7 @@ def lower_expression(ops: Ops, expression: sympy.Expr, known: Callable[[sympy.Ex
         found[number] = value
         return number
 
-    def lowered(part: Expr, operands: list[Any]) -> Any:
+    def lowered(part: Expr, operands: list[Any]) -> object:
         if part.op == "python":
             raise Unsupported(f"the size {part.attr} is not known before it runs")
         return part.attr if part.op == "constant" else ops.recorder.pointwise(part.op, *operands)

@@ -13,7 +13,7 @@ from fuser.torch_private.compiler.fakes import fake_mode_of, outside_fake_mode
 
 
 class BackendPlans(PlanCache):
-    def _run_new(self, inputs: Sequence[Any]) -> list[Any]:
+    def _run_new(self, inputs: Sequence[object]) -> list[Any]:
         mode = fake_mode_of(inputs)
         if mode is None:
             return super()._run_new(inputs)
@@ -25,7 +25,7 @@ class BackendPlans(PlanCache):
             return [_result(graph, output, inputs, self.device, roots) for output in graph.outputs]
 
 
-def _on_meta(x: Any) -> Any:
+def _on_meta(x: object) -> object:
     if not isinstance(x, torch.Tensor):
         return x
     shape, strides = (list(map(int, numbers)) for numbers in (x.shape, x.stride()))
@@ -35,10 +35,10 @@ def _on_meta(x: Any) -> Any:
 def _result(
     graph: ConcreteGraph,
     output: Output,
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
     own: torch.device,
     roots: dict[int, torch.Tensor],
-) -> Any:
+) -> object:
     """`roots` holds the memory of the results so far, which later ones may view."""
     node, value = graph.nodes[output.root], graph.symbols.value
     if node.op == "scalar":

@@ -36,7 +36,7 @@ def _applies(extent: Index, start: Index | None, end: Index | None) -> bool:
 
 def slice_rule(
     x: torch.Tensor, dim: int = 0, start: Index = None, end: Index = None, step: Index = 1
-) -> Any:
+) -> object:
     if not -x.ndim <= dim < x.ndim or not _applies(x.shape[dim], start, end) or step <= 0:
         return NotImplemented
     sizes, strides, extent = list(x.shape), list(x.stride()), x.shape[dim]
@@ -50,7 +50,7 @@ def slice_rule(
 
 def slice_backward_rule(
     grad: torch.Tensor, shape: list[Index], dim: int, start: Index, end: Index, step: Index
-) -> Any:
+) -> torch.Tensor:
     return grad.new_empty(shape)
 
 
@@ -61,7 +61,7 @@ def slice_scatter_rule(
     start: Index = None,
     end: Index = None,
     step: Index = 1,
-) -> Any:
+) -> object:
     """That the source fits the slice is checked on each call."""
     if not (_has_any_sign(start) or _has_any_sign(end)):
         return NotImplemented

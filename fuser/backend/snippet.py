@@ -20,7 +20,7 @@ class Snippet:
     constants: Mapping[str, Any]
     label: str
 
-    def define(self, **more: Any) -> Callable[..., Any]:
+    def define(self, **more: Any) -> Callable[..., object]:
         namespace = {
             name: schemas.fastest(value) if name.startswith(_CALLEE) else value
             for name, value in self.constants.items()
@@ -42,7 +42,7 @@ class Printer:
         self.constants[name] = value
         return name
 
-    def argument(self, value: Any) -> str:
+    def argument(self, value: object) -> str:
         if isinstance(value, Node):
             return self._name_of(value)
         if isinstance(value, list):
@@ -58,7 +58,7 @@ class Printer:
         plain = finite or value is None or type(value) in (bool, int, str)
         return repr(value) if plain else self.constant(value)
 
-    def call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    def call(self, target: object, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
         function = self.constant(
             target, _CALLEE + re.sub(r"\W", "_", getattr(target, "__name__", ""))
         )

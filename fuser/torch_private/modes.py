@@ -25,7 +25,9 @@ FORWARD_AD_LEVEL = "_current_level"
 
 
 class DispatchMode(TorchDispatchMode):
-    def __init__(self, handler: Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]) -> None:
+    def __init__(
+        self, handler: Callable[[OpOverload, Sequence[object], dict[str, object]], object]
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
 
@@ -33,7 +35,9 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or else torch imports Dynamo, to hide the handler from it
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         with without_torch_function():
             return self._handler(func, args, kwargs or {})
 
@@ -43,7 +47,9 @@ class _HiddenDispatchMode(DispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return True
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         with without_torch_function():
             return self._handler(func, args, kwargs or {})
 
@@ -53,7 +59,7 @@ def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def dispatch_mode(handler: Callable[..., Any]) -> DispatchMode:
+def dispatch_mode(handler: Callable[..., object]) -> DispatchMode:
     """If the function calls one that is compiled, Dynamo must not compile the handler."""
     return (_HiddenDispatchMode if dynamo_is_loaded() else DispatchMode)(handler)
 
@@ -83,15 +89,15 @@ def untraced() -> Iterator[None]:
 class _Except:
     """An object, but for one attribute."""
 
-    def __init__(self, whole: Any, name: str, read: Callable[[], Any]) -> None:
+    def __init__(self, whole: object, name: str, read: Callable[[], object]) -> None:
         self._whole, self._name, self._read = whole, name, read
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return self._read() if name == self._name else getattr(self._whole, name)
 
 
 @contextmanager
-def default_generators_wrapped(wrap: Callable[[torch.Generator], Any]) -> Iterator[None]:
+def default_generators_wrapped(wrap: Callable[[torch.Generator], object]) -> Iterator[None]:
     """For the functions of `torch.random` and `torch.cuda.random`, which reach them through their
     own globals. All other code still sees the generators themselves."""
     of_cpu, of_gpus = vars(torch.random), vars(torch.cuda.random)

@@ -102,7 +102,7 @@ def call_of(
     return LibraryCall(str(op), tuple(args), tuple(kwargs.items()), returns, written, pure)
 
 
-def fastest(function: Callable[..., Any]) -> Callable[..., Any]:
+def fastest(function: Callable[..., object]) -> Callable[..., Any]:
     """An op without its wrapper in Python. Anything else is returned as it is."""
     return function._op if type(function) is OpOverload else function
 
@@ -111,7 +111,7 @@ def has_decomposition(op: OpOverload) -> bool:
     return op in _decomp.decomposition_table
 
 
-def run_composite(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+def run_composite(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 

@@ -34,7 +34,7 @@ class SymbolicNode:
     def clone(self) -> Self:
         return self
 
-    def wrap_int(self, number: Any) -> Any:
+    def wrap_int(self, number: object) -> object:
         return self.table.constant(number)
 
     wrap_float = wrap_bool = wrap_int
@@ -60,26 +60,26 @@ class SymbolicNode:
     def has_hint(self) -> bool:
         return True
 
-    def maybe_as_int(self) -> Any:
+    def maybe_as_int(self) -> object:
         return self.value if self.is_constant() else None
 
-    def guard_int(self, *place: Any) -> Any:
+    def guard_int(self, *place: object) -> object:
         return self.table.decide(self)
 
     guard_float = guard_bool = guard_size_oblivious = expect_true = int_ = bool_ = guard_int
 
-    def statically_known_true(self, *place: Any) -> bool:
+    def statically_known_true(self, *place: object) -> bool:
         return self.is_constant() and bool(self.value)
 
     # With these two, C++ asks whether it may leave a path that suits all sizes. Staying on that
     # path needs no guard.
-    def guard_or_false(self, *place: Any) -> bool:
+    def guard_or_false(self, *place: object) -> bool:
         return bool(self.value and self.table.decide(self))
 
-    def guard_or_true(self, *place: Any) -> bool:
+    def guard_or_true(self, *place: object) -> bool:
         return bool(self.value or self.table.decide(self))
 
-    def _graph_repr(self) -> Any:
+    def _graph_repr(self) -> object:
         return repr(self.value)
 
     str = _graph_repr

@@ -50,19 +50,19 @@ class Place(NamedTuple):
     key: Any
 
 
-def contents(buffer: Any) -> tuple[Any, ...]:
+def contents(buffer: Any) -> tuple[object, ...]:
     view = buffer if isinstance(buffer, numpy.ndarray) else numpy.asarray(memoryview(buffer))
     return view.dtype, view.shape, view.tobytes()
 
 
-def plain_key(key: Any) -> Any:
+def plain_key(key: object) -> object:
     """Hashing a symbolic number fixes it anyway."""
     if type(key) is tuple:
         return tuple(map(plain_key, key))
     return decided(key) if issubclass(type(key), SYMBOLIC) else key
 
 
-def _own_dict(item: Any) -> Any:
+def _own_dict(item: object) -> Any:
     return object.__getattribute__(item, "__dict__")
 
 
@@ -76,7 +76,7 @@ class Accesses:
         """With their contents before the call."""
         self._namespaces: dict[int, Entries | None] = {}
 
-    def container(self, item: Any) -> Container | None:
+    def container(self, item: object) -> Container | None:
         """None unless it is a container that was there before the call."""
         if type(item) is types.MappingProxyType:
             item = shown_by(item)
@@ -94,14 +94,14 @@ class Accesses:
         assert isinstance(found, Container)
         return found
 
-    def slot(self, link: Link, descriptor: Any) -> Place:
+    def slot(self, link: Link, descriptor: object) -> Place:
         if (id(link.value), True) not in self.stores:
             self.stores[id(link.value), True] = Slots(self.state, link)
         store = self.stores[id(link.value), True]
         assert isinstance(store, Slots)
         return Place(store, store.admit(descriptor))
 
-    def scope(self, scope: dict[str, Any], prefix: str = "") -> Entries:
+    def scope(self, scope: dict[str, object], prefix: str = "") -> Entries:
         """A module's globals."""
         self.state.root(scope, str(scope.get("__name__")))
         store = self.container(scope)
@@ -157,7 +157,7 @@ class Accesses:
                 entries.get(name)
         return None
 
-    def _read(self, store: Store, key: Any, to_update: bool = False) -> Place:
+    def _read(self, store: Store, key: object, to_update: bool = False) -> Place:
         store.get(key, to_update)
         return Place(store, key)
 
@@ -215,7 +215,7 @@ class Accesses:
             return self._load_own(link, name, to_update)
         return None
 
-    def _as_attributes(self, item: Any, hook: str) -> Container | None:
+    def _as_attributes(self, item: object, hook: str) -> Container | None:
         """Its entries, if its class says something like `__getattr__ = dict.get`."""
         method = class_attribute(type(item), hook)
         is_dicts = type(method) in UNBOUND_NATIVE_METHODS and method.__name__ != hook
@@ -256,7 +256,7 @@ class Accesses:
             self.inherited(kind.__mro__[kind.__mro__.index(start) + 1 :], name)
 
     def store(
-        self, item: Any, name: str, is_user: bool, removes: bool, hooked: bool = True
+        self, item: object, name: str, is_user: bool, removes: bool, hooked: bool = True
     ) -> None:
         """`item.name = ...`, or `del item.name`."""
         link, kind = self.holder(item, is_user), type(item)
@@ -276,12 +276,12 @@ class Accesses:
         elif not hasattr(type(found), "__set__") and (entries := self.namespace(link)):
             self._write(entries, name, removes)
 
-    def _write(self, store: Store, key: Any, removes: bool) -> None:
+    def _write(self, store: Store, key: object, removes: bool) -> None:
         if removes:
             store.ask(key)
         store.set(key, removes)
 
-    def entry(self, store: Container, key: Any, writes: bool = False) -> Place | None:
+    def entry(self, store: Container, key: object, writes: bool = False) -> Place | None:
         """None if no later call could name this entry. Then all of them have been read."""
         key = plain_key(key)
         if isinstance(store, Items):
@@ -293,7 +293,7 @@ class Accesses:
             return None
         return Place(store, key)
 
-    def load_item(self, store: Container, key: Any, to_update: bool = False) -> Place | None:
+    def load_item(self, store: Container, key: object, to_update: bool = False) -> Place | None:
         place = self.entry(store, key, writes=to_update)
         fills = isinstance(store.target, defaultdict)
         if fills and (place is None or store.peek(place.key) is ABSENT):
@@ -305,7 +305,7 @@ class Accesses:
                 store.set(place.key)
         return place and self._read(*place, to_update)
 
-    def identify(self, item: Any) -> None:
+    def identify(self, item: object) -> None:
         link = self.state.objects.get(id(item))
         if link and (link.kind != "routine" or type(item) is types.FunctionType):
             self.identified[link] = None
@@ -313,7 +313,7 @@ class Accesses:
     def cannot_repeat(self, reason: str) -> None:
         self.state.unrepeatable = self.state.unrepeatable or reason
 
-    def use(self, *items: Any, attributes: bool = False, may_change: bool = False) -> None:
+    def use(self, *items: object, attributes: bool = False, may_change: bool = False) -> None:
         """C code is given these, and may read all that the containers among them hold.
 
         Of an instance it reads nothing but through Python's methods, unless `attributes` is set.
@@ -353,7 +353,7 @@ class Accesses:
         else:
             self.identify(item)
 
-    def attributes_of(self, link: Link) -> list[Any]:
+    def attributes_of(self, link: Link) -> list[object]:
         """Reads them all."""
         kind = type(link.value)
         if link.kind != "object":
@@ -367,5 +367,5 @@ class Accesses:
         return found
 
 
-def _is_hashable(key: Any) -> bool:
+def _is_hashable(key: object) -> bool:
     return all(map(_is_hashable, key)) if type(key) is tuple else type(key).__hash__ is not None

@@ -3,7 +3,6 @@ gives them eager's strides, and lets a fusion return them as views."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
 
 import torch
 
@@ -57,14 +56,18 @@ _RULES: dict[OpOverload, Callable[..., Tensor]] = {
 }
 
 
-def as_view(ops: Ops, op: OpOverload, copy: Any, operands: Sequence[Any]) -> Any:
+def as_view(ops: Ops, op: OpOverload, copy: object, operands: Sequence[object]) -> object:
     """`copy` is the result of the view's `_copy` variant."""
     return _RULES[op](ops, copy, *operands) if op in _RULES else copy
 
 
 def laid_out(
-    ops: Ops, op: OpOverload, results: Any, operands: Sequence[Any], options: dict[str, Any]
-) -> Any:
+    ops: Ops,
+    op: OpOverload,
+    results: object,
+    operands: Sequence[object],
+    options: dict[str, object],
+) -> object:
     """The results of an op that is left to ATen, with their axes in the order that eager takes
     from its operands."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
@@ -73,7 +76,7 @@ def laid_out(
     if not (tensors and preserves and (is_pointwise or op.overloadpacket in _KEEP_ORDER)):
         return results
 
-    def arranged(values: Any) -> Any:
+    def arranged(values: object) -> object:
         if not isinstance(values, Tensor) or values.ndim < 2:
             return values
         if len({x.node.device for x in (values, *tensors)}) > 1:

@@ -51,7 +51,10 @@ def order_of(like: torch.Tensor) -> tuple[int, ...]:
 
 
 def _meta_invocation(
-    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], first_is_channels_last: bool
+    op: OpOverload,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    first_is_channels_last: bool,
 ) -> library.Invocation:
     names = schema_of(op).names
     named = dict(zip(names, args), **kwargs)
@@ -82,9 +85,9 @@ def _on_meta(op: OpOverload, invoked: library.Invocation) -> Callable[..., Any]:
     return run
 
 
-def _measurer(run: Callable[..., Any]) -> Callable[..., Any]:
+def _measurer(run: Callable[..., object]) -> Callable[..., object]:
     @lru_cache(REMEMBERED_SHAPES, typed=True)
-    def measure(*operands: Any) -> tuple[Any, ...]:
+    def measure(*operands: object) -> tuple[object, ...]:
         """Each result's shape, or itself if it is no tensor. Last come their ranks."""
         leaves = pytree.tree_leaves(run(*operands))
         shapes = (x.shape if isinstance(x, torch.Tensor) else x for x in leaves)
@@ -114,7 +117,7 @@ class CallResults:
         self._recorder, self._layouts = recorder, layouts
         self._sizes, self._terms = sizes, sizes.terms
 
-    def of(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Expected:
+    def of(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, object]) -> Expected:
         shape, name = self._by_rule(op, args, kwargs), name_of(op)
         if shape is None or name not in _KEEP_TYPE:
             return self._from_meta(op, args, kwargs, shape)
@@ -124,7 +127,7 @@ class CallResults:
         return Expected((like, [like] if schema_of(op).written else []), [shape, shape])
 
     def _from_meta(
-        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], rule: Shape | None
+        self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object], rule: Shape | None
     ) -> Expected:
         terms, first = self._terms, args[0] if args else None
         in_format = isinstance(first, Tensor) and self._layouts.is_channels_last(first)
@@ -151,7 +154,9 @@ class CallResults:
         ]
         return Expected(example, shapes, in_format)
 
-    def _by_rule(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Shape | None:
+    def _by_rule(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, object]
+    ) -> Shape | None:
         """The shape of every result, where one simple rule gives it."""
         schema, name, sizes = schema_of(op), name_of(op), self._sizes
         shapes: list[Shape] = [
@@ -177,7 +182,7 @@ class CallResults:
             return channels_last(rank)
         return range(rank)
 
-    def _term(self, number: Any) -> Any:
+    def _term(self, number: object) -> Any:
         return (
             self._sizes.of(number)
             if isinstance(number, GraphValue)

@@ -91,8 +91,8 @@ class Calls(Devices):
     def add(
         self,
         op: OpOverload,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+        args: Sequence[object],
+        kwargs: dict[str, object],
         device: torch.device,
         strides: Sequence[Integer] = (),
     ) -> Results:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -21,7 +20,7 @@ from fuser.tracing.trace import Trace
 from fuser.tracing.values import is_value
 
 
-def _leaves(name: str, item: Any, known: dict[int, Link]) -> Iterator[tuple[str, Any]]:
+def _leaves(name: str, item: object, known: dict[int, Link]) -> Iterator[tuple[str, object]]:
     """The tensors and values in it, short of the objects that were there before the call."""
     waiting, seen = [(name, item)], set()
     while waiting:
@@ -33,7 +32,7 @@ def _leaves(name: str, item: Any, known: dict[int, Link]) -> Iterator[tuple[str,
             waiting += [(name + step, part) for step, part in reversed(parts_of(item))]
 
 
-def _stored(store: Store) -> Iterator[tuple[str, Any]]:
+def _stored(store: Store) -> Iterator[tuple[str, object]]:
     if isinstance(store, Container) and store.prefix is None:
         for step, part in parts_of(store.target):
             yield store.link.name + step, part
@@ -44,7 +43,7 @@ def _stored(store: Store) -> Iterator[tuple[str, Any]]:
 class _Trial:
     """Eager runs first, and shows what there is to take back after either."""
 
-    def __init__(self, subject: Subject, trace: Trace, arguments: Sequence[Any]) -> None:
+    def __init__(self, subject: Subject, trace: Trace, arguments: Sequence[object]) -> None:
         self._subject, self._trace, self._arguments = subject, trace, arguments
         self._observer: Observer
 
@@ -64,7 +63,7 @@ class _Trial:
         finally:
             effects.take_back(self._observer)
 
-    def _ran(self, result: Any, given: list[Any]) -> Ran:
+    def _ran(self, result: object, given: list[object]) -> Ran:
         known, stores = self._observer.state.objects, self._observer.accesses.stores.values()
         places = [*zip(self._subject.parameters, given)]
         places += [place for store in stores if store.is_changed for place in _stored(store)]
@@ -82,7 +81,7 @@ def with_check(subject: Subject, trace: Trace) -> Trace:
     if trace.state.unrepeatable:
         return trace
 
-    def enter(*arguments: Any) -> Any:
+    def enter(*arguments: object) -> object:
         if trace.mismatch(arguments) is not None:
             return MISS
         read = fetch_again(trace.state, arguments)

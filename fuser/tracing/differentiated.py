@@ -50,18 +50,18 @@ class Differentiated:
         """The function's own outputs that have no gradient."""
         return tuple(i for i in range(self.visible) if i not in self.differentiable)
 
-    def run(self, inputs: Sequence[Any]) -> Any:
+    def run(self, inputs: Sequence[object]) -> object:
         return _apply(self, *inputs)
 
 
-def _execute(plans: PlanCache, inputs: Sequence[Any]) -> list[Any]:
+def _execute(plans: PlanCache, inputs: Sequence[object]) -> list[Any]:
     outputs = plans.recent(inputs)
     return outputs if type(outputs) is list else plans.run(inputs)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Differentiated, *inputs: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, program: Differentiated, *inputs: object) -> tuple[object, ...]:
         outputs = _execute(program.forward, inputs)
         for position in program.differentiable:
             # Autograd forbids writing to a view that a Function returns.
@@ -90,7 +90,7 @@ class _Fused(torch.autograd.Function):
         return tuple(outputs[: program.visible])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[object, ...]:
         program, count, numbers, kinds = ctx.state
         if torch.is_grad_enabled():
             raise TraceError(

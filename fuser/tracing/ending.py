@@ -42,7 +42,7 @@ class Outline:
 class Ending:
     """Adds a trace's outputs and writes, and gives the statements that run it."""
 
-    def __init__(self, subject: Subject, state: State, tracer: Tracer, result: Any) -> None:
+    def __init__(self, subject: Subject, state: State, tracer: Tracer, result: object) -> None:
         self._subject, self._tracer, ops = subject, tracer, tracer.ops
         self._constant, self._has_hooks = state.constant, "register_hook" in state.names
         self._is_eager = state.orders_work
@@ -119,7 +119,7 @@ class Ending:
             self._links[traced.place] = link
         return self._links.get(place)
 
-    def _leaf(self, item: Any) -> str | None:
+    def _leaf(self, item: object) -> str | None:
         tracer = self._tracer
         if not isinstance(item, (torch.Tensor, *SYMBOLIC)):
             return None
@@ -134,7 +134,7 @@ class Ending:
         kind, code = numpy_type(item), f"outputs[{position}]"
         return f"{self._constant(kind)}({code})" if kind else code
 
-    def _real_view(self, item: Any) -> str | None:
+    def _real_view(self, item: object) -> str | None:
         """Code that takes it from the real input: where that is written, so that autograd knows
         it for a view of that, and where a fusion would give a copy."""
         tracer = self._tracer
@@ -156,7 +156,7 @@ class Ending:
             code = f"{self._constant(op)}({', '.join(listed)}){'' if part is None else [part]}"
         return code
 
-    def _operand(self, operand: Any) -> str:
+    def _operand(self, operand: object) -> str:
         tracer, given = self._tracer, operand
         if isinstance(operand, list | tuple):
             return f"[{', '.join(map(self._operand, operand))}]"
@@ -168,7 +168,7 @@ class Ending:
             given = number(tracer.sizes.of(operand))
         return self._leaf(given) or self._constant(given)
 
-    def _output(self, item: Any) -> GraphValue:
+    def _output(self, item: object) -> GraphValue:
         if isinstance(item, Traced):
             return self._tracer.memory.as_output(item.place)
         scalar: GraphValue = self._tracer.recorder.value(self._tracer.value(item))

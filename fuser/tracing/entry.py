@@ -48,7 +48,7 @@ def _indented(lines: Iterable[str]) -> list[str]:
 class Entry:
     """Collects checks in the order in which they are safe to evaluate."""
 
-    def __init__(self, parameters: Sequence[str], constants: dict[str, Any]) -> None:
+    def __init__(self, parameters: Sequence[str], constants: dict[str, object]) -> None:
         self.parameters = ", ".join(parameters)
         self._constants = constants
         self._steps: list[tuple[str, str | None]] = []
@@ -112,11 +112,11 @@ class Entry:
             lines.append(code if meaning is None else f"if not ({code}): return {refusal}")
         return lines
 
-    def _function(self, name: str, body: list[str], **names: Any) -> Callable[..., Any]:
+    def _function(self, name: str, body: list[str], **names: object) -> Callable[..., Any]:
         lines = [f"def {name}({self.parameters}):", *_indented(body)]
         return define(name, lines, {**NAMESPACE, **self._constants, **names})
 
-    def finish(self, run: Sequence[str]) -> Callable[..., Any]:
+    def finish(self, run: Sequence[str]) -> Callable[..., object]:
         """`run` is the statements that follow the checks."""
         self._numbers = None  # lets go of the expressions
         checks = _indented(self._checks(self._steps, explains=False))

@@ -64,13 +64,13 @@ class Jitted(Protocol[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any: ...
 
     def definition(self, *args: P.args, **kwargs: P.kwargs) -> FusionDefinition:
         """The fusion that this call would run, without gradients. Meta tensors will do."""
 
 
-def _no_trace(*arguments: Any) -> Any:
+def _no_trace(*arguments: object) -> object:
     return MISS
 
 
@@ -100,7 +100,7 @@ class Traces:
             warmed = (other for other in ordered[MAX_TRACES:] if other in self.pinned)
             self._traces, self.enter = (*ordered[:MAX_TRACES], *warmed), trace.enter
 
-    def miss(self, arguments: Sequence[Any]) -> Any:
+    def miss(self, arguments: Sequence[object]) -> object:
         """Serves a call that the most recent trace turned down."""
         for trace in self._traces:
             result = trace.enter(*arguments)
@@ -127,7 +127,7 @@ class Traces:
         warn(f"`{subject.name}` ran eagerly, since tracing it raised {failure}.", subject.source)
         return result
 
-    def _enter_new(self, trace: Trace, arguments: Sequence[Any]) -> Any:
+    def _enter_new(self, trace: Trace, arguments: Sequence[object]) -> object:
         subject, result = self.subject, trace.enter(*arguments)
         if result is MISS:
             message = f"something changed `{subject.name}`'s inputs while it was being traced"
@@ -135,7 +135,7 @@ class Traces:
             raise TraceError(located(f"{message}. {demand}", subject.source))
         return result
 
-    def find(self, arguments: Sequence[Any], state: State | None = None) -> Trace:
+    def find(self, arguments: Sequence[object], state: State | None = None) -> Trace:
         """The trace for this call. Of threads that miss together, one makes it."""
         subject = self.subject
         with self._lock:
@@ -147,7 +147,9 @@ class Traces:
                 self._promote(trace)
             return trace
 
-    def _retrace(self, arguments: Sequence[Any], state: State, earlier: Sequence[Trace]) -> Trace:
+    def _retrace(
+        self, arguments: Sequence[object], state: State, earlier: Sequence[Trace]
+    ) -> Trace:
         """Every trace is made here. `state` has this call's arguments alone."""
         checks = settings().check
 
@@ -235,7 +237,7 @@ def _wrap(function: Callable[..., Any]) -> Any:
     traces = Traces(Subject(function, name, _source_of(function), names, namespace["call"]))
     namespace["_jit_traces"] = traces
 
-    def definition(*args: Any, **kwargs: Any) -> FusionDefinition:
+    def definition(*args: object, **kwargs: object) -> FusionDefinition:
         with torch.no_grad():
             return traces.find(bind(*args, **kwargs)).definition
 

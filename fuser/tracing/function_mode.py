@@ -18,7 +18,7 @@ _READ_DATA = ("tensor_split", "ctc_loss", "_pad_packed_sequence", "_pack_padded_
 _CONVERSIONS = ("to", "cpu", "cuda", "float", "double", "half", "bfloat16", "int", "long", "bool")
 
 
-def _has_symbols(data: Any) -> bool:
+def _has_symbols(data: object) -> bool:
     if isinstance(data, list | tuple):
         return any(map(_has_symbols, data))
     return isinstance(data, (*SYMBOLIC, Traced))
@@ -41,7 +41,7 @@ def _from_symbols(
     return torch.full((), data, dtype=dtype, device=device)
 
 
-def _in_format(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _in_format(func: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """A conversion that names a format and changes nothing else copies an image only if that has
     another format, which C++ cannot see. Gives None for any other conversion."""
     x, form = args[0], kwargs.get("memory_format")
@@ -62,7 +62,9 @@ class FunctionMode(TorchFunctionMode):
         super().__init__()
         self._tracer = tracer
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         self._tracer.interrupts.deliver()
         given, name = args, getattr(func, "__name__", "")
         args, kwargs = self._tracer.lifted(args), self._tracer.lifted(kwargs or {})
@@ -104,7 +106,7 @@ class FunctionMode(TorchFunctionMode):
         # So that `self.total += x` leaves the real tensor in `self`.
         return given[0] if args and result is first else result
 
-    def _cut_loose(self, item: Any) -> Any:
+    def _cut_loose(self, item: object) -> object:
         """Tells autograd that what it took for a view is a copy."""
         tracer = self._tracer
         if not (isinstance(item, Traced) and item.place.family in tracer.false_views):

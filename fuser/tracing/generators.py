@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -89,7 +88,7 @@ class _StandIn:
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         generators = _current.get()
         if generators is not None and name in ("manual_seed", "seed"):
             raise refusal(f"jit cannot trace `{name}`. Call it outside the function")

@@ -123,7 +123,9 @@ class Layouts:
         """Comparing them adds a guard, of a kind that warm-up can solve."""
         return [number(self._terms.item(strides, axis)) for axis in range(len(strides.value))]
 
-    def _ask(self, read: Callable[[ConcreteGraph], Any], tensors: list[Tensor], text: str) -> Term:
+    def _ask(
+        self, read: Callable[[ConcreteGraph], object], tensors: list[Tensor], text: str
+    ) -> Term:
         builder = self._ops.recorder.graph
         outputs = tuple(tensor.position for tensor in tensors)
         graph = Graph(tuple(builder.nodes), tuple(builder.inputs), outputs, ())
@@ -136,9 +138,9 @@ class Layouts:
         return self._terms.python(_prober(graph, read), operands, text)
 
 
-def _prober(graph: Graph, read: Callable[[ConcreteGraph], Any]) -> Callable[..., Any]:
+def _prober(graph: Graph, read: Callable[[ConcreteGraph], Any]) -> Callable[..., object]:
     @lru_cache(REMEMBERED_SHAPES)
-    def probe(*operands: Any) -> Any:
+    def probe(*operands: Any) -> object:
         given = iter(operands)
         inputs = [
             next(given)

@@ -40,10 +40,10 @@ class JitModule:
     def __init_subclass__(cls) -> None:
         """Keeps the subclass out of any registry that the module's class has."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
         return cls.__bases__[1](*args, **kwargs)  # for a method that calls `type(self)(...)`
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self._jit_call(*args, **kwargs)
 
     @property  # type: ignore[misc]
@@ -51,28 +51,28 @@ class JitModule:
         """The module's, which a parametrization may replace."""
         return type(self.__wrapped__)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in _OF_WRAPPER and not hasattr(self.__wrapped__, name):
             return getattr(self._jit_call, name)
         return getattr(self.__wrapped__, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.__wrapped__, name, value)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return self._jit_again, (self.__wrapped__,)
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> object:
         return self._jit_again(copy.copy(self.__wrapped__))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         original = copy.deepcopy(self.__wrapped__, memo)
         return memo[id(self)] if id(self) in memo else self._jit_again(original)
 
 
 @functools.lru_cache(256)
 def _subclass(kind: Any) -> Any:
-    def forward(self: JitModule, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: JitModule, *args: object, **kwargs: object) -> object:
         return self._jit_forward(*args, **kwargs)
 
     if inspect.isfunction(original := inspect.getattr_static(kind, "forward")):

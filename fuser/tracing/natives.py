@@ -60,7 +60,7 @@ class Call(NamedTuple):
     looped: bool = False
 
 
-def _current(variable: ContextVar[Any]) -> Any:
+def _current(variable: ContextVar[object]) -> object:
     try:
         return variable.get()
     except LookupError:
@@ -75,7 +75,7 @@ def _hashes_by_id(kind: type) -> bool:
     return class_attribute(kind, "__hash__") is class_attribute(object, "__hash__")
 
 
-def _is_among(callee: Any, functions: tuple[Any, ...]) -> bool:
+def _is_among(callee: object, functions: tuple[object, ...]) -> bool:
     return any(callee is function for function in functions)
 
 
@@ -132,16 +132,18 @@ class Natives:
             return None
         return self._unknown(callee, call)
 
-    def _note_setting(self, reader: Any, given: tuple[Any, ...], call: Call, result: Any) -> None:
+    def _note_setting(
+        self, reader: object, given: tuple[object, ...], call: Call, result: object
+    ) -> None:
         if is_value(result) and not call.keywords:
             self.settings[reader, *given] = None
 
-    def _fetch(self, parent: Link | None, code: str, name: str, item: Any) -> None:
+    def _fetch(self, parent: Link | None, code: str, name: str, item: object) -> None:
         if code not in self._fetched:
             self._fetched.add(code)
             self._state.add(parent, code, name, item)
 
-    def _builtin(self, callee: Any, call: Call) -> bool:
+    def _builtin(self, callee: object, call: Call) -> bool:
         """Whether it is one whose reads are known, which have now been noted."""
         accesses, arguments = self._accesses, call.arguments
         if not arguments:
@@ -173,7 +175,7 @@ class Natives:
             return False
         return True
 
-    def _unknown(self, callee: Any, call: Call, reflects: bool = False) -> Sequel:
+    def _unknown(self, callee: object, call: Call, reflects: bool = False) -> Sequel:
         """Takes it to read all that it is given. For a method, `callee` is None."""
         given = [*call.arguments, *call.keywords.values()]
         is_named = type(callee) in (*NATIVE_METHODS, types.FunctionType, type)
@@ -214,20 +216,20 @@ class Natives:
 
         return sequel
 
-    def operator(self, item: Any, name: str, arguments: list[Any]) -> None:
+    def operator(self, item: Any, name: str, arguments: list[object]) -> None:
         if not is_python(type(item), name):
             self.method(item, name, Call(arguments, {}, is_user=False))
         elif role_of_module(type(item).__module__) is Role.OPAQUE:
             self._accesses.use(item, *arguments)
 
-    def test(self, item: Any) -> None:
+    def test(self, item: object) -> None:
         kind, store = type(item), self._accesses.container(item)
         if store and not is_python(kind, "__bool__") and not is_python(kind, "__len__"):
             store.test()
         elif issubclass(kind, (*BUFFERS, *WINDOWS)):
             self._accesses.use(item)
 
-    def iterate(self, item: Any) -> None:
+    def iterate(self, item: object) -> None:
         """Its items go to Python or into a new container, so what is read of them will be seen."""
         kind = type(item)
         if kind in WINDOWS:
@@ -239,7 +241,7 @@ class Natives:
         elif not issubclass(kind, (*CONTAINERS, tuple)):
             self._accesses.use(item)
 
-    def method(self, receiver: Any, name: str, call: Call) -> Sequel | None:
+    def method(self, receiver: object, name: str, call: Call) -> Sequel | None:
         """One that is written in C."""
         accesses, arguments = self._accesses, call.arguments
         self._state.orders_work |= orders_work(None, [receiver])
@@ -271,7 +273,7 @@ class Natives:
             return self._unknown(None, bound, reflects=name in _REFLECTING)
         return None
 
-    def _variable(self, variable: ContextVar[Any]) -> None:
+    def _variable(self, variable: ContextVar[object]) -> None:
         link = self._state.objects.get(id(variable))
         if link and variable not in self.variables:
             now = self.variables[variable] = _current(variable)
@@ -316,7 +318,7 @@ class Natives:
         return True
 
 
-def _ignore(result: Any) -> None:
+def _ignore(result: object) -> None:
     """The sequel of a call to C whose result does not matter."""
 
 

@@ -38,31 +38,31 @@ def argument(table: Terms, variable: str, value: Any, name: str) -> tuple[Term, 
     return term, number(term)
 
 
-def numpy_type(value: Any) -> Any:
+def numpy_type(value: object) -> Any:
     """The type of NumPy scalar that `value` stands for, or None."""
     return getattr(type(value), "numpy_type", None)
 
 
-def term_of(value: Any) -> Any:
+def term_of(value: object) -> object:
     """The term of a symbolic number. Anything else is returned as it is."""
     return value.node if isinstance(value, SYMBOLIC) else value
 
 
-def decided(value: Any) -> Any:
+def decided(value: object) -> Any:
     if not isinstance(value, SYMBOLIC):
         return value
     plain, kind = value.node.table.decide(value.node), numpy_type(value)
     return kind(plain) if kind else plain
 
 
-def _by_numpy(function: Callable[..., Any], *operands: Any) -> Any:
+def _by_numpy(function: Callable[..., object], *operands: object) -> object:
     """A NumPy function, or an operator with a NumPy operand. On scalars it stays symbolic."""
     if not all(isinstance(x, (*SYMBOLIC, int, float, numpy.generic)) for x in operands):
         return function(*map(decided, operands))
     table = next(x.node.table for x in operands if isinstance(x, SYMBOLIC))
     kinds = [numpy_type(x) for x in operands]
 
-    def on_numbers(*values: Any) -> Any:
+    def on_numbers(*values: object) -> object:
         return function(*(kind(x) if kind else x for kind, x in zip(kinds, values)))
 
     texts = (x.node.text if isinstance(x, SYMBOLIC) else repr(x) for x in operands)
@@ -74,7 +74,7 @@ def _by_numpy(function: Callable[..., Any], *operands: Any) -> Any:
     return stand_in(table.python(numpy.generic.item, [result], text))
 
 
-def _ufunc(self: Any, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+def _ufunc(self: Any, ufunc: Any, method: str, *operands: object, **options: object) -> object:
     if method == "__call__" and not options:
         return _by_numpy(ufunc, *operands)
     return getattr(ufunc, method)(*map(decided, operands), **options)
@@ -92,7 +92,7 @@ def _power(base: Term, exponent: Term) -> Term:
 
 
 def _binary(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Any, other: Any) -> object:
         table = self.node.table
         is_foreign = isinstance(other, numpy.generic | numpy.ndarray | complex)
         is_number = isinstance(other, (*SYMBOLIC, int, float))
@@ -114,11 +114,11 @@ def _unary(op: str) -> Callable[[Any], Any]:
     return lambda self: number(self.node.table(op, self.node))
 
 
-def _by_value(function: Callable[..., Any]) -> Callable[..., Any]:
+def _by_value(function: Callable[..., object]) -> Callable[..., object]:
     return lambda self, *args: function(decided(self), *args)
 
 
-def _attribute_of_value(self: Any, name: str) -> Any:
+def _attribute_of_value(self: Any, name: str) -> object:
     """The rest of what an int or a float has, such as `real`."""
     if name.startswith("_") or not hasattr(self.__class__, name):
         raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")

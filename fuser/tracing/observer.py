@@ -50,7 +50,7 @@ class Observer:
         self._frame: Any = None
         self._is_user = False
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, function: Callable[..., object], *arguments: object) -> Any:
         try:
             return watched(self, function, *arguments)
         finally:
@@ -124,35 +124,35 @@ class Observer:
         if self._is_user:
             self.accesses.scope(self._frame.f_globals).set(step.argument)
 
-    def _cell(self, cell: Any) -> Place | None:
+    def _cell(self, cell: object) -> Place | None:
         link = self.state.objects.get(id(cell))
         return self.accesses.slot(link, _CELL_CONTENTS) if link else None
 
-    def _load_cell(self, step: Step, cell: Any) -> None:
+    def _load_cell(self, step: Step, cell: object) -> None:
         if place := self._cell(cell):
             place.store.get(place.key, step.updates)
         self._loaded(step, place)
 
-    def _store_cell(self, step: Step, cell: Any) -> None:
+    def _store_cell(self, step: Step, cell: object) -> None:
         if place := self._cell(cell):
             place.store.set(place.key)
 
-    def _load_attribute(self, step: Step, item: Any) -> None:
+    def _load_attribute(self, step: Step, item: object) -> None:
         name = step.argument
         if self._is_user:
             self.state.names.add(name)
         self._loaded(step, self.accesses.load(item, name, self._is_user, step.updates))
 
-    def _load_inherited(self, step: Step, start: Any, item: Any) -> None:
+    def _load_inherited(self, step: Step, start: Any, item: object) -> None:
         self.accesses.load_inherited(start, item, step.argument)
 
-    def _store_attribute(self, step: Step, item: Any) -> None:
+    def _store_attribute(self, step: Step, item: object) -> None:
         self.accesses.store(item, step.argument, self._is_user, removes=False)
 
-    def _delete_attribute(self, step: Step, item: Any) -> None:
+    def _delete_attribute(self, step: Step, item: object) -> None:
         self.accesses.store(item, step.argument, self._is_user, removes=True)
 
-    def _load_item(self, step: Step, item: Any, key: Any) -> None:
+    def _load_item(self, step: Step, item: object, key: object) -> None:
         store, kind = self.accesses.container(item), type(item)
         if store and step.updates and not is_python(kind, "__getitem__"):
             place = self.accesses.load_item(store, key, not is_python(kind, "__setitem__"))
@@ -161,22 +161,24 @@ class Observer:
             self._loaded(step, None)
             self.natives.operator(item, "__getitem__", [key])
 
-    def _store_item(self, step: Step, stored: Any, item: Any, key: Any) -> None:
+    def _store_item(self, step: Step, stored: object, item: object, key: object) -> None:
         self.natives.operator(item, "__setitem__", [key, stored])
 
-    def _delete_item(self, step: Step, item: Any, key: Any) -> None:
+    def _delete_item(self, step: Step, item: object, key: object) -> None:
         self.natives.operator(item, "__delitem__", [key])
 
-    def _store_slice(self, step: Step, stored: Any, item: Any, start: Any, stop: Any) -> None:
+    def _store_slice(
+        self, step: Step, stored: object, item: object, start: object, stop: object
+    ) -> None:
         self.natives.operator(item, "__setitem__", [slice(start, stop), stored])
         self.accesses.use(stored)
 
-    def _contains(self, step: Step, key: Any, item: Any) -> None:
+    def _contains(self, step: Step, key: object, item: Any) -> None:
         if type(key) in _METAS and type(item) in (tuple, list, set):
             self._check_types(key, *item)
         self.natives.operator(item, "__contains__", [key])
 
-    def _identify(self, step: Step, left: Any, right: Any) -> None:
+    def _identify(self, step: Step, left: object, right: object) -> None:
         self._check_types(left, right)
         a, b = self.state.link_of(left), self.state.link_of(right)
         if a is None or b is None or a is b:
@@ -191,11 +193,11 @@ class Observer:
         else:
             raise refusal(f"jit cannot trace `{a.name} is {b.name}` when both are one object")
 
-    def _compare(self, step: Step, left: Any, right: Any) -> None:
+    def _compare(self, step: Step, left: object, right: object) -> None:
         self._check_types(left, right)
         self.accesses.use(left, right)
 
-    def _check_types(self, *items: Any) -> None:
+    def _check_types(self, *items: object) -> None:
         """A stand-in's own class gets out where C asks for it, as in `map(type, items)`."""
         kinds = [item for item in items if type(item) in _METAS] if self._is_user else []
         for kind in kinds:
@@ -205,7 +207,7 @@ class Observer:
     def _in_torch(self) -> bool:
         return str(self._frame.f_globals.get("__name__")).startswith("torch.")
 
-    def _operate(self, step: Step, left: Any, right: Any) -> None:
+    def _operate(self, step: Step, left: object, right: object) -> None:
         place = self._updating.pop(id(self._frame), None) if step.updates else None
         is_number = type(right) in (int, float) or issubclass(type(right), SYMBOLIC)
         if place and is_number and step.argument in _UPDATES:
@@ -217,22 +219,22 @@ class Observer:
         else:
             self.accesses.use(left, right)
 
-    def _test(self, step: Step, item: Any) -> None:
+    def _test(self, step: Step, item: object) -> None:
         if type(item) is not bool:
             self.natives.test(item)
 
-    def _iterate(self, step: Step, item: Any) -> None:
+    def _iterate(self, step: Step, item: object) -> None:
         self.natives.iterate(item)
 
-    def _use(self, step: Step, *items: Any) -> None:
+    def _use(self, step: Step, *items: object) -> None:
         self.accesses.use(*items)
 
-    def _match_class(self, step: Step, item: Any, kind: Any, names: Any) -> None:
+    def _match_class(self, step: Step, item: object, kind: Any, names: Any) -> None:
         by_position = class_attribute(kind, "__match_args__") if step.argument else ()
         for name in (*(() if by_position is ABSENT else by_position[: step.argument]), *names):
             self.accesses.load(item, name, self._is_user)
 
-    def _give_back(self, step: Step, item: Any) -> None:
+    def _give_back(self, step: Step, item: object) -> None:
         if issubclass(type(item), (*CONTAINERS, tuple)) and id(self._frame.f_back) in self._sequels:
             self.accesses.use(item)
 
@@ -240,7 +242,7 @@ class Observer:
         self._then(lambda made: self.state.made.__setitem__(id(made), made))
 
     def _import_module(self, step: Step) -> None:
-        def imported(module: Any) -> None:
+        def imported(module: object) -> None:
             self.state.root(sys.modules, "sys.modules")
             name, modules = getattr(module, "__name__", None), self.accesses.container(sys.modules)
             if modules and sys.modules.get(name or "") is module:
@@ -254,20 +256,22 @@ class Observer:
         count = len(given) - len(names)
         self._called(step, callee, given[:count], dict(zip(names, given[count:])))
 
-    def _call_unpacked(self, step: Step, *slots: Any) -> None:
+    def _call_unpacked(self, step: Step, *slots: object) -> None:
         callee, given, *rest = [item for item in slots if item is not EMPTY]
         self.natives.iterate(given)
         arguments = items_of(given) if isinstance(given, list | tuple) else []
         self._called(step, callee, arguments, dict(*rest))
 
-    def _called(self, step: Step, callee: Any, given: list[Any], named: dict[str, Any]) -> None:
+    def _called(
+        self, step: Step, callee: object, given: list[object], named: dict[str, object]
+    ) -> None:
         if callee is globals and self._is_user:
             self.accesses.scope(self._frame.f_globals)
         if callee is type and len(given) == 1 and type(given[0]) in _STANDS_FOR:
             self._answer_type(given[0])
         self._then(self.natives.call(callee, Call(given, named, self._is_user, step.looped)))
 
-    def _answer_type(self, stand_in: Any) -> None:
+    def _answer_type(self, stand_in: object) -> None:
         if not self._is_user or self._in_torch():
             return
         state, real = self.state, _STANDS_FOR[type(stand_in)]

@@ -31,13 +31,13 @@ def _strides(x: Traced) -> list[Term]:
     return x.tracer.terms.dense_strides(x.sizes)
 
 
-def are_own_strides(sizes: list[Any], strides: list[Any], terms: Terms) -> bool:
+def are_own_strides(sizes: list[object], strides: list[object], terms: Terms) -> bool:
     """Whether C++ merely hands back the strides that it was told."""
     shape, given = ([terms("add", term_of(n), 0) for n in row] for row in (sizes, strides))
     return given == terms.dense_strides(shape)
 
 
-def _is_contiguous(x: Traced, memory_format: Any = torch.contiguous_format) -> bool:
+def _is_contiguous(x: Traced, memory_format: object = torch.contiguous_format) -> bool:
     return bool(memory_format == torch.contiguous_format)
 
 

@@ -75,11 +75,11 @@ class Recording(ABC):
         self._state = None
         self.inputs, self.leaves, self.histories = {}, {}, {}
 
-    def add_input(self, link: Link) -> Any:
+    def add_input(self, link: Link) -> object:
         with self.interrupts.held():
             return self._add_tensor(link) if link.kind == "tensor" else self._add_number(link)
 
-    def _add_number(self, link: Link) -> Any:
+    def _add_number(self, link: Link) -> object:
         term, stand_in = argument(self.terms, link.variable, link.value, link.name)
         self.sizes.define_scalar(term)
         return stand_in
@@ -117,11 +117,11 @@ class Recording(ABC):
         with self.recorder.on(self.calls.in_graph(device)):
             return self.recorder.tensor_input(name, dtype, [-1] * rank)
 
-    def lifted(self, items: Any) -> Any:
+    def lifted(self, items: object) -> Any:
         """`items`, with an input of the trace for each real tensor."""
         return mapped(self._lifted, items)
 
-    def _lifted(self, item: Any) -> Any:
+    def _lifted(self, item: Any) -> object:
         if not isinstance(item, torch.Tensor):
             return number(item.node) if type(item) in SYMBOLIC else item
         if self._state is None or getattr(item, "tracer", self) is not self:
@@ -142,14 +142,14 @@ class Recording(ABC):
         traced.tracer, traced.place, traced.sizes = self, place, sizes
         return traced
 
-    def value(self, item: Any) -> Any:
+    def value(self, item: object) -> Any:
         """What stands for `item` in the graph, at this point of the function."""
         if isinstance(item, Traced):
             return self.memory.read(item.place)
         return self.sizes.operand(item.node) if isinstance(item, SYMBOLIC) else item
 
-    def fresh(self, results: Any, device: torch.device) -> Any:
-        def wrapped(result: Any) -> Any:
+    def fresh(self, results: object, device: torch.device) -> Any:
+        def wrapped(result: object) -> object:
             if isinstance(result, Tensor):
                 return self.wrap(Place(result, Family()), device)
             return number(self.sizes.of(result)) if isinstance(result, Scalar) else result

@@ -5,7 +5,6 @@ import sys
 from enum import Enum, auto
 from functools import cache
 from types import CodeType
-from typing import Any
 
 from fuser.torch_private import names
 
@@ -64,13 +63,13 @@ def _role(module: str, file: str | None) -> Role:
     return _ROLES.get(module, Role.LIBRARY if is_standard else Role.USER)
 
 
-def role_of_module(name: Any) -> Role:
+def role_of_module(name: object) -> Role:
     if not isinstance(name, str):
         return Role.USER
     return _role(name, getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
 
 
-def role_of_code(code: CodeType, scope: dict[str, Any]) -> Role:
+def role_of_code(code: CodeType, scope: dict[str, object]) -> Role:
     """`scope` is its globals."""
     if code.co_name == "__del__":  # the collector runs it, at no fixed time
         return Role.SEALED

@@ -27,7 +27,7 @@ def labels(state: State) -> dict[Link, str]:
     return found
 
 
-def _with_gradient(fact: str, item: Any) -> str:
+def _with_gradient(fact: str, item: object) -> str:
     wanted = isinstance(item, torch.Tensor) and item.requires_grad and torch.is_grad_enabled()
     return fact + ", requiring grad" * wanted
 
@@ -45,7 +45,7 @@ def _compiled(code: str) -> CodeType:
     return compile(code, "<link>", "eval")
 
 
-def _follow(state: State, arguments: Sequence[Any]) -> dict[Link, tuple[Any, bool]]:
+def _follow(state: State, arguments: Sequence[object]) -> dict[Link, tuple[object, bool]]:
     """What each link gives in this call, and whether that passes. It stops at those that fail."""
     scope = {**NAMESPACE, **state.constants}
     scope |= {root.variable: item for root, item in zip(state.roots, arguments)}
@@ -61,11 +61,11 @@ def _follow(state: State, arguments: Sequence[Any]) -> dict[Link, tuple[Any, boo
     return found
 
 
-def fetch_again(state: State, arguments: Sequence[Any]) -> dict[Link, Any]:
+def fetch_again(state: State, arguments: Sequence[object]) -> dict[Link, Any]:
     return {link: item for link, (item, _) in _follow(state, arguments).items()}
 
 
-def signature_now(state: State, given: State, arguments: Sequence[Any]) -> Signature:
+def signature_now(state: State, given: State, arguments: Sequence[object]) -> Signature:
     """That of a call with the arguments in `given`, as far as it has what `state` read."""
     found, facts = _follow(state, arguments), signature_of(given)
     for link, label in labels(state).items():

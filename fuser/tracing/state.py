@@ -77,7 +77,7 @@ class Effect(NamedTuple):
     operands: tuple[Any, ...]
 
 
-def shown_by(window: Any) -> Any:
+def shown_by(window: object) -> object:
     return gc.get_referents(window)[0]
 
 
@@ -108,7 +108,7 @@ def _is_symbolic(kind: type) -> bool:
 
 
 class State:
-    def __init__(self, names: Sequence[str], arguments: Sequence[Any]) -> None:
+    def __init__(self, names: Sequence[str], arguments: Sequence[object]) -> None:
         self.links: list[Link] = []
         """Parents come first."""
         self.constants: dict[str, Any] = {"alike": alike, "ABSENT": ABSENT}
@@ -163,12 +163,12 @@ class State:
             self.constants[name] = item
         return self._constant_names[id(item)]
 
-    def add(self, parent: Link | None, code: str, name: str, item: Any) -> Link:
+    def add(self, parent: Link | None, code: str, name: str, item: object) -> Link:
         link = self._new(parent, code, name, item)
         self._settle()
         return link
 
-    def add_callee(self, function: Any) -> None:
+    def add_callee(self, function: object) -> None:
         """The function that is traced, or the method, module or other callable."""
         if type(function) is types.MethodType:
             self.add_callee(function.__self__)
@@ -186,7 +186,7 @@ class State:
         self.links.append(link)
         return link
 
-    def root(self, item: Any, name: str) -> Link:
+    def root(self, item: object, name: str) -> Link:
         """The link of something that code is tied to, such as its globals or its class."""
         link = self.objects.get(id(item))
         if link is None:
@@ -197,10 +197,10 @@ class State:
             link.check, link.kind = f"{link.variable} is {self.constant(item)}", "routine"
         return link
 
-    def link_of(self, item: Any) -> Link | None:
+    def link_of(self, item: object) -> Link | None:
         return self.objects.get(id(item)) or self.stand_ins.get(id(item))
 
-    def code_of(self, item: Any) -> str | None:
+    def code_of(self, item: object) -> str | None:
         """Code that gives it before the function has run, if there is any."""
         if is_value(item):
             return self.constant(item)
@@ -210,7 +210,7 @@ class State:
             return f"({''.join(f'{part}, ' for part in parts)})"
         return None
 
-    def _new(self, parent: Link | None, code: str, name: str, item: Any, **options: Any) -> Link:
+    def _new(self, parent: Link | None, code: str, name: str, item: object, **options: Any) -> Link:
         if len(self.links) >= MAX_LINKS:
             raise LimitError(
                 f"jit checks what a function reads on every call, but with `{name}` this one reads "
@@ -248,7 +248,7 @@ class State:
             self.objects[id(item)] = link
             self._visit_object(link)
 
-    def same_value(self, code: str, item: Any) -> str:
+    def same_value(self, code: str, item: object) -> str:
         name, kind = self.constant(item), type(item)
         if item is None or item is ABSENT or issubclass(kind, bool | enum.Enum):
             return f"{code} is {name}"

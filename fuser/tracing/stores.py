@@ -25,7 +25,7 @@ class Updated(NamedTuple):
     operations: tuple[Operation, ...]
 
 
-def fill(container: Any, items: list[Any]) -> None:
+def fill(container: Any, items: list[object]) -> None:
     """The inverse of `items_of`."""
     bases = (OrderedDict, dict, list, deque, set)
     base: Any = next(base for base in bases if isinstance(container, base))
@@ -37,11 +37,11 @@ def fill(container: Any, items: list[Any]) -> None:
         (set.update if base is set else base.extend)(container, items)
 
 
-def differ(before: list[Any], after: list[Any]) -> bool:
+def differ(before: list[object], after: list[object]) -> bool:
     return len(before) != len(after) or not all(map(operator.is_, before, after))
 
 
-def _holds(container: Any, values: list[Any]) -> bool:
+def _holds(container: object, values: list[object]) -> bool:
     items = items_of(container)
     return not differ(values, items) or alike(items, values)
 
@@ -70,7 +70,7 @@ class Store:
         self._expected: set[Any] = set()
         self._loose: set[Any] = set()
 
-    def peek(self, key: Any) -> Any:
+    def peek(self, key: object) -> object:
         raise NotImplementedError
 
     def _fetch(self, key: str) -> str:
@@ -83,7 +83,7 @@ class Store:
         """As `_fetch`, but gives `ABSENT` where that would raise."""
         return self._fetch(key)
 
-    def name_of(self, key: Any) -> str:
+    def name_of(self, key: object) -> str:
         if self.prefix is not None:
             return f"{self.prefix}{key}"
         link = None if is_value(key) else self.state.link_of(key)
@@ -93,7 +93,7 @@ class Store:
     def is_changed(self) -> bool:
         return bool(self.written)
 
-    def get(self, key: Any, to_update: bool = False) -> Any:
+    def get(self, key: object, to_update: bool = False) -> object:
         """Notes a read. With `to_update`, the value goes only into `update` and back."""
         item = self.peek(key)
         if key in self._loose and not to_update:
@@ -113,14 +113,14 @@ class Store:
             self._loose.add(key)
         return item
 
-    def _pin(self, key: Any) -> None:
+    def _pin(self, key: object) -> None:
         link = self.read[key]
         link.check, link.kind = self.state.same_value(link.variable, link.value), "value"
         link.fact = repr(link.value)
         self._loose.discard(key)
         self._updates.pop(key, None)
 
-    def ask(self, key: Any) -> None:
+    def ask(self, key: object) -> None:
         """Notes a test of whether it is there."""
         if self.peek(key) is ABSENT:
             self.get(key)
@@ -129,13 +129,13 @@ class Store:
             lacks = self._lacks(self.state.code_of(key) or "")
             self.state.demand(self.link, f"not {lacks}", self.name_of(key), "present")
 
-    def update(self, key: Any, operation: Operation) -> None:
+    def update(self, key: object, operation: Operation) -> None:
         """The next `set` of this key stores the result of this operation."""
         if key in self._loose and (key in self._updates or key not in self.written):
             self._updates[key] = (*self._updates.get(key, ()), operation)
             self._expected.add(key)
 
-    def set(self, key: Any, removes: bool = False) -> None:
+    def set(self, key: object, removes: bool = False) -> None:
         """Notes a write that is about to happen."""
         now = self.peek(key)
         before = self.written.get(key, now)
@@ -172,14 +172,14 @@ class Store:
             self.put(self.target, key, before)
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def _is_same(a: object, b: object) -> bool:
     return a is b or (is_value(a) and is_value(b) and alike(a, b))
 
 
 class Slots(Store):
     """What descriptors of C give, such as `__slots__` or the contents of a cell."""
 
-    def peek(self, key: Any) -> Any:
+    def peek(self, key: object) -> object:
         return _slot(self.target, key)
 
     def _fetch(self, key: str) -> str:
@@ -192,13 +192,13 @@ class Slots(Store):
         is_cell = key.__name__ == "cell_contents"
         return self.link.name if is_cell else f"{self.link.name}.{key.__name__}"
 
-    def admit(self, descriptor: Any) -> Any:
+    def admit(self, descriptor: Any) -> object:
         """Makes it a key."""
         self.state.root(descriptor, descriptor.__name__)
         return descriptor
 
     @staticmethod
-    def put(target: Any, descriptor: Any, item: Any) -> None:
+    def put(target: object, descriptor: Any, item: object) -> None:
         if item is not ABSENT:
             if _slot(target, descriptor) is not item:  # or else it may be read-only
                 descriptor.__set__(target, item)
@@ -206,7 +206,7 @@ class Slots(Store):
             descriptor.__delete__(target)
 
 
-def _slot(target: Any, descriptor: Any) -> Any:
+def _slot(target: object, descriptor: Any) -> object:
     try:
         return descriptor.__get__(target)
     except (AttributeError, ValueError):
@@ -235,7 +235,7 @@ class Container(Store):
     def _may_be_resized(self) -> bool:
         return self.is_changed
 
-    def _remember(self) -> list[Any]:
+    def _remember(self) -> list[object]:
         if self._before is None:
             self._before = items_of(self.target)
         return self._before
@@ -246,7 +246,7 @@ class Container(Store):
             return v
         return f"{self.state.constant(items_of)}({v})"
 
-    def set(self, key: Any, removes: bool = False) -> None:
+    def set(self, key: object, removes: bool = False) -> None:
         self._remember()
         super().set(key, removes)
 
@@ -286,10 +286,10 @@ class Container(Store):
         for position, (name, item) in enumerate(zip(self._names(items), items)):
             state.add(whole, f"{whole.variable}[{position}]", name, item)
 
-    def _count(self, items: list[Any]) -> int:
+    def _count(self, items: list[object]) -> int:
         return len(items)
 
-    def _names(self, items: list[Any]) -> list[str]:
+    def _names(self, items: list[object]) -> list[str]:
         return [f"{self.link.name}[{position}]" for position in range(len(items))]
 
     def clear(self) -> None:
@@ -316,7 +316,7 @@ class Container(Store):
 class Entries(Container):
     """Those of a dict."""
 
-    def peek(self, key: Any) -> Any:
+    def peek(self, key: object) -> object:
         return dict.get(self.target, key, ABSENT)
 
     def _is_plain(self) -> bool:
@@ -331,10 +331,10 @@ class Entries(Container):
     def _lacks(self, key: str) -> str:
         return f"{key} not in {self.link.variable}" if self._is_plain() else super()._lacks(key)
 
-    def _count(self, items: list[Any]) -> int:
+    def _count(self, items: list[object]) -> int:
         return len(items) // 2
 
-    def _names(self, items: list[Any]) -> list[str]:
+    def _names(self, items: list[object]) -> list[str]:
         keys = items[: len(items) // 2]
         return [f"list({self.link.name})[{n}]" for n in range(len(keys))] + [
             self.name_of(key) if is_value(key) else f"list({self.link.name}.values())[{n}]"
@@ -342,7 +342,7 @@ class Entries(Container):
         ]
 
     @staticmethod
-    def put(target: Any, key: Any, item: Any) -> None:
+    def put(target: Any, key: object, item: object) -> None:
         base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
         if item is not ABSENT:
             base.__setitem__(target, key, item)
@@ -366,7 +366,7 @@ class ClassEntries(Entries):
             _put_in_class(self._owner.value, key, before)
 
 
-def _put_in_class(kind: type, name: str, item: Any) -> None:
+def _put_in_class(kind: type, name: str, item: object) -> None:
     if item is not ABSENT:
         type.__setattr__(kind, name, item)
     elif name in vars(kind):
@@ -376,14 +376,14 @@ def _put_in_class(kind: type, name: str, item: Any) -> None:
 class Members(Container):
     """Those of a set, as entries that are True."""
 
-    def peek(self, key: Any) -> Any:
+    def peek(self, key: object) -> object:
         return set.__contains__(self.target, key) or ABSENT
 
     def _fetch(self, key: str) -> str:
         return f"(set.__contains__({self.link.variable}, {key}) or ABSENT)"
 
     @staticmethod
-    def put(target: Any, key: Any, item: Any) -> None:
+    def put(target: Any, key: object, item: object) -> None:
         (set.discard if item is ABSENT else set.add)(target, key)
 
 
@@ -406,7 +406,7 @@ class Items(Container):
     def _may_be_resized(self) -> bool:
         return self._may_differ or bool(self._added)
 
-    def peek(self, key: Any) -> Any:
+    def peek(self, key: object) -> object:
         is_there = key < self._base.__len__(self.target)
         return self._base.__getitem__(self.target, key) if is_there else ABSENT
 
@@ -416,7 +416,7 @@ class Items(Container):
             f"{v}[{key}]" if type(self.target) is self._base else f"{base}.__getitem__({v}, {key})"
         )
 
-    def key_for(self, index: Any, writes: bool) -> int | None:
+    def key_for(self, index: object, writes: bool) -> int | None:
         """None if there is no one place for it, and then all of them have been read."""
         length = self._base.__len__(self.target)
         if type(index) is not int or not -length <= index < length or self._added:
@@ -428,7 +428,7 @@ class Items(Container):
             self.measure()
         return int(index % length)
 
-    def add(self, items: list[Any]) -> None:
+    def add(self, items: list[object]) -> None:
         if self.written or self.is_complete:
             self.get_all(may_change=True)
         self._remember()
@@ -460,5 +460,5 @@ class Items(Container):
                 list.__delitem__(self.target, start + position)
 
     @staticmethod
-    def put(target: Any, key: Any, item: Any) -> None:
+    def put(target: Any, key: Any, item: object) -> None:
         (list if isinstance(target, list) else deque).__setitem__(target, key, item)

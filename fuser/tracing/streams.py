@@ -1,7 +1,5 @@
 """Calls that order work on a GPU. No plan can hold them: it has its own order, on one stream."""
 
-from typing import Any
-
 import torch
 
 _FUNCTIONS = (
@@ -10,7 +8,7 @@ _FUNCTIONS = (
 )
 
 
-def orders_work(callee: Any, arguments: list[Any]) -> bool:
+def orders_work(callee: object, arguments: list[object]) -> bool:
     """A method's arguments begin with its receiver."""
     kinds = (torch.Stream, torch.Event, torch.cuda.Event)
     is_given_one = any(issubclass(type(argument), kinds) for argument in arguments)

@@ -19,7 +19,7 @@ from fuser.tracing.values import ABSENT, CONTAINERS, is_native, is_opaque, is_va
 class Arguments:
     """A call's arguments, with a traced value for each tensor and number in them."""
 
-    def __init__(self, state: State, traced: Callable[[Link], Any], joins_twins: bool) -> None:
+    def __init__(self, state: State, traced: Callable[[Link], object], joins_twins: bool) -> None:
         """With `joins_twins`, a tensor that is passed twice has one stand-in."""
         self._state, self._traced, self._joins_twins = state, traced, joins_twins
         self._first: dict[int, tuple[Link, Any]] = {}
@@ -32,7 +32,7 @@ class Arguments:
         """So that no other object takes the id of a stand-in."""
         self.values = [self._substituted(root) for root in state.roots]
 
-    def _substituted(self, link: Link) -> Any:
+    def _substituted(self, link: Link) -> object:
         if link.kind == "number":
             return self._traced(link)
         if link.kind == "tensor":
@@ -48,7 +48,7 @@ class Arguments:
         self._mutable.append((link, rebuilt, items_of(rebuilt)))
         return self._standing_for(link, rebuilt)
 
-    def _tensor(self, link: Link) -> Any:
+    def _tensor(self, link: Link) -> object:
         own = self._standing_for(link, self._traced(link))
         first, shared = self._first.setdefault(id(link.value), (link, own))
         if first is link or not self._joins_twins:
@@ -57,7 +57,7 @@ class Arguments:
         self._state.demand(None, f"{link.variable} is {first.variable}", name, "True")
         return shared
 
-    def _standing_for(self, link: Link, item: Any) -> Any:
+    def _standing_for(self, link: Link, item: object) -> object:
         self._state.stand_ins[id(item)] = link
         self._kept.append(item)
         return item
@@ -77,17 +77,17 @@ class Arguments:
         ]
 
 
-def _slots_of(item: Any) -> dict[str, Any]:
+def _slots_of(item: Any) -> dict[str, object]:
     names = copyreg._slotnames(type(item))  # type: ignore[attr-defined]
     return {name: getattr(item, name) for name in names if hasattr(item, name)}
 
 
-def _attributes_of(item: Any) -> dict[str, Any]:
+def _attributes_of(item: Any) -> dict[str, object]:
     has_dict = type(item).__dictoffset__ != 0
     return dict(object.__getattribute__(item, "__dict__")) if has_dict else {}
 
 
-def parts_of(item: Any) -> list[tuple[str, Any]]:
+def parts_of(item: Any) -> list[tuple[str, object]]:
     """What a container or a plain object holds, each with the Python that leads to it."""
     kind, parts = type(item), []
     if issubclass(kind, dict):
@@ -120,7 +120,9 @@ def holds_traced(items: Iterable[Any], state: State) -> bool:
     return False
 
 
-def _instance(kind: Any, items: Any, attributes: dict[str, Any], slots: dict[str, Any]) -> Any:
+def _instance(
+    kind: Any, items: Any, attributes: dict[str, object], slots: dict[str, Any]
+) -> object:
     """Makes one as pickle would, running none of its own code."""
     base: Any = next(b for b in kind.__mro__ if b in _REMADE)
     made = tuple.__new__(kind, items) if base is tuple else base.__new__(kind)
@@ -136,25 +138,25 @@ def _instance(kind: Any, items: Any, attributes: dict[str, Any], slots: dict[str
 _REMADE = (OrderedDict, defaultdict, dict, list, set, tuple, types.SimpleNamespace, object)
 
 
-def _tags_of(traced: Traced, state: State) -> dict[str, Any]:
+def _tags_of(traced: Traced, state: State) -> dict[str, object]:
     return {name: vars(traced).get(name, ABSENT) for name in sorted(state.tagged[id(traced)][1])}
 
 
-def _tag(tensor: Any, tags: dict[str, Any]) -> Any:
+def _tag(tensor: object, tags: dict[str, object]) -> object:
     for name, item in tags.items():
         Entries.put(vars(tensor), name, item)
     return tensor
 
 
 class _CannotBuild(Exception):
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: object) -> None:
         self.kind = type(item)
 
 
 class _Builder:
     """Gives expressions that make anew what the function made, with the same sharing."""
 
-    def __init__(self, leaf: Callable[[Any], str | None], state: State) -> None:
+    def __init__(self, leaf: Callable[[object], str | None], state: State) -> None:
         self._leaf, self._state = leaf, state
         self.built: dict[int, tuple[str | None, Any]] = {}
         """The variable of each, or None while its parts are being built."""
@@ -225,7 +227,9 @@ class _Builder:
         return f"{constant(_instance)}({parts})"
 
 
-def result_code(result: Any, leaf: Callable[[Any], str | None], state: State, where: Source) -> str:
+def result_code(
+    result: object, leaf: Callable[[object], str | None], state: State, where: Source
+) -> str:
     """An expression that makes the writes in `state.effects`, and gives `result` built anew.
     `leaf` gives the code of a traced value."""
     builder = _Builder(leaf, state)

@@ -20,6 +20,6 @@ class Subject:
     call: Callable[..., Any]
     """Calls it, given one argument for each parameter, in order."""
 
-    def call_eagerly(self, reason: str, *arguments: Any) -> Any:
+    def call_eagerly(self, reason: str, *arguments: object) -> object:
         emit(RanInEager(self.name, reason, self.source))
         return self.call(*arguments)

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)
 
 
-def _integer(item: Any) -> Any:
+def _integer(item: object) -> int | torch.SymInt | None:
     if item is None or isinstance(item, torch.SymInt):
         return item
     if isinstance(item, torch.Tensor):
@@ -36,7 +36,7 @@ def _normalized(item: Any, device: torch.device) -> Any:
     return _integer(item)
 
 
-def _axes_taken(item: Any) -> int:
+def _axes_taken(item: object) -> int:
     if isinstance(item, torch.Tensor) and item.dtype in _MASKS:
         return item.ndim
     return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
@@ -51,7 +51,9 @@ def _sliced(x: torch.Tensor, axis: int, bounds: slice) -> Any:
     return aten.slice.Tensor(x, axis, start, stop, 1 if step is None else step)
 
 
-def _apply_views(x: Any, index: Any, writing: bool) -> tuple[Any, list[torch.Tensor | None]]:
+def _apply_views(
+    x: torch.Tensor, index: object, writing: bool
+) -> tuple[Any, list[torch.Tensor | None]]:
     """The view that ints and slices select, and the tensors that then index it."""
     items = [_normalized(i, x.device) for i in (index if isinstance(index, tuple) else (index,))]
     spare = x.ndim - sum(map(_axes_taken, items))
@@ -80,7 +82,7 @@ def _apply_views(x: Any, index: Any, writing: bool) -> tuple[Any, list[torch.Ten
     return x, indices
 
 
-def get_item(x: Any, index: Any) -> Any:
+def get_item(x: torch.Tensor, index: object) -> Any:
     view, indices = _apply_views(x, index, writing=False)
     if indices:
         return aten.index.Tensor(view, indices)
@@ -91,7 +93,7 @@ def get_item(x: Any, index: Any) -> Any:
     return view
 
 
-def set_item(x: Any, index: Any, value: Any) -> None:
+def set_item(x: torch.Tensor, index: object, value: Any) -> None:
     origin = getattr(value, "subscript", None)
     if origin and origin[0] is x and origin[1] is index:
         return  # the end of `x[index] += y`, which has already written through the view

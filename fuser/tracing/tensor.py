@@ -28,7 +28,7 @@ def refusal(message: str) -> TraceError:
     return TraceError(located(message + ".", users_line()))
 
 
-def mapped(function: Callable[[Any], Any], items: Any) -> Any:
+def mapped(function: Callable[[object], object], items: Any) -> Any:
     """Applies `function` through the containers that torch's functions take."""
     if type(items) in (list, tuple, torch.Size):
         results = [mapped(function, item) for item in items]
@@ -47,7 +47,9 @@ class Owner(Protocol):
     decides_views: bool
     may_call_whole: bool
 
-    def dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object: ...
+    def dispatch(
+        self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object: ...
 
     def contiguous(self, x: "Traced", form: torch.memory_format) -> "Traced": ...
 
@@ -62,7 +64,9 @@ class Traced(Wrapper):
     """The tensor and the index that gave this view."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         leaves = pytree.tree_leaves((args, kwargs))
         tracer = next(leaf for leaf in leaves if isinstance(leaf, Traced)).tracer
         with modes.without_torch_function():
@@ -79,7 +83,7 @@ class Traced(Wrapper):
     def dim(self) -> int:
         return len(self.sizes)
 
-    def _pick(self, numbers: Sequence[Any], dim: int | None) -> Any:
+    def _pick(self, numbers: Sequence[object], dim: int | None) -> Any:
         if dim is not None and not -len(numbers) <= decided(dim) < len(numbers):
             message = f"axis {dim} is out of range for a tensor of rank {len(numbers)}."
             raise OutOfRangeError(located(message, users_line()))
@@ -122,7 +126,7 @@ class Traced(Wrapper):
     def __iter__(self) -> Iterator[torch.Tensor]:
         return (self[row] for row in range(len(self)))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Traced({dtype_name(self.dtype)}, rank {self.ndim})"
 
     def __format__(self, specification: str) -> str:
@@ -133,7 +137,7 @@ class Traced(Wrapper):
 
 
 def _needs_data(name: str) -> Callable[..., NoReturn]:
-    def method(self: Traced, *args: Any, **kwargs: Any) -> NoReturn:
+    def method(self: Traced, *args: object, **kwargs: object) -> NoReturn:
         raise refusal(
             f"jit cannot trace `{name}`: a tensor has no data while its function is traced. "
             "Use `torch.where` for a branch, or do this outside the function"

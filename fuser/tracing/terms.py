@@ -28,7 +28,7 @@ class Term(SymbolicNode):
 
     table: "Terms"
 
-    def __init__(self, table: "Terms", poly: Poly, value: Any, fixed: bool) -> None:
+    def __init__(self, table: "Terms", poly: Poly, value: object, fixed: bool) -> None:
         self.table, self.poly, self.value, self.fixed = table, poly, value, fixed
 
     @property
@@ -89,7 +89,7 @@ class Terms:
         self._values: dict[Expr, object] = {}
         self._plain: dict[Expr, Expr] = {}
 
-    def _term(self, poly: Poly, value: Any, fixed: bool = False) -> Term:
+    def _term(self, poly: Poly, value: object, fixed: bool = False) -> Term:
         key = poly, type(value)
         if key not in self._terms:
             self._terms[key] = Term(self, poly, value, fixed or poly.constant is not None)
@@ -104,7 +104,7 @@ class Terms:
         poly = self.symbols.define(Definition("expr", (), constant(value)), value, repr(value))
         return self._term(poly, value, fixed=True)
 
-    def leaf(self, expr: Expr, value: Any, text: str | None = None) -> Term:
+    def leaf(self, expr: Expr, value: object, text: str | None = None) -> Term:
         """A term that nothing is known about but how to compute it."""
         if expr not in self.opaque:
             if text is not None:
@@ -131,7 +131,9 @@ class Terms:
         term = self.leaf(Expr("at", (sequence.expression,), position), sequence.value[position])
         return self._natural(term) if natural else term
 
-    def python(self, function: Callable[..., Any], operands: Sequence[Any], text: str) -> Term:
+    def python(
+        self, function: Callable[..., object], operands: Sequence[object], text: str
+    ) -> Term:
         """A pure function of terms, for what the scalar ops cannot say."""
         terms = self._as_terms(operands)
         with untraced():
@@ -146,10 +148,10 @@ class Terms:
         self._items[packed] = tuple(terms)
         return packed
 
-    def _as_terms(self, operands: Iterable[Any]) -> list[Term]:
+    def _as_terms(self, operands: Iterable[object]) -> list[Term]:
         return [x if isinstance(x, Term) else self.constant(x) for x in operands]
 
-    def __call__(self, op: str, *operands: Any) -> Term:
+    def __call__(self, op: str, *operands: object) -> Term:
         """A row of the table of scalar ops."""
         terms = self._as_terms(operands)
         value = SCALAR_OPS[op].evaluate(*(term.value for term in terms))

@@ -45,7 +45,7 @@ class Trace:
     def reusable(self) -> bool:
         return self.single_use is None
 
-    def mismatch(self, arguments: Sequence[Any]) -> str | None:
+    def mismatch(self, arguments: Sequence[object]) -> str | None:
         """The first of its demands that this call fails, in words."""
         return self.entry.mismatch(*arguments)
 
@@ -77,7 +77,7 @@ def _given(state: State) -> list[torch.Tensor]:
     return [link.value for link in state.links if link.kind == "tensor" and link.is_argument]
 
 
-def _at_hand(function: Any, arguments: Sequence[Any]) -> Iterator[torch.Tensor]:
+def _at_hand(function: object, arguments: Sequence[object]) -> Iterator[torch.Tensor]:
     """Tensors that the function is likely to take. A wrong guess costs only a restart."""
     near: list[Any] = [function, getattr(function, "__self__", None), *arguments]
     if isinstance(function, types.FunctionType):
@@ -88,7 +88,7 @@ def _at_hand(function: Any, arguments: Sequence[Any]) -> Iterator[torch.Tensor]:
             yield from item.parameters()
 
 
-def make_trace(subject: Subject, arguments: Sequence[Any], state: State) -> Trace:
+def make_trace(subject: Subject, arguments: Sequence[object], state: State) -> Trace:
     """`state` has the arguments alone."""
     given = _given(state)
     likely = [*given, *_at_hand(subject.function, arguments)]

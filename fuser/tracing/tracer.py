@@ -49,10 +49,10 @@ class Tracer(ViewRecording):
             with modes.tracing_state(self.autograd), saving, self._mode, FunctionMode(self):
                 yield
 
-    def _save(self, x: Any) -> Any:
+    def _save(self, x: object) -> object:
         return (x.place, self.value(x), x.device) if isinstance(x, Traced) else x
 
-    def _restore(self, saved: Any) -> Any:
+    def _restore(self, saved: object) -> Any:
         if not isinstance(saved, tuple):
             return saved
         place, value, device = saved
@@ -64,7 +64,7 @@ class Tracer(ViewRecording):
         except DefinitionError as error:
             raise TraceError(*error.args) from error.__cause__
 
-    def _dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+    def _dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         if op in QUERIES:
             return QUERIES[op](self._lifted(args[0]), *args[1:], **kwargs)
         if op.namespace == "profiler":  # a range of `record_function`, which holds no tensor
@@ -109,7 +109,7 @@ class Tracer(ViewRecording):
             return op, (args[0], decided(args[1]), *args[2:])
         return op, args
 
-    def _decompose(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+    def _decompose(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         """Traces the ops that torch defines `op` by, or else gives `NotImplemented`."""
         schema, before = schemas.schema_of(op), self.may_call_whole
         formula = None if schema.composite or schema.views else _formula(op)
@@ -134,7 +134,7 @@ class Tracer(ViewRecording):
         finally:
             self.may_call_whole, self._within = before, within
 
-    def _own(self, args: Arguments, result: Any) -> Any:
+    def _own(self, args: Arguments, result: Any) -> object:
         """A formula may give a view of an operand, where its op gives a copy."""
         operands = [x for x in pytree.tree_leaves(args) if isinstance(x, Traced)]
         shared = isinstance(result, Traced) and any(
@@ -142,7 +142,7 @@ class Tracer(ViewRecording):
         )
         return self.fresh(self.ops.set(self.value(result)), result.device) if shared else result
 
-    def _mutate(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+    def _mutate(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         schema, name = schemas.schema_of(op), schemas.name_of(op)
         named = dict(zip(schema.names, args), **kwargs)
         if torch.Tag.inplace_view in op.tags:
@@ -190,7 +190,7 @@ class Tracer(ViewRecording):
         strides = self.layouts.strides(self.memory.layout(target.place))
         return [self.sizes.operand(self.terms.item(strides, axis)) for axis in range(target.ndim)]
 
-    def _relabel(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+    def _relabel(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         """An op such as `unsqueeze_`, which makes a tensor a view of what it was."""
         x = args[0]
         view = schemas.counterpart(op, schemas.name_of(op).removesuffix("_"))
@@ -203,7 +203,7 @@ class Tracer(ViewRecording):
         return x
 
 
-def _formula(op: OpOverload) -> Callable[..., Any] | None:
+def _formula(op: OpOverload) -> Callable[..., object] | None:
     """The decomposition that the `torch.compile` backend uses too. Torch's own import Dynamo."""
     if not schemas.has_decomposition(op) or schemas.schema_of(op).written or is_library_call(op):
         return None

@@ -48,13 +48,13 @@ def tying_custom_functions(
     ties: Ties = {}
     silent: set[Edge] = set()
 
-    def note_silent(node: Any, grads: Sequence[Any], given: Sequence[Any]) -> None:
+    def note_silent(node: object, grads: Sequence[object], given: Sequence[object]) -> None:
         silent.update((node, position) for position, grad in enumerate(grads) if grad is None)
 
-    def tied(grads: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...]:
+    def tied(grads: Sequence[object], given: Sequence[object]) -> tuple[Any, ...]:
         sources = [tracer.value(x).position for x in given if isinstance(x, Traced)]
 
-        def marked(x: Any) -> Any:
+        def marked(x: object) -> object:
             if not isinstance(x, Traced) or x.dtype not in DTYPES:
                 return x
             value = tracer.recorder.tensor("slice", [tracer.value(x)], ())

@@ -73,7 +73,7 @@ def _is_value_type(kind: type) -> bool:
     return issubclass(kind, VALUES) or "__entries" in vars(kind)  # an enum of pybind11
 
 
-def has_attributes(item: Any) -> bool:
+def has_attributes(item: object) -> bool:
     """Whether it is a value of the user's that also holds something, as an enum's member does."""
     kind = type(item)
     is_users = _is_value_type(kind) and role_of_module(kind.__module__) is Role.USER
@@ -92,7 +92,7 @@ def alike(a: Any, b: Any) -> bool:
     return repr(a) == repr(b) if issubclass(kind, float | complex | numpy.inexact) else bool(a == b)
 
 
-def is_plain_container(item: Any) -> bool:
+def is_plain_container(item: object) -> bool:
     named = issubclass(type(item), tuple) and hasattr(type(item), "_make")
     return named or type(item) in (list, tuple, dict, torch.Size, slice)
 

@@ -30,7 +30,7 @@ class _Watch:
         self._root: FrameType | None = None
         self._failure: BaseException | None = None
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, function: Callable[..., object], *arguments: object) -> Any:
         self._root = sys._getframe()
         self._start()
         try:
@@ -69,7 +69,7 @@ class _Watch:
             for_user, caller = for_user or Role.USER in (role, outer), caller.f_back
         return True
 
-    def _tell(self, method: Callable[..., None], *arguments: Any) -> None:
+    def _tell(self, method: Callable[..., None], *arguments: object) -> None:
         try:
             method(*arguments)
         except BaseException as error:
@@ -93,13 +93,13 @@ class _TraceFunction(_Watch):
                 "function read. Debug its `__wrapped__`."
             )
 
-    def _on_call(self, frame: FrameType, event: str, unused: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: str, unused: object) -> Any:
         role = self._role(frame)
         if not self._watches(frame, role):
             return None
         steps, tell, listen = steps_of(frame.f_code), self._tell, self._listener.step
 
-        def on_event(frame: FrameType, event: str, unused: Any) -> None:
+        def on_event(frame: FrameType, event: str, unused: object) -> None:
             if event == "opcode" and (step := steps.get(frame.f_lasti)):
                 tell(listen, frame, role, step)
 
@@ -157,7 +157,7 @@ class _Monitor(_Watch):
             cls._api.set_events(cls._tool, 0)
 
     @staticmethod
-    def _on_start(code: CodeType, offset: int) -> Any:
+    def _on_start(code: CodeType, offset: int) -> object:
         self = _Monitor._running.get(threading.get_ident())
         if self is None:
             return None
@@ -175,7 +175,7 @@ class _Monitor(_Watch):
         return None
 
     @staticmethod
-    def _on_instruction(code: CodeType, offset: int) -> Any:
+    def _on_instruction(code: CodeType, offset: int) -> object:
         self = _Monitor._running.get(threading.get_ident())
         if self is None:
             return None
@@ -192,7 +192,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Monitor.forget_other_threads)
 
 
-def watched(listener: Listener, function: Callable[..., Any], *arguments: Any) -> Any:
+def watched(listener: Listener, function: Callable[..., object], *arguments: object) -> Any:
     release = sys.version_info[:2]
     if sys.implementation.name != "cpython" or release not in RELEASES:
         known = ", ".join(f"{major}.{minor}" for major, minor in RELEASES)

@@ -126,7 +126,7 @@ def _same_view(view: Node, old: Node, new: Node) -> Node:
     return new
 
 
-def _needs_no_wrappers(module: GraphModule, given: Sequence[Any]) -> bool:
+def _needs_no_wrappers(module: GraphModule, given: Sequence[object]) -> bool:
     """Whether this inference graph takes and returns just what Dynamo's does, and runs as well in
     the grad mode that Dynamo has guarded on."""
     metadata = _metadata()
@@ -165,8 +165,8 @@ class Wrapped(NamedTuple):
 
 def with_flat_inputs(
     module: GraphModule,
-    example_inputs: Sequence[Any],
-    compile_flat: Callable[[GraphModule, Sequence[Any]], Runner],
+    example_inputs: Sequence[object],
+    compile_flat: Callable[[GraphModule, Sequence[object]], Runner],
 ) -> Runner:
     """For a graph that takes lists, as those of compiled autograd do."""
     flattened: Runner = flatten_graph_inputs(module, example_inputs, compile_flat)
@@ -175,7 +175,7 @@ def with_flat_inputs(
 
 def through_autograd(
     module: GraphModule,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     *,
     build: Callable[[GraphModule, bool], Linkable],
     decompositions: dict[Any, Callable[..., Any]],
@@ -192,7 +192,7 @@ def through_autograd(
     cache_tag = cache_tag if cache_tag and can_cache(module) else None
 
     def compiler(stage: str) -> Any:
-        def compile_aten(aten_module: GraphModule, inputs: Sequence[Any]) -> Compiled:
+        def compile_aten(aten_module: GraphModule, inputs: Sequence[object]) -> Compiled:
             # No saved tensor is overwritten, so a backward pass may run twice.
             if donated := getattr(_metadata(), "bw_donated_idxs", None):
                 donated.clear()
@@ -232,5 +232,5 @@ def through_autograd(
     return Wrapped(run, forward.written)
 
 
-def _unboxed(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+def _unboxed(run: Callable[[list[object]], object]) -> Callable[..., Any]:
     return lambda *arguments: run([*arguments])

@@ -59,7 +59,7 @@ def values_of_symbols(env: Any) -> Any:
     return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
 
 
-def _facts(env: Any) -> list[Any]:
+def _facts(env: Any) -> list[sympy.Basic]:
     """Ranges and replacements mostly follow from guards, but torch can also set them directly."""
     facts = [guard.expr for guard in env.guards]
     facts += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]

@@ -24,12 +24,12 @@ def translator() -> Any:
     return getattr(state, "current_tx", None)
 
 
-def _is_tracing_for(backend: Callable[..., Any]) -> bool:
+def _is_tracing_for(backend: Callable[..., object]) -> bool:
     compiler = getattr(getattr(translator(), "output", None), "compiler_fn", None)
     return wraps_backend(compiler, backend)
 
 
-def wraps_backend(compiler: Any, backend: Callable[..., Any]) -> bool:
+def wraps_backend(compiler: object, backend: Callable[..., object]) -> bool:
     wrappers = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "backend")
     pending, seen = [compiler], set()
     while pending:
@@ -44,7 +44,7 @@ def wraps_backend(compiler: Any, backend: Callable[..., Any]) -> bool:
 
 
 def override_shape_rules(
-    rules: Mapping[Any, Callable[..., Any]], backend: Callable[..., Any]
+    rules: Mapping[Any, Callable[..., Any]], backend: Callable[..., object]
 ) -> None:
     """Fake tensors ask these rules first, while this thread is tracing for `backend`. A rule gives
     `NotImplemented` to defer to the stock one."""
@@ -52,7 +52,7 @@ def override_shape_rules(
     if checks is None or not teach_slice_length():
         return
 
-    def run(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(mode: Any, op: object, *args: object, **kwargs: Any) -> object:
         if not _is_tracing_for(backend):
             return NotImplemented
         with mode:
@@ -61,7 +61,7 @@ def override_shape_rules(
     checks.insert(0, (rules.__contains__, run))
 
 
-def guarding_hooks() -> AbstractContextManager[Any]:
+def guarding_hooks() -> AbstractContextManager[object]:
     """By default a trace goes on serving a module that has since been given a hook."""
     settings: Any = torch._dynamo.config
     patched: AbstractContextManager[Any] = settings.patch(skip_nnmodule_hook_guards=False)

@@ -41,7 +41,7 @@ def fix_numbers_in_powers(module: GraphModule) -> None:
                         guard_scalar(number)
 
 
-def _example(argument: Any) -> Any:
+def _example(argument: object) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, Node) else argument
 
 
@@ -77,7 +77,7 @@ def _reads(module: GraphModule) -> Iterator[Node]:
             yield node
 
 
-def _fix_constants(module: GraphModule, *unused: Any) -> None:
+def _fix_constants(module: GraphModule, *unused: object) -> None:
     numbers = [node.meta["val"] for node in _reads(module)]
     if not numbers:
         return
@@ -93,7 +93,7 @@ def _fix_constants(module: GraphModule, *unused: Any) -> None:
             guard_scalar(number)
 
 
-def floats_as_numbers() -> AbstractContextManager[Any]:
+def floats_as_numbers() -> AbstractContextManager[object]:
     name = "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars"
     return replaced(name, lambda stock: _fix_constants, "floats may be rounded unlike eager's")
 

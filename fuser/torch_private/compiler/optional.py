@@ -21,7 +21,7 @@ def find(name: str, loss: str) -> Any:
         return None
 
 
-def replaced(name: str, make: Callable[[Any], Any], loss: str) -> AbstractContextManager[Any]:
+def replaced(name: str, make: Callable[[Any], Any], loss: str) -> AbstractContextManager[object]:
     """Puts `make(stock)` in the place of `module:attribute` for a while. Dynamo's lock keeps other
     compiles from seeing it."""
     if find(name, loss) is None:

@@ -18,14 +18,14 @@ from fuser.torch_private.compiler.optional import replaced
 Partition = Callable[..., tuple[GraphModule, GraphModule]]
 
 
-def keeping_unused_draws() -> AbstractContextManager[Any]:
+def keeping_unused_draws() -> AbstractContextManager[object]:
     """FX asks this setting of Inductor's whether an unused random op is dead code."""
     settings: Any = inductor_config
     patched: AbstractContextManager[Any] = settings.patch(fallback_random=True)
     return patched
 
 
-def allowing_checkpointed_draws(module: GraphModule) -> AbstractContextManager[Any]:
+def allowing_checkpointed_draws(module: GraphModule) -> AbstractContextManager[object]:
     """A pass for graphs that hold their own backward pass refuses a random op under `checkpoint`,
     even in a graph that has none."""
     name, settings = "remat_using_tags_for_fwd_loss_bwd_graph", cast("Any", autograd_config)
@@ -36,7 +36,7 @@ def allowing_checkpointed_draws(module: GraphModule) -> AbstractContextManager[A
     return patched
 
 
-def _dropout(stock: Callable[..., Any], x: torch.Tensor, p: float, train: bool) -> Any:
+def _dropout(stock: Callable[..., object], x: torch.Tensor, p: float, train: bool) -> object:
     """Where eager draws nothing. torch's formula would copy `x`, which eager returns itself."""
     if not 0 <= p <= 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
@@ -66,7 +66,9 @@ def drawing_once(partition: Partition) -> Partition:
     """torch merges equal calls of the random ops that it does not list, such as `randn_like`.
     And it copies an op that is never dead code into both passes."""
 
-    def split(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    def split(
+        joint: GraphModule, *args: object, **kwargs: object
+    ) -> tuple[GraphModule, GraphModule]:
         for node in _draws(joint):
             if not node.users and isinstance(results := node.meta.get("val"), tuple | list):
                 with joint.graph.inserting_after(node):  # the default partition expects a pick

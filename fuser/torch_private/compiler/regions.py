@@ -36,7 +36,7 @@ class Shaped(NamedTuple):
     offset: Any
 
 
-def shaped(model: Any) -> Any:
+def shaped(model: object) -> Any:
     """A `Shaped` for a strided tensor, an expression for a number, and otherwise None."""
     if isinstance(model, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
         return expression(model)
@@ -112,8 +112,8 @@ def is_whole_call(region: Region, caller: CodeType) -> bool:
 
 
 def sources_of(
-    region: Region, is_method: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
+    region: Region, is_method: bool, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
     """A call's arguments, by the names that the traced frame has for them."""
     code = region.code
     cells = tuple(CellType() for _ in code.co_freevars)
@@ -127,7 +127,7 @@ def sources_of(
         return {}
 
 
-def original(subject: Any) -> Any:
+def original(subject: object) -> Any:
     """What `torch.compile` was given, or None if `subject` is not its result."""
     if isinstance(subject, torch.nn.Module):
         in_place = subject._compiled_call_impl is not None

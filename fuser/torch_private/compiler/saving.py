@@ -28,7 +28,7 @@ def saving_old_values(partition: Partition) -> Partition:
     """The partitioner takes an input to be free to save and to recompute from, even one that the
     forward pass overwrites. Such an input is saved as a copy."""
 
-    def split(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    def split(joint: GraphModule, *args: object, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         forward, backward = partition(joint, *args, **kwargs)
         written = _written(forward) - _written(backward)
         if not written:

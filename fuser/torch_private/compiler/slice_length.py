@@ -13,6 +13,7 @@ import torch
 from fuser.torch_private.compiler.optional import find
 from fuser.torch_private.compiler.symbols import expression, hint
 
+Index = int | torch.SymInt
 MORE_TRACES = "slices will be traced more often"
 _NAME = "fuser_slice_length"
 
@@ -26,7 +27,7 @@ class SliceLength(sympy.Function):  # type: ignore[misc]
     _torch_handler_name = _NAME
 
     @classmethod
-    def eval(cls, start: Any, stop: Any, extent: Any) -> Any:
+    def eval(cls, start: sympy.Expr, stop: sympy.Expr, extent: sympy.Expr) -> sympy.Expr | None:
         if start == stop or stop == 0 or extent == 0:
             return sympy.S.Zero
         if start.is_Integer and stop.is_Integer and extent.is_Integer:
@@ -34,7 +35,7 @@ class SliceLength(sympy.Function):  # type: ignore[misc]
         return None
 
 
-def slice_length(start: Any, stop: Any, extent: Any) -> Any:
+def slice_length(start: Index, stop: Index, extent: Index) -> Any:
     """Guards call this with ints on each call, and with symbolic ints on a hit of the cache."""
     if type(start) is type(stop) is type(extent) is int:
         return len(range(extent)[start:stop])
@@ -46,11 +47,11 @@ def slice_length(start: Any, stop: Any, extent: Any) -> Any:
     return torch.SymInt(type(node)(length, node.shape_env, int, slice_length(*map(hint, operands))))
 
 
-def _range_of_length(ranges: Any, start: Any, stop: Any, extent: Any) -> Any:
+def _range_of_length(ranges: Any, start: object, stop: object, extent: Any) -> object:
     return ranges(0, max(ranges.wrap(extent).upper, 0))
 
 
-def _written_out(start: Any, stop: Any, extent: Any) -> Any:
+def _written_out(start: object, stop: object, extent: object) -> object:
     """For the passes that turn an expression back into FX nodes."""
 
     def position(bound: Any) -> Any:

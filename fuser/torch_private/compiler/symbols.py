@@ -9,11 +9,11 @@ import torch
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
-def expression(number: Any) -> Any:
+def expression(number: object) -> sympy.Expr:
     return number.node.expr if isinstance(number, _SYMBOLIC) else sympy.sympify(number)
 
 
-def literal(number: Any) -> bool | int | float | None:
+def literal(number: object) -> bool | int | float | None:
     """Its value, if that is the same in every call."""
     if not isinstance(number, _SYMBOLIC):
         return number if isinstance(number, bool | int | float) else None
@@ -23,11 +23,11 @@ def literal(number: Any) -> bool | int | float | None:
     return number.node.pytype(value) if value.is_Number else None
 
 
-def math_function(name: str) -> Callable[..., Any] | None:
+def math_function(name: str) -> Callable[..., object] | None:
     """What a graph calls for `math.<name>` of a symbolic number."""
     return getattr(torch, f"_sym_{name}", None)
 
 
-def hint(number: Any) -> Any:
+def hint(number: object) -> Any:
     """Its value in the call being traced, or None if that depends on data."""
     return number.node.hint if isinstance(number, _SYMBOLIC) else number

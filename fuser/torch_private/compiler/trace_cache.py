@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, Protocol
 from unittest.mock import patch
 
@@ -44,7 +44,7 @@ class Linkable(Protocol):
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, OpOverload):
             return find_op, (str(value),)
         return NotImplemented
@@ -72,7 +72,7 @@ class Compiled(OutputCode):
         self.run: Any = None
         self.post_compile()
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: object) -> object:
         return self.run(inputs)
 
     def prepare_for_serialization(self) -> None:
@@ -89,7 +89,7 @@ class Compiled(OutputCode):
             raise BypassAOTAutogradCache(f"a constant cannot be saved: {error}") from error
         self.program, self.run = buffer.getvalue(), None
 
-    def post_compile(self, *unused: Any, **also_unused: Any) -> None:
+    def post_compile(self, *unused: object, **also_unused: object) -> None:
         if isinstance(self.program, bytes):
             with torch.utils._python_dispatch._disable_current_modes():
                 self.program = pickle.loads(self.program)
@@ -100,7 +100,7 @@ class Compiled(OutputCode):
         if (linked := _LINKED.get()) is not None:
             linked.append(self)
 
-    def set_triton_bundle(self, triton_bundle: Any) -> None:
+    def set_triton_bundle(self, triton_bundle: object) -> None:
         """Kernels have a cache of their own."""
 
 
@@ -130,7 +130,7 @@ def can_cache(module: GraphModule) -> bool:
     return True
 
 
-def _described(x: Any) -> Any:
+def _described(x: object) -> object:
     """An input, with what torch's own digest of a tensor leaves out."""
     if isinstance(x, torch.SymInt):  # torch 2.14 would hash its value too
         return "int", str(x)
@@ -141,7 +141,7 @@ def _described(x: Any) -> Any:
     return x, str(x.storage_offset()), x.is_leaf, x._is_view(), symbol
 
 
-def _modes() -> dict[str, Any]:
+def _modes() -> dict[str, object]:
     """The settings of torch that can change what an op is traced into."""
     cuda, devices = torch.backends.cuda, torch._C._autocast_supported_devices()
     return {
@@ -170,7 +170,9 @@ class _Lookup:
         self.refusal: str | None = "its guards were not recorded"
         """Why the trace must not be saved."""
 
-    def key_details(self, module: GraphModule, inputs: Any, config: Any, *unused: Any) -> Any:
+    def key_details(
+        self, module: GraphModule, inputs: Any, config: object, *unused: object
+    ) -> SimpleNamespace:
         env = self._context.fake_mode.shape_env
         self._assumptions = Assumptions(env)
         return SimpleNamespace(
@@ -193,7 +195,7 @@ class _Lookup:
             learnt, self.refusal = "", str(reason)
         return learnt
 
-    def test_guards(self, learnt: str, *unused: Any) -> bool:
+    def test_guards(self, learnt: str, *unused: object) -> bool:
         return self._assumptions.adopt(learnt)
 
 
@@ -211,7 +213,7 @@ def _checked_folder(folder_of: Callable[..., str], key: str) -> str:
     return folder
 
 
-def _settings(module: Any) -> Any:
+def _settings(module: ModuleType) -> Any:
     """torch's config modules gain their methods at run time."""
     return module
 

@@ -63,10 +63,12 @@ def _is_expanded(x: Any) -> bool:
     return any(statically_known_true(step == 0) and guard_or_false(n > 1) for n, step in axes)
 
 
-def _checking_writes(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _checking_writes(stock: Callable[..., Any]) -> Callable[..., object]:
     views_of = find("torch._C:_functionalization.get_view_meta_sequence", _WRITES)
 
-    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(
+        mode: Any, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if op is aten.expand.default and _repeats_nothing(*args[:2]):
             return stock(mode, aten.alias.default, types, args[:1], {})
         if op is aten.copy_.default and _is_expanded(args[0]):  # as the write to an input ends
@@ -83,12 +85,12 @@ def _checking_writes(stock: Callable[..., Any]) -> Callable[..., Any]:
     return stock if views_of is None else dispatch
 
 
-def _checking_scales(stock: Callable[..., Any], nearest: bool) -> Callable[..., Any]:
+def _checking_scales(stock: Callable[..., Any], nearest: bool) -> Callable[..., object]:
     """Some of eager's kernels ignore the scale of an axis whose length stays or doubles. Some
     find the nearest element of a float64 tensor in float64, and others in float32."""
     signature = inspect.signature(stock)
 
-    def resize(*args: Any, **kwargs: Any) -> Any:
+    def resize(*args: Any, **kwargs: Any) -> object:
         given = signature.bind(*args, **kwargs).arguments
         x = given["input"]
         for old, new, scale in zip(x.shape[2:], given["output_size"], given["scales"]):
@@ -101,11 +103,11 @@ def _checking_scales(stock: Callable[..., Any], nearest: bool) -> Callable[..., 
     return resize
 
 
-def _checking_layout(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _checking_layout(stock: Callable[..., Any]) -> Callable[..., object]:
     """A written input that requires a gradient is traced as its clone. If that has other strides,
     `reshape` and `contiguous` may give views where eager's give copies."""
 
-    def stand_in(position: int, x: Any, metadata: Any) -> Any:
+    def stand_in(position: int, x: Any, metadata: Any) -> object:
         copy = stock(position, x, metadata)
         if copy is not x and x.layout is torch.strided and not x.is_nested:
             axes = zip(x.shape, x.stride(), copy.stride())
