@@ -3,6 +3,7 @@
 fusions    a dynamic graph as JSON
 attributes the attributes of its ops
 calls      its calls to torch's ops
+plans      a plan as JSON
 entries    one compiled kernel as checksummed bytes
 disk       the folder of entries that processes share
 claims     which process writes an entry
