@@ -4,47 +4,23 @@ Python's compiler needs a hundred times a function's size in memory, and slows d
 long arithmetic is cut into pieces, each a function that is compiled on its own.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
-from codegen.host.inputs import refuse_unless
 from codegen.host.names import bound_name, input_name
-from concretize.symbolic.expr import Expr, parts
-from concretize.symbolic.printing import Printer, Statements, Text, as_tuple
+from concretize.symbolic.expr import Expr
+from concretize.symbolic.operations import Binding
+from concretize.symbolic.printing import Printer, Statements, as_tuple
 
-PIECE = 4000
-"""In operations."""
-
-
-@dataclass
-class _Piece:
-    roots: list[tuple[int, Expr]] = field(default_factory=list)
-    """Each with its position among all the roots."""
-    size: int = 0
-    takes: dict[Expr, None] = field(default_factory=dict)
-    gives: dict[Expr, None] = field(default_factory=dict)
+LONGEST, PIECE = 8000, 500
+"""In operations: the most that stay in the host function, and the length of a piece."""
 
 
-def _cut(roots: Sequence[Expr], bound: Iterable[Expr], kept: Iterable[Expr]) -> list[_Piece]:
-    """What is `bound` is there from the start, and what is `kept` is needed after the end."""
-    outside, pieces = _Piece(), [_Piece()]
-    homes = dict.fromkeys(bound, outside)
-    for position, root in enumerate(roots):
-        if pieces[-1].size >= PIECE:
-            pieces.append(_Piece())
-        piece, fresh = pieces[-1], parts([root], homes)
-        piece.roots.append((position, root))
-        piece.size += len(fresh)
-        homes |= dict.fromkeys(fresh, piece)
-        for used in [root, *(arg for part in fresh for arg in part.args)]:
-            if homes[used] is not piece and used.op != "constant":
-                piece.takes[used] = homes[used].gives[used] = None
-    for root in kept:
-        homes[root].gives[root] = None
-    return pieces
+def _is_literal(part: Expr) -> bool:
+    return part.op == "constant" or (part.op == "tuple" and not part.args)
 
 
-class Arithmetic(Statements):
+class Arithmetic:
     """`lines` return the code of the first test that fails. After them, each of `wanted` is in the
     variable that it names, and `text` can be used for each of `later`."""
 
@@ -54,46 +30,72 @@ class Arithmetic(Statements):
         self.lines: list[str] = []
         self.pieces: dict[str, str] = {}
         """The source of each function that `lines` call."""
-        super().__init__(self.lines.append, input_name)
-        self._variables, self._tests = dict(wanted), len(guard)
-        roots = [*guard, *wanted, *later]
-        self.expect(roots)
-        bound = {part: name for part in self._uses if (name := bound_name(part))}
-        self.strided = {part.args[0].attr for part in bound if part.op == "stride"}
+        self.strided: set[int] = set()
         """The inputs whose strides are needed."""
-        for part, name in bound.items():
-            self.bind(part, name)
-        if len(self._uses) - len(bound) <= 2 * PIECE:
-            self._write(enumerate(roots))
-            return
-        pieces = _cut(roots, bound, roots[len(guard) :])
-        for piece in pieces:
-            for part in piece.gives:
-                self._variables.setdefault(part, f"n{len(self._variables)}")
-        calls = [line for piece in pieces for line in self._write_apart(piece)]
-        self.lines += calls
+        self._writer = writer = Statements(self.lines.append, input_name)
+        self.text = writer.text
+        writer.variables |= wanted
+        self._order: list[Expr] = []
+        """The operations, each after its operands."""
+        for part in writer.expect([*guard, *wanted, *later]):
+            if name := bound_name(part):
+                writer.bind(part, name)
+                if part.op == "stride":
+                    self.strided.add(part.args[0].attr)
+            elif _is_literal(part):
+                writer.known[part] = Printer.combine(writer, part, [])
+            else:
+                self._order.append(part)
+        self._places = {part: place for place, part in enumerate(self._order)}
+        self._tests: dict[int, list[tuple[int, Expr]]] = {}
+        """Those that follow each operation, with their codes. -1 is before the first."""
+        ready = accumulate((self._places.get(test, -1) for test in guard), max)
+        for code, (place, test) in enumerate(zip(ready, guard), 1):
+            self._tests.setdefault(place, []).append((code, test))
+        if len(self._order) <= LONGEST:
+            self._write(range(-1, len(self._order)))
+        else:
+            self._write_in_pieces([*wanted, *later])
 
-    def combine(self, part: Expr, operands: list[Text]) -> Text:
-        if part in self._variables:
-            code = Printer.combine(self, part, operands).code
-            self.lines.append(f"{self._variables[part]} = {code}")
-            return Text(self._variables[part])
-        return (
-            Text("()") if part.op == "tuple" and not operands else super().combine(part, operands)
+    def _write(self, places: range) -> None:
+        known, combine = self._writer.known, self._writer.combine
+        for place in places:
+            if place >= 0:
+                part = self._order[place]
+                known[part] = combine(part, [known[arg] for arg in part.args])
+            for code, test in self._tests.get(place, ()):
+                self.lines.append(f"if not {known[test].within(Binding.NOT)}: return {code}")
+
+    def _taken_by(self, places: range) -> list[Expr]:
+        """What these operations and their tests use, but do not compute."""
+        used = [arg for part in self._order[places.start : places.stop] for arg in part.args]
+        used += [test for place in places for _, test in self._tests.get(place, ())]
+        earlier = (
+            part for part in dict.fromkeys(used) if self._places.get(part, -1) < places.start
         )
+        return [part for part in earlier if not _is_literal(part)]
 
-    def _write(self, roots: Iterable[tuple[int, Expr]]) -> None:
-        for position, root in roots:
-            code = self.text(root)
-            if position < self._tests:
-                self.lines.append(refuse_unless(code, position + 1))
-
-    def _write_apart(self, piece: _Piece) -> list[str]:
-        """Gives the lines that call it."""
-        self._write(piece.roots)
-        name = f"piece{len(self.pieces)}"
-        call = f"{name}({', '.join(map(self.text, piece.takes))})"
-        gives = as_tuple(list(map(self.text, piece.gives)))
-        self.pieces[name] = "\n    ".join([f"def {call}:", *self.lines, f"return {gives}\n"])
-        self.lines.clear()
-        return [f"found = {call}", "if type(found) is int: return found", f"{gives} = found"]
+    def _write_in_pieces(self, kept: Sequence[Expr]) -> None:
+        count, variables = len(self._order), self._writer.variables
+        spans = [range(start, min(start + PIECE, count)) for start in range(0, count, PIECE)]
+        taken = list(map(self._taken_by, spans))
+        given: list[list[Expr]] = [[] for _ in spans]
+        for part in dict.fromkeys([*kept, *(part for parts in taken for part in parts)]):
+            if part in self._places:
+                given[self._places[part] // PIECE].append(part)
+                variables.setdefault(part, f"n{len(variables)}")
+        self._write(range(-1, 0))
+        calls, known = self.lines.copy(), self._writer.known
+        for number, (span, takes, gives) in enumerate(zip(spans, taken, given)):
+            self.lines.clear()
+            self._write(span)
+            call = f"piece{number}({', '.join(known[part].code for part in takes)})"
+            results = as_tuple([variables[part] for part in gives])
+            body = [f"def {call}:", *self.lines, f"return {results}\n"]
+            self.pieces[f"piece{number}"] = "\n    ".join(body)
+            calls += [
+                f"found = {call}",
+                "if type(found) is int: return found",
+                f"{results} = found",
+            ]
+        self.lines[:] = calls

@@ -1,6 +1,7 @@
 """The start of a host function: checks the kind of each input, and reads its sizes and address."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from itertools import groupby
 
 import torch
 
@@ -9,17 +10,30 @@ from codegen.plan.ir import NumberInput, Plan, TensorInput
 
 WRONG_INPUTS = 0
 """What a host function returns for inputs of another kind. Test `n` of the guard is `n + 1`."""
+_NUMBER_TYPES = {torch.bool: "bool", torch.int64: "int", torch.float64: "float"}
+_MANY_NUMBERS = 256
+"""Past so many variables, Python's instructions grow longer, and one loop is no slower."""
 
 
-def refuse_unless(test: str, code: int = WRONG_INPUTS) -> str:
-    return f"if not ({test}): return {code}"
+def _refuse_if(test: str) -> str:
+    return f"if {test}: return {WRONG_INPUTS}"
 
 
-def _check_number(name: str, spec: NumberInput) -> list[str]:
-    if spec.dtype is torch.float64:
-        widen = f"if type({name}) is int: {name} = float({name})"
-        return [widen, refuse_unless(f"type({name}) is float")]
-    return [refuse_unless(f"type({name}) is {'bool' if spec.dtype is torch.bool else 'int'}")]
+def _refuse_unless(*tests: str) -> str:
+    return _refuse_if(f"not ({' and '.join(tests)})")
+
+
+def _check_numbers(numbers: Sequence[int], spec: NumberInput) -> list[str]:
+    """Of consecutive inputs."""
+    kind = _NUMBER_TYPES[spec.dtype]
+    if len(numbers) >= _MANY_NUMBERS and kind != "float":
+        listed = f"inputs[{numbers[0]}:{numbers[-1] + 1}]"
+        return [_refuse_if(f"set(map(type, {listed})) != {{{kind}}}")]
+    lines = []
+    for name in map(input_name, numbers):
+        lines += [f"if type({name}) is int: {name} = float({name})"] if kind == "float" else []
+        lines.append(_refuse_if(f"type({name}) is not {kind}"))
+    return lines
 
 
 def _measures(number: int, what: str, rank: int) -> list[str]:
@@ -40,36 +54,38 @@ def _check_tensor(number: int, spec: TensorInput, names: Names) -> list[str]:
         tests.append(f"(not {name}.is_inference() or torch.is_inference_mode_enabled())")
     if -1 not in spec.shape:
         tests.append(f"{name}.shape == {spec.shape}")
-    lines = [refuse_unless(" and ".join(tests))]
+    lines = [_refuse_unless(*tests)]
     if -1 in spec.shape:
         sizes = _measures(number, "size", len(spec.shape))
         lines.append(f"[{', '.join(sizes)}] = {name}.shape")
         fixed = [f"{size} == {n}" for size, n in zip(sizes, spec.shape) if n >= 0]
-        lines += [refuse_unless(" and ".join(fixed))] if fixed else []
+        lines += [_refuse_unless(*fixed)] if fixed else []
     return [*lines, f"{measure_name(number, 'address')} = {name}.data_ptr()"]
 
 
 def check_inputs(plan: Plan, names: Names, strided: Container[int]) -> list[str]:
     """The strides are read only of the `strided` inputs."""
     lines = [
-        refuse_unless("type(inputs) is tuple or type(inputs) is list"),
+        _refuse_if("type(inputs) is not tuple and type(inputs) is not list"),
         f"[{', '.join(map(input_name, range(len(plan.inputs))))}] = inputs",
     ]
-    for number, spec in enumerate(plan.inputs):
+    for spec, run in groupby(range(len(plan.inputs)), plan.inputs.__getitem__):
+        numbers = list(run)
         if isinstance(spec, NumberInput):
-            lines += _check_number(input_name(number), spec)
+            lines += _check_numbers(numbers, spec)
             continue
-        lines += _check_tensor(number, spec, names)
-        if number in strided:
-            strides = ", ".join(_measures(number, "stride", len(spec.shape)))
-            lines.append(f"[{strides}] = {input_name(number)}.stride()")
+        for number in numbers:
+            lines += _check_tensor(number, spec, names)
+            if number in strided:
+                strides = ", ".join(_measures(number, "stride", len(spec.shape)))
+                lines.append(f"[{strides}] = {input_name(number)}.stride()")
     return lines
 
 
 def check_memory(plan: Plan) -> list[str]:
     """It comes after the guard, which tells the calls with empty inputs apart."""
     return [
-        refuse_unless(measure_name(number, "address"))
+        _refuse_if(f"not {measure_name(number, 'address')}")
         for number, spec in enumerate(plan.inputs)
         if isinstance(spec, TensorInput) and spec.read
     ]

@@ -20,18 +20,29 @@ Equal expressions are one object, so `==` and `hash` take constant time and noth
 `fold` is the only way through one: evaluating, printing and solving are each a function for a node.
 """
 
-import threading
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from concretize.symbolic.operations import OPERATIONS, SCALAR_OPS
 
 T = TypeVar("T")
 
-_MADE: "WeakValueDictionary[tuple[object, ...], Expr]" = WeakValueDictionary()
-_MAKING = threading.RLock()
+
+class _Entry(ref["Expr"]):
+    """As in a `WeakValueDictionary`, which takes three times as long."""
+
+    __slots__ = ("key",)
+    key: tuple[object, ...]
+
+
+_MADE: dict[tuple[object, ...], _Entry] = {}
+
+
+def _forget(entry: _Entry) -> None:
+    _remove_dead_weakref(_MADE, entry.key)  # atomic, as `setdefault` is, so there is no lock
 
 
 class Expr:
@@ -44,15 +55,20 @@ class Expr:
 
     def __new__(cls, op: str, args: "tuple[Expr, ...]" = (), attr: Hashable = None) -> "Expr":
         # A constant's text tells 0.0 from -0.0, and makes one of all NaNs.
-        by_text = op == "constant" and type(attr) is not int
-        key = op, args, type(attr), repr(attr) if by_text else attr
-        made = _MADE.get(key)
-        if made is None:
+        kind = type(attr)
+        key = op, args, kind, repr(attr) if kind is not int and op == "constant" else attr
+        entry = _MADE.get(key)
+        while True:
+            if entry is not None:
+                if (found := entry()) is not None:
+                    return found
+                _forget(entry)
             made = object.__new__(cls)
             made.op, made.args, made.attr = op, args, attr
-            with _MAKING:
-                made = _MADE.setdefault(key, made)
-        return made
+            own = _Entry(made, _forget)
+            own.key = key
+            if (entry := _MADE.setdefault(key, own)) is own:
+                return made
 
     def __reduce__(self) -> tuple[object, ...]:
         return _last_of, (flatten([self])[0],)
@@ -208,10 +224,10 @@ def parts(
         if part in found or part in known:
             pending.pop()
             continue
-        missing = [arg for arg in part.args if arg not in found and arg not in known]
-        if missing and not is_leaf(part):
-            pending += reversed(missing)
-        else:
+        for arg in part.args[::-1] if is_leaf is _never or not is_leaf(part) else ():
+            if arg not in found and arg not in known:
+                pending.append(arg)
+        if pending[-1] is part:
             found[pending.pop()] = None
     return list(found)
 

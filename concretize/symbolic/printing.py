@@ -19,6 +19,7 @@ _OF_TESTS = {
 """On bools these need no conversion."""
 _ALL_AXES = {"size": "{}.shape", "stride": "{}.stride()"}
 _DIVISIONS = ("div", "floor_divide", "remainder")
+_RAISING = {"python", *(op for op, row in OPERATIONS.items() if row.may_raise)}
 
 
 class Text(NamedTuple):
@@ -40,7 +41,12 @@ def written(
     attr: object = None,
     names: Mapping[str, str] = PLAIN_GLOBALS,
 ) -> Text:
-    codes = [operand.within(binding) for operand, binding in zip(operands, row.operands)]
+    codes = [
+        code if binding >= least else f"({code})"
+        for (code, binding), least in zip(operands, row.operands)
+    ]
+    if Binding.COMPARISON <= row.binding <= Binding.SUM:  # nothing but operands and a sign
+        return Text(row.template.format(*codes), row.binding)
     return Text(row.template.format(*codes, attr=attr, **names), row.binding)
 
 
@@ -92,9 +98,7 @@ class Printer:
 
 
 def _may_raise(part: Expr) -> bool:
-    if part.op in _DIVISIONS and part.args[1].integer:
-        return False
-    return part.op == "python" or (part.op in OPERATIONS and OPERATIONS[part.op].may_raise)
+    return part.op in _RAISING and not (part.op in _DIVISIONS and part.args[1].integer)
 
 
 class Statements(Printer):
@@ -113,18 +117,22 @@ class Statements(Printer):
     ) -> None:
         super().__init__(name, keep)
         self._emit, self._prefix = emit, prefix
+        self.variables: dict[Expr, str] = {}
+        """The parts that must get a variable, with its name."""
         self._uses: Counter[Expr] = Counter()
         self._axes: dict[tuple[str, Expr], str] = {}
         self._numbers = itertools.count()
         self._inline: set[Expr] = set()
         """Those whose text does some work, each time that it is used."""
 
-    def expect(self, roots: Iterable[Expr]) -> None:
-        """Tells what will be asked for, as often as it will be, so that shared parts are seen."""
+    def expect(self, roots: Iterable[Expr]) -> list[Expr]:
+        """Tells what will be asked for, as often as it will be, so that shared parts are seen.
+        Gives the parts that are new, operands first."""
         listed = list(roots)
         fresh = parts(listed, self._uses)
         self._uses.update(listed)
-        self._uses.update(arg for part in fresh for arg in part.args)
+        self._uses.update([arg for part in fresh for arg in part.args])
+        return fresh
 
     def variable(self, expr: Expr) -> str:
         """A name or a literal. Whatever it takes to compute has been emitted."""
@@ -149,6 +157,9 @@ class Statements(Printer):
             text = super().combine(part, operands)
         if part.op in ("constant", "input"):
             return text
+        if part in self.variables:
+            self._emit(f"{self.variables[part]} = {text.code}")
+            return Text(self.variables[part])
         if self._uses[part] > 1 or len(text.code) > _LONGEST_STATEMENT or _may_raise(part):
             return Text(self._assigned(text.code))
         self._inline.add(part)

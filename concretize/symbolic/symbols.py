@@ -111,30 +111,40 @@ class Symbols:
 
     def expr(self, poly: Poly) -> Expr:
         """How to compute it from the inputs of any call."""
-        if poly not in self._exprs:
-            missing, pending = set(), list(poly.symbols())
-            while pending:
-                symbol = pending.pop()
-                if symbol not in self._symbol_exprs and symbol not in missing:
-                    missing.add(symbol)
-                    pending += [s for arg in self.definitions[symbol].args for s in arg.symbols()]
-            for symbol in sorted(missing):  # a definition uses only older symbols
-                definition = self.definitions[symbol]
-                args = tuple(map(self._sum, definition.args))
-                self._symbol_exprs[symbol] = _defined(definition, args)
-        return self._sum(poly)
+        found = self._exprs.get(poly)
+        if found is not None:
+            return found
+        known, missing = self._symbol_exprs, set()
+        pending = [s for monomial, _ in poly.terms for s in monomial if s not in known]
+        while pending:
+            symbol = pending.pop()
+            if symbol not in known and symbol not in missing:
+                missing.add(symbol)
+                pending += [s for arg in self.definitions[symbol].args for s in arg.symbols()]
+        for symbol in sorted(missing):  # a definition uses only older symbols
+            definition = self.definitions[symbol]
+            known[symbol] = _defined(definition, tuple(map(self.expr, definition.args)))
+        found = self._exprs[poly] = self._sum(poly)
+        return found
 
     def _sum(self, poly: Poly) -> Expr:
-        if poly not in self._exprs:
-            total = expr.constant(0)
-            for number, (monomial, factor) in enumerate(poly.in_reading_order()):
-                term = expr.product(map(self._symbol_exprs.__getitem__, monomial))
-                if number:
-                    total = total + factor * term if factor > 0 else total - -factor * term
-                else:
-                    total = -term if factor == -1 else factor * term
-            self._exprs[poly] = total
-        return self._exprs[poly]
+        """A plan has thousands of these, so it makes its nodes directly."""
+        if poly.constant is not None:
+            return expr.constant(poly.constant)
+        total = None
+        for monomial, factor in poly.in_reading_order():
+            term = None
+            for symbol in monomial:
+                known = self._symbol_exprs[symbol]
+                term = known if term is None else Expr("mul", (term, known))
+            times = factor if total is None else abs(factor)
+            if term is None:
+                term = expr.constant(times)
+            elif times != 1:
+                term = -term if times == -1 else Expr("mul", (expr.constant(times), term))
+            total = term if total is None else Expr("add" if factor > 0 else "sub", (total, term))
+        assert total is not None
+        return total
 
     def test(self, test: Test) -> Expr:
         if test.relation != ">=" and self._is_test(test.poly):
@@ -143,7 +153,7 @@ class Symbols:
         return expr.apply(op, self.expr(left), self.expr(right))
 
     def clause(self, clause: Clause) -> Expr:
-        return expr.any_of(map(self.test, clause))
+        return self.test(clause[0]) if len(clause) == 1 else expr.any_of(map(self.test, clause))
 
     def condition(self, condition: Condition) -> Expr:
         return expr.all_of(map(self.clause, condition))
