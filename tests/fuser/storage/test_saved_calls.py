@@ -17,6 +17,10 @@ from torch.testing import assert_close
 import fuser
 from concretize.errors import FormatError
 from concretize.graph.calls import LibraryCall, Slot, TensorLiteral
+from concretize.graph.ir import OPAQUE
+from fuser.aten import library
+from fuser.builder.ops import Ops
+from fuser.storage import fusions
 from fuser.storage.calls import decode_call, encode_call
 
 SAMPLE = Path(__file__).parent / "samples" / "calls.json"
@@ -169,3 +173,15 @@ def test_any_argument_loads_and_saves_again_or_is_refused(junk, tmp_path):
 def test_no_string_of_a_call_reaches_generated_code():
     call = LibraryCall("aten.gelu.default", (Slot(0),), (("approximate", "marker"),))
     assert "marker" not in call.python(["x"], lambda hint, value: hint)
+
+
+def test_a_result_on_no_known_device_stays_so(tmp_path):
+    """As the seeds of a GPU's attention are."""
+    recorder = Ops().recorder
+    x = recorder.tensor_input("x", torch.int64, [])
+    call = library.add_call(recorder, library.invocation(torch.ops.aten.clone.default, [x], {}))
+    seed = library.add_result(recorder, call, 0, library.Declared(torch.int64, [], (), OPAQUE))
+    recorder.output(seed)
+    fusions.save(recorder.finish(), "seed", tmp_path / "seed.json")
+    graph, _ = fusions.load(tmp_path / "seed.json")
+    assert graph.nodes[seed.position].device is OPAQUE
