@@ -183,7 +183,10 @@ class StepWriter:
 
     def _matmul(self, step: Matmul) -> None:
         call = f"torch.{step.op}({', '.join(map(self._operand, step.operands))})"
-        self.lines.append(f"t{step.buffer} = {call}" + ".contiguous()" * (step.op == "matmul"))
+        if step.op == "matmul":  # it may give a view, with any stride on an axis of one element
+            call += ".contiguous()"
+            self._misshapen.add(step.buffer)
+        self.lines.append(f"t{step.buffer} = {call}")
         self._read_pointer(step.buffer)
 
     def _transfer(self, step: Transfer) -> None:

@@ -150,9 +150,13 @@ def test_what_is_returned_is_not_overwritten(name):
     assert reuses(plan_of(after(RETURNED[name]), x, w)) == []
 
 
-def test_a_result_in_reused_memory_is_a_tensor_like_any_other():
-    program = after(lambda ops, y: ops.exp(ops.reshape(y, [-1])))
-    x, w = torch.randn(4, 6), torch.randn(6, 6)
+@pytest.mark.parametrize(
+    ("left", "right", "flatten"),
+    [((4, 6), (6, 6), True), ((1, 6), (3, 6, 5), False)],
+)
+def test_a_result_in_reused_memory_is_a_tensor_like_any_other(left, right, flatten):
+    program = after(lambda ops, y: ops.exp(ops.reshape(y, [-1]) if flatten else y))
+    x, w = torch.randn(left, requires_grad=True), torch.randn(right)  # matmul then gives a view
     assert reuses(plan_of(program, x, w)) == ["in place"]
     fd = check(program, x, w)
     (first,), (second,) = fd.execute([x, w]), fd.execute([x, w])
@@ -364,3 +368,22 @@ def test_an_input_that_is_given_twice_is_left_alone():
 
 def test_a_plan_that_does_not_own_its_inputs_never_takes_them():
     assert reuses(plan_of(doubled, torch.ones(LARGE))) == []
+
+
+def test_the_backward_pass_overwrites_a_saved_tensor_unless_the_graph_is_kept(monkeypatch, fresh):
+    answers, is_unshared = [], host.is_unshared
+    monkeypatch.setattr(
+        host, "is_unshared", lambda x: answers.append(is_unshared(x)) or answers[-1]
+    )
+
+    def function(x, w):
+        return (x @ w).sin().sum()
+
+    x, w = torch.randn(LARGE // 1024, 2), torch.randn(2, 1024, requires_grad=True)
+    expected = torch.autograd.grad(function(x, w), w)
+    loss = torch.compile(function, backend="fuser", fullgraph=True)(x, w)
+    for retain_graph in (True, False):
+        assert_close(
+            torch.autograd.grad(loss, w, retain_graph=retain_graph), expected, rtol=1e-3, atol=1e-3
+        )
+    assert answers == [False, True]
