@@ -11,6 +11,7 @@ from concretize.errors import UNKNOWN_SOURCE
 from fuser.backend.nodes import source_of
 from fuser.settings import settings
 from fuser.torch_private.compiler import dynamo
+from fuser.torch_private.compiler.eager import eager_forward
 
 P = ParamSpec("P")
 Runner = Callable[..., Any]
@@ -30,7 +31,7 @@ def _with_check(module: Any, compiled: Runner) -> Runner:
     from fuser.checking.copies import Copies
 
     name, inputs = dynamo.frame_name(), dynamo.input_names(module)
-    nodes = module.graph.output_node().args[0]
+    nodes, eager = module.graph.output_node().args[0], eager_forward(module)
     outputs = [f"output {n} (`{getattr(node, 'name', node)}`)" for n, node in enumerate(nodes)]
     lines = {
         label: source_of(node) for label, node in zip(outputs, nodes) if isinstance(node, Node)
@@ -46,7 +47,7 @@ def _with_check(module: Any, compiled: Runner) -> Runner:
     def enter(*arguments: Any) -> object:
         def run(copies: Copies, eagerly: bool) -> Ran:
             given = [copies.of(argument) for argument in arguments]
-            results = (module.forward if eagerly else compiled)(*given)
+            results = (eager if eagerly else compiled)(*given)
             written = {f"`{label}` after the call": x for label, x in zip(inputs, given)}
             tensors = {label: x for label, x in written.items() if isinstance(x, torch.Tensor)}
             return Ran(dict(zip(outputs, results)), tensors)

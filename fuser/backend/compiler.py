@@ -23,6 +23,7 @@ from fuser.events.misses import stage
 from fuser.events.notices import RanInEager
 from fuser.storage.version import code_version
 from fuser.torch_private.compiler import aot, dynamo
+from fuser.torch_private.compiler.eager import eager_forward
 from fuser.torch_private.compiler.frames import intercept_frames
 from fuser.torch_private.compiler.untraceable import Untraceable
 
@@ -80,8 +81,8 @@ def compile_graph(
         except Untraceable as refusal:
             log.info("The graph of %s runs in eager, since %s.", name, refusal.reason)
             emit(RanInEager(name, refusal.reason, definition))
-            return module.forward
-        return aliasing.checked(run, module, inputs, written, overlapping)
+            return eager_forward(module)
+        return aliasing.checked(run, eager_forward(module), inputs, written, overlapping)
 
     if any(isinstance(x, list | tuple | dict) for x in example_inputs):
         return aot.with_flat_inputs(module, example_inputs, compile_flat)

@@ -265,3 +265,20 @@ def test_a_backward_pass_that_fails_raises_only_if_the_loss_needs_it(op):
     assert_close((other, *torch.autograd.grad(square.sum(), x)), (op(x), 2 * x))
     with pytest.raises(RuntimeError, match=r"derivative for|inplace operation"):
         other.sum().backward()
+
+
+@pytest.mark.parametrize("checks", ["0", "1"])
+@pytest.mark.parametrize("runs_eagerly", [False, True])
+def test_a_graph_that_is_run_as_it_is_draws_one_mask_under_checkpoint(
+    runs_eagerly, checks, monkeypatch
+):
+    def block(x):
+        return F.dropout(checkpoint(F.dropout, x, use_reentrant=False))
+
+    def function(x, y):
+        if runs_eagerly:
+            y.unfold(0, 2, 3).add_(1)
+        return checkpoint(block, x, use_reentrant=False)
+
+    monkeypatch.setenv("FUSER_CHECK", checks)
+    check(function, torch.randn(50, requires_grad=True), torch.randn(6))
