@@ -12,7 +12,8 @@ def _is_checkpoint(node: Node) -> bool:
 
 
 def _checkpointed(body: GraphModule, *args: object, **options: Any) -> object:
-    return checkpoint(body, *args, **options | {"use_reentrant": False})
+    options["use_reentrant"] = False
+    return checkpoint(body, *args, **options)
 
 
 def _with_real_checkpoints(module: GraphModule) -> GraphModule:
