@@ -11,6 +11,7 @@ import torch
 
 from codegen.fuse.grouping import segment
 from codegen.fuse.lowered import Lowered, lower_all
+from codegen.fuse.products import generate_products
 from codegen.host.host import HostFunction, VariantTable, write_host
 from codegen.host.runtime import Runtime
 from codegen.kernel.ir import Kernel
@@ -22,7 +23,7 @@ from codegen.plan.verify import verify
 from codegen.target import Target, TargetFor
 from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization
-from concretize.concrete.ir import ConcreteGraph
+from concretize.concrete.ir import ConcreteGraph, Node
 from concretize.normalize.normalize import normalize
 
 
@@ -32,17 +33,32 @@ class Planned(NamedTuple):
     """Which nodes each step covers, and why. Only diagnostics need it."""
 
 
+Generates = Callable[[Node], bool]
+"""Whether a matmul is to be a kernel, and not a library call."""
+
+
+def _never(node: Node) -> bool:
+    return False
+
+
 @collector_paused()
-def lower_graph(concrete: ConcreteGraph, device: torch.device | None = None) -> Lowered:
+def lower_graph(
+    concrete: ConcreteGraph, device: torch.device | None = None, generates: Generates = _never
+) -> Lowered:
     """These stages define symbols, so they get a table of their own."""
     own = replace(concrete, symbols=concrete.symbols.copy())
-    return lower_all(segment(normalize(own)), device)
+    return lower_all(segment(generate_products(normalize(own), generates)), device)
 
 
 @collector_paused()
-def build_plan(call: Concretization, device: torch.device, owns_inputs: bool = False) -> Planned:
+def build_plan(
+    call: Concretization,
+    device: torch.device,
+    owns_inputs: bool = False,
+    generates: Generates = _never,
+) -> Planned:
     """`device` is the fusion's own. No back end is involved yet."""
-    lowered = lower_graph(call.graph, device)
+    lowered = lower_graph(call.graph, device, generates)
     plan = assemble(call, lowered, device, owns_inputs)
     return Planned(verify(plan_memory(plan)), lowered)
 

@@ -15,6 +15,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="FUSER_", env_ignore_empty=True, frozen=True)
 
     target: Literal["auto", "triton"] = "auto"
+    matmul: Literal["auto", "generated", "library"] = "auto"
     cache_dir: Path | None = None
     cache_size_mb: NonNegativeInt = 1024
     background_compile: bool = False

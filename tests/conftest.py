@@ -35,6 +35,12 @@ def fresh():
 
 
 @pytest.fixture
+def library_matmul(monkeypatch, _isolated):
+    """For tests in which a matmul stands for any library call."""
+    monkeypatch.setenv("FUSER_MATMUL", "library")
+
+
+@pytest.fixture
 def deterministic():
     torch.use_deterministic_algorithms(True)
     yield

@@ -12,6 +12,8 @@ from codegen.cpu.binding import write_binding
 from codegen.cpu.frame import ARGUMENTS, ONE, PARAMETERS, ZERO, Frame, argument, product
 from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.nested import reduce_nested
+from codegen.cpu.products.choice import product_schedule
+from codegen.cpu.products.tiles import Machine
 from codegen.cpu.reuse import cost_of
 from codegen.cpu.schedules.columns import Columns
 from codegen.cpu.schedules.pointwise import Pointwise, ShortRows
@@ -23,8 +25,9 @@ from codegen.kernel.apart import apart
 from codegen.kernel.ir import Kernel
 from codegen.kernel.liveness import checks_only
 from codegen.kernel.partials import Partition, Piece, partition
+from codegen.kernel.products import Products, as_sums
 from codegen.kernel.verify import verify
-from codegen.target import Description
+from codegen.target import Description, Variant
 
 _ENTRY = "entry_point"
 _WORK_FOR_THREADS = 300_000
@@ -94,6 +97,10 @@ def _threads(f: Function, analysis: Analysis, elements: Register) -> Register:
     body = analysis.kernel.body
     varying = (instr for instr, axes in zip(body, analysis.axes) if axes)
     cost = sum(cost_of(i) + _ACCESS_COST * (i.op in ("load", "store")) for i in varying)
+    return _threads_for(f, elements, cost)
+
+
+def _threads_for(f: Function, elements: Register, cost: int) -> Register:
     threads = f.variable(ONE, "threads")
     with f.when(f.compare("sgt", elements, _WORK_FOR_THREADS // max(cost, 1))):
         threads.set(f.convert("sext", f.call("torch_threads", "i32", 0), "i64"))
@@ -140,6 +147,27 @@ def _run(module: _Module, f: Function, name: str, kernel: Kernel, setting: _Sett
         _run_in_parts(module, f, name, kernel, pieces, setting.status)
         return
     analysis, schedule = _schedule(Analysis(kernel), setting.across_rows)
+    _run_scheduled(module, f, name, analysis, schedule, setting)
+
+
+def _run_products(
+    module: _Module, f: Function, name: str, products: Products, variant: Variant, status: Register
+) -> None:
+    analysis, extents = products.analysis, _extents(f, products.analysis.kernel)
+    schedule = product_schedule(products, variant, Machine.of(f.features))
+    threads = _threads_for(f, schedule.work(f, extents), 1) if _is_threaded(f, analysis) else ONE
+    _run_scheduled(module, f, name, analysis, schedule, _Setting(status, threads=threads))
+
+
+def _run_scheduled(
+    module: _Module,
+    f: Function,
+    name: str,
+    analysis: Analysis,
+    schedule: Schedule,
+    setting: _Setting,
+) -> None:
+    kernel = analysis.kernel
     module.add_body(name, analysis, schedule)
     extents, threaded = _extents(f, kernel, setting.slots), _is_threaded(f, analysis)
     elements = product(f, extents)
@@ -214,9 +242,10 @@ def _run_in_parts(
 
 
 def write_module(
-    kernel: Kernel, choice: Choice, about: Description, features: frozenset[str]
+    kernel: Kernel, variant: Variant, about: Description, features: frozenset[str]
 ) -> str:
-    verify(kernel)
+    products = Products.of(Analysis(verify(kernel)))
+    choice = Choice() if products else Choice(*variant)
     module = _Module(features)
     f = module.function()
     status = f.stack("i32", "status")
@@ -224,11 +253,14 @@ def write_module(
     setting, ops = _Setting(status, bool(choice.across_rows)), {instr.op for instr in kernel.body}
     if "check" in ops and any(store.in_place for store in kernel.stores):
         # A bad index must not leave the caller's tensor half written.
-        _run(module, f, "checks", checks_only(kernel), setting)
+        _run(module, f, "checks", checks_only(as_sums(kernel)), setting)
         failure = f.load(status, "i32")
         with f.when(f.compare("ne", failure, 0), rarely=True):
             f.do(f"ret {failure}")
-    if choice.columns_apart and (pieces := apart(kernel)):
+    kernel = as_sums(kernel)
+    if products:
+        _run_products(module, f, about.name, products, variant, status)
+    elif choice.columns_apart and (pieces := apart(kernel)):
         for role, piece in zip(("rows", "columns"), pieces):
             own = setting._replace(slots=_slots(f, kernel, piece))
             _run(module, f, f"{about.name}.{role}", piece.kernel, own)

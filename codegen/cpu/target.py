@@ -1,12 +1,14 @@
 """The CPU as a target."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 from codegen.cpu import native
-from codegen.cpu.module import Choice, write_module
+from codegen.cpu.module import write_module
+from codegen.cpu.products.choice import GENERAL, product_facts
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.apart import apart
 from codegen.kernel.ir import Kernel
+from codegen.kernel.products import Products, as_sums
 from codegen.target import (
     Arguments,
     CompiledKernel,
@@ -22,6 +24,11 @@ _ROWS_FOR_PARTS, _LONGEST_PART = 64, 16_384
 """Partial results of columns must be cleared and merged, and must stay in the cache."""
 
 
+@lru_cache(maxsize=256)
+def _analyzed(kernel: Kernel) -> tuple[Analysis, Products | None]:
+    return Analysis(as_sums(kernel)), Products.of(Analysis(kernel))
+
+
 class CpuTarget:
     name = "cpu"
 
@@ -34,7 +41,10 @@ class CpuTarget:
         return f"{self.processor.fingerprint} threads={'openmp' in self.features}"
 
     def facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
-        analysis, row_axes = Analysis(kernel), kernel.outer - (not kernel.inner)
+        analysis, products = _analyzed(kernel)
+        if products:
+            return product_facts(products, arguments)
+        kernel, row_axes = analysis.kernel, kernel.outer - (not kernel.inner)
         if not row_axes or analysis.scatters or not (kernel.is_flat or apart(kernel)):
             return ()
         rows = arguments.sizes[:row_axes]
@@ -49,10 +59,12 @@ class CpuTarget:
         return across, Fact("columns swept apart", short | few | long)
 
     def general(self, kernel: Kernel) -> Variant:
+        if _analyzed(kernel)[1]:
+            return GENERAL
         return (0,) * len(self.facts(kernel, Arguments((), (constant(1),) * kernel.sizes, ())))
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
-        source = write_module(kernel, Choice(*variant), about, self.features)
+        source = write_module(kernel, variant, about, self.features)
         return CompiledKernel(about.name, source, native.translate(source, self.processor), self)
 
     def assembly(self, compiled: CompiledKernel) -> str:

@@ -12,12 +12,13 @@ from codegen.fuse.memory import Memory
 from codegen.fuse.space import Domain, Space
 from codegen.fuse.stages import find_conflict
 from codegen.fuse.storing import LIBRARY, LOAD
-from concretize.concrete.ir import ConcreteGraph
+from concretize.concrete.ir import ConcreteGraph, Node
 from concretize.normalize.verify import REDUCE
 
 MAX_KERNEL_COST = 400
 MAX_KERNEL_STAGES = 16
 _MAX_SIBLING_CANDIDATES = 3
+_MAX_DOTS = 3
 _MAX_REPEATED_COST = 2 * LOAD
 
 
@@ -59,6 +60,12 @@ class Segmentation:
         return kept
 
 
+def _suits_products(space: Space, stage: int, node: Node) -> bool:
+    if node.op == "dot":  # over the very loops of the first, so that they share their tiles
+        return space.stages[stage] == next(iter(space.stages.values()))
+    return stage in space.outer_stages
+
+
 class _Grouper:
     def __init__(self, graph: ConcreteGraph) -> None:
         self.graph, self.nodes = graph, graph.nodes
@@ -84,6 +91,8 @@ class _Grouper:
             if node.op == "update":
                 self._store_overlapping_operands(position)
             self._place(position)
+            if node.op == "dot":  # as for a library call, but its own siblings may still join it
+                self.last_library_step = max(self.last_library_step, result.step_of[position] - 1)
 
     def _record(self, position: int, step: int) -> None:
         self.result.step_of[position] = step
@@ -148,6 +157,17 @@ class _Grouper:
         if self.nodes[stage].op in REDUCE and self.memory.costs[stage] <= _MAX_REPEATED_COST:
             yield space.repeat(stage, domain)
 
+    def _not_with_products(self, space: Space, stage: int) -> str | None:
+        """A kernel of products has tiles, which only an epilogue or another product can follow."""
+        node, dots = self.nodes[stage], sum(self.nodes[s].op == "dot" for s in space.stages)
+        if not dots or (node.op != "dot" and (node.op in REDUCE or node.op == "cumsum")):
+            return "a product shares a kernel only with its epilogue and its siblings"
+        if node.op == "update" and len(node.args) > 2:
+            return "a write through an index keeps its order, which a product's threads would not"
+        if node.op == "dot" and not self.memory.reads[stage].isdisjoint(space.stages):
+            return "it is a product of what that kernel computes"
+        return "the kernel would be too large" if node.op == "dot" and dots >= _MAX_DOTS else None
+
     def _join(self, segment: Segment, stage: int) -> str | None:
         """Adds the stage to a kernel, or gives the reason why not."""
         cost = segment.cost + self.memory.costs[stage]
@@ -156,8 +176,12 @@ class _Grouper:
         ops = {self.nodes[member].op for member in (*segment.space.stages, stage)}
         if "cumsum" in ops and ops & REDUCE:
             return "a running sum does not share a kernel with a reduction"
+        if "dot" in ops and (reason := self._not_with_products(segment.space, stage)):
+            return reason
         reason = "their shapes or reduced axes differ"
         for space in self._placements(segment.space, stage):
+            if space and "dot" in ops and not _suits_products(space, stage, self.nodes[stage]):
+                continue
             conflict = space and find_conflict(self.memory, space, stage)
             if space and not conflict:
                 segment.space, segment.cost = space, cost

@@ -13,6 +13,7 @@ from codegen.fuse.lower import Launch, describe
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.builder import BodyBuilder
 from codegen.kernel.ir import Instr, Kernel
+from codegen.kernel.products import is_dot
 from concretize.concrete.ir import ConcreteGraph
 
 T = TypeVar("T")
@@ -31,6 +32,8 @@ def _storages(bound: Bound) -> tuple[set[int], set[int]]:
 
 
 def _are_independent(rows: Bound, columns: Bound) -> bool:
+    if any(map(is_dot, (*rows.kernel.body, *columns.kernel.body))):
+        return False
     stores = rows.kernel.stores + columns.kernel.stores
     if any(store.in_place or store.accumulate or store.scattered for store in stores):
         return False

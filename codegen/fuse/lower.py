@@ -11,6 +11,7 @@ from codegen.fuse.index import Index
 from codegen.fuse.memory import Memory
 from codegen.fuse.space import Space
 from codegen.fuse.stages import lower_stages, lower_unrolled
+from codegen.kernel.liveness import live_positions
 from codegen.target import Description
 from concretize.concrete.ir import VIEWS, Node
 from concretize.errors import UNKNOWN_SOURCE, CompileError, Source, located
@@ -36,14 +37,21 @@ class Launch:
 
 def _split_to_avoid_division(draft: Draft, space: Space) -> Space | None:
     """A loop over `B*S` that is divided by `S` becomes two loops."""
-    body = draft.body
-    for op, _, args, divisor in (body[position] for position in draft.live()):
+    body, live = draft.body, draft.live()
+    rights = [body[p].args[1] for p in live if body[p].op == "reduce" and body[p].attr == "dot"]
+    # A product reads its right operand in place only along one loop. The left is copied anyway.
+    in_right = set(live_positions(body, rights)) if rights else None
+    for position in live:
+        op, _, args, divisor = body[position]
         if op != "quotient":
             continue
         dividend = body[args[0]].attr
         assert isinstance(dividend, Index) and isinstance(divisor, Poly)
         for value, factor in dividend.terms:
-            if (loop := draft.loops.get(value)) is not None:
+            loop = draft.loops.get(value)
+            if loop is not None and (
+                in_right is None or position in in_right or loop not in space.inner
+            ):
                 inner = exact_quotient(divisor, factor)
                 outer = inner and exact_quotient(space.loops[loop], inner)
                 if (

@@ -24,6 +24,9 @@ class Domain:
     @staticmethod
     def of(graph: ConcreteGraph, stage: int) -> "Domain":
         node = graph.nodes[stage]
+        if node.op == "dot":
+            shape = (*node.shape, graph.nodes[node.args[0]].shape[-1])
+            return Domain(shape, row_major(len(shape)), node.attrs.axes)
         if node.op in REDUCE or node.op == "cumsum":
             operand = graph.nodes[node.args[0]]
             return Domain(operand.shape, operand.order, node.attrs.axes)

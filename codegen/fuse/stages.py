@@ -73,9 +73,9 @@ class StageLowering:
             evaluator.run(self._update(stage, point))
             return
         if node.op in REDUCE or node.op == "cumsum":
-            operand = evaluator.run(evaluator.fetch(node.args[0], point))
+            operands = [evaluator.run(evaluator.fetch(arg, point)) for arg in node.args]
             op, kind = ("scan", "sum") if node.op == "cumsum" else ("reduce", node.op)
-            value = self.draft.add(op, type, operand, attr=kind)
+            value = self.draft.add(op, type, *operands, attr=kind)
         else:
             value = evaluator.run(evaluator.compute(stage, point, None))
         address = self._own_address(stage)

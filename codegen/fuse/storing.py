@@ -3,7 +3,9 @@ read. A stage's value reaches memory only if something outside its kernel reads 
 
 from math import inf
 
+from codegen.fuse.products import epilogue_ends
 from concretize.concrete.ir import VIEWS, ConcreteGraph, Node
+from concretize.graph.ir import INTEGERS
 from concretize.graph.pointwise import POINTWISE
 from concretize.normalize.ordering import input_updates
 from concretize.normalize.verify import REDUCE
@@ -18,6 +20,7 @@ LOAD = 4
 MAX_STAGE_COST = 160
 _MAX_RECOMPUTED = 32
 _MAX_BROADCAST = 20
+_DIVISIONS = ("floor_divide", "trunc_div", "remainder", "fmod")
 _COSTS = {"scalar": 0, "full": 0, "copy": 0, "pad": 3, "cat": 4, "gather": 4}
 
 
@@ -54,10 +57,21 @@ def _long_axes(node: Node) -> int:
     return sum(extent != ONE for extent in node.shape)
 
 
+def _beneath_views(graph: ConcreteGraph, position: int) -> int:
+    while graph.nodes[position].op in ("reshape", "permute", "expand"):
+        position = graph.nodes[position].args[0]
+    return position
+
+
+def _may_fail(node: Node) -> bool:
+    return node.op == "gather" or (node.op in _DIVISIONS and not node.dtype.is_floating_point)
+
+
 def _next_library_calls(graph: ConcreteGraph) -> list[float]:
+    """A `dot` counts as one: a model's memory peaks across either."""
     following = [inf] * (len(graph.nodes) + 1)
     for position in reversed(range(len(graph.nodes))):
-        is_library = graph.nodes[position].op in LIBRARY
+        is_library = graph.nodes[position].op in LIBRARY or graph.nodes[position].op == "dot"
         following[position] = position if is_library else following[position + 1]
     return following
 
@@ -71,7 +85,11 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         p: "a library call reads it" for p in library_operands(graph) if nodes[p].op not in VIEWS
     }
     stages |= {output.root: "it is an output" for output in graph.outputs}
+    stages = dict.fromkeys(epilogue_ends(graph), "it ends a product's epilogue") | stages
     costs = [LOAD] * len(nodes)
+    checks = [False] * len(nodes)
+    widens = [False] * len(nodes)
+    """Whether it is computed from integers in memory, as dequantized weights are."""
     moves_only = [True] * len(nodes)
     deadlines = [inf] * len(nodes)
     next_library_call, results = _next_library_calls(graph), set(graph.results())
@@ -80,7 +98,8 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
 
     def store(position: int, reason: str) -> None:
         stages.setdefault(position, reason)
-        costs[position], moves_only[position] = LOAD, True
+        costs[position], moves_only[position], checks[position] = LOAD, True, False
+        widens[position] = nodes[position].dtype in INTEGERS
         deadlines[position] = overwritten_at.get(position, inf)
         stays = position in results or nodes[position].op == "input"
         held[position] = 0 if stays else nodes[position].dtype.itemsize
@@ -94,7 +113,12 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
             for arg in operands:
                 if costs[arg] > _MAX_BROADCAST and _long_axes(nodes[arg]) < _long_axes(node):
                     store(arg, "it is costly and is broadcast")
-        for arg in reversed(operands):
+        for arg in (_beneath_views(graph, a) for a in operands if node.op == "dot"):
+            if checks[arg]:
+                store(arg, "a product reads it, and computing it may fail")
+            elif costs[arg] > _MAX_BROADCAST and not widens[arg]:
+                store(arg, "it is costly, and each thread of a product would compute it")
+        for arg in reversed(operands if node.op != "dot" else ()):
             if (
                 costs[arg] > LOAD
                 and sum(costs[a] for a in operands) + own_cost(node) > MAX_STAGE_COST
@@ -105,6 +129,8 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         costs[position] = cost if folds else cost + own_cost(node)
         moves = node.op in VIEWS or node.op in ("pad", "copy", "scalar", "full", "iota")
         moves_only[position] = moves and all(moves_only[arg] for arg in operands)
+        checks[position] = _may_fail(node) or any(checks[arg] for arg in operands)
+        widens[position] = any(widens[arg] for arg in operands)
         deadlines[position] = min((deadlines[arg] for arg in operands), default=inf)
         freed = [
             held[arg]

@@ -32,6 +32,8 @@ Instructions, with their operands. `index` values are integers wide enough to ad
     cast  a                  to the instruction's type, as `Tensor.to` does
     narrow  a                a float32 rounded to the type `half` and widened again
     reduce  a                its `Reduction`, over the axes of one loop, NaN propagating
+    reduce  a, b             of kind `dot`: the sum of `a * b`, in any order, and perhaps without
+                             rounding the products
     scan  a                  the running sum over the inner loop. A kernel with a scan has no
                              `reduce` over that loop.
 
@@ -144,7 +146,7 @@ class Loop(NamedTuple):
 
 class Reduction(NamedTuple):
     kind: str
-    """sum, prod, amax, amin or exp_sum."""
+    """sum, prod, amax, amin, dot or exp_sum."""
     axes: Axes
 
     def __str__(self) -> str:

@@ -70,7 +70,7 @@ def _attribute_faults(kernel: Kernel, position: int) -> Faults:
         case "reduce" | "scan":
             kind, axes = instr.reduction
             loop = next((loop for loop in kernel.loops if loop.axes == axes), None)
-            if kind not in ("sum", "prod", "amax", "amin", "exp_sum"):
+            if kind not in ("sum", "prod", "amax", "amin", "dot", "exp_sum"):
                 yield "there is no such reduction"
             elif loop is None:
                 yield "its axes are not those of one loop"
@@ -104,7 +104,8 @@ def _signature(kernel: Kernel, instr: Instr, given: Sequence[Type]) -> tuple[lis
         case "narrow":
             return [Type.FLOAT32], Type.FLOAT32
         case "reduce" | "scan":
-            return [own] * (1 + (instr.reduction.kind == "exp_sum" and count > 1)), own
+            kind = instr.reduction.kind
+            return [own] * (1 + (kind == "dot" or (kind == "exp_sum" and count > 1))), own
         case "where":
             return [Type.BOOL, own, own], own
     if instr.op in _COMPARISONS:
@@ -116,6 +117,8 @@ def _takes(instr: Instr, type: Type) -> bool:
     """Whether a primitive or a reduction is defined on operands of this type."""
     if instr.op in ("reduce", "scan"):
         kind = instr.reduction.kind
+        if kind == "dot":
+            return type is Type.FLOAT32
         return (
             type.is_float or kind in ("amax", "amin") or (kind != "exp_sum" and type != Type.BOOL)
         )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from codegen.kernel.ir import Kernel
+from codegen.kernel.products import as_sums
 from codegen.kernel.verify import verify
 from codegen.target import (
     Arguments,
@@ -30,7 +31,10 @@ from concretize.symbolic.expr import Expr
 _PROCESSORS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, "gfx90a": 104, "gfx942": 304}
 """Of each architecture's largest common part, for a target that is known only by name."""
 
-_family = lru_cache(maxsize=256)(Family)
+
+@lru_cache(maxsize=256)
+def _family(kernel: Kernel, device: Device) -> Family:
+    return Family(as_sums(kernel), device)
 
 
 class _TritonTarget:

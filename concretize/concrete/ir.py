@@ -28,6 +28,12 @@ the constant 0 or at least 1. Pointwise ops broadcast where an extent is the con
 
     copy       x                   stored                       strides, unless dense
     empty
+
+Where kernels are to compute a matmul, code generation puts this in its place:
+
+    dot        a, b                axes, keepdim
+
+It is the float32 sum of `a * b` over their last axis, and they broadcast as for `mul`.
 """
 
 from dataclasses import dataclass

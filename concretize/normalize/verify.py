@@ -6,11 +6,13 @@ from concretize.graph.pointwise import POINTWISE
 from concretize.symbolic.facts import Equalities
 from concretize.symbolic.poly import ONE
 
-REDUCE = frozenset(("sum", "prod", "amax", "amin"))
+REDUCE = frozenset(("sum", "prod", "amax", "amin", "dot"))
 _OTHERS = {"input", "scalar", "full", "iota", "empty", "copy", "cast", "pad", "cat", "cumsum"}
 _OTHERS |= {"gather", "update", "matmul", "transfer", "call", "result"}
 PRIMITIVES = frozenset(POINTWISE.keys() | VIEWS | REDUCE | _OTHERS)
-_SAME_TYPE = VIEWS | REDUCE | {"copy", "pad", "cat", "cumsum", "gather", "update", "matmul"}
+_SAME_TYPE = (
+    VIEWS | REDUCE - {"dot"} | {"copy", "pad", "cat", "cumsum", "gather", "update", "matmul"}
+)
 
 
 def _problem(graph: ConcreteGraph, position: int, node: Node, equalities: Equalities) -> str | None:

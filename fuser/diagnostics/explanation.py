@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 import torch
+from pydantic import Field
 
 from codegen.fuse.lower import Launch
 from codegen.fuse.lowered import Lowered
-from codegen.pipeline import build_plan
 from codegen.plan.tuning import tune
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.printing import node_lines
@@ -21,6 +21,7 @@ from fuser.diagnostics.pictures import picture, step_name
 from fuser.diagnostics.variants import explain_variant
 from fuser.service.building import requests_for
 from fuser.service.plans import PlanCache
+from fuser.service.products import choice_for, plan_for
 from fuser.service.service import SERVICE
 from fuser.service.targets import targets_on
 
@@ -45,6 +46,8 @@ class Explanation(Model):
     segments: list[Item]
     refusals: list[Item]
     aten: list[Item]
+    products: list[Item] = Field(default_factory=list)
+    """For each matmul, whether it is generated or a library call, and why."""
     graphs: Graphs
 
     def __str__(self) -> str:
@@ -58,6 +61,7 @@ class Explanation(Model):
             "fusions refused": self.refusals,
             "left to ATen": self.aten,
         }
+        sections |= {"matrix products": self.products} if self.products else {}
         for title, items in sections.items():
             lines.append(f"{title}:" if items else f"{title}: none")
             previous = None
@@ -118,6 +122,14 @@ def _segments(lowered: Lowered) -> list[Item]:
     return items
 
 
+def _products(call: Concretization, device: torch.device) -> list[Item]:
+    choices = [(n.source, choice_for(n, device)) for n in call.graph.nodes if n.op == "matmul"]
+    return [
+        _item(source, f"{'a kernel' if generated else 'a library call'}: {reason}")
+        for source, (generated, reason) in dict.fromkeys(choices)
+    ]
+
+
 def _refusals(lowered: Lowered, input_names: Sequence[str]) -> list[Item]:
     nodes, names = lowered.graph.nodes, node_lines(lowered.graph, input_names)[1]
     found = [
@@ -139,7 +151,7 @@ def explain(plans: PlanCache, inputs: Sequence[object]) -> Explanation:
     call = concretize(graph, inputs)
     is_meta = call.device is not None and call.device.type == "meta"
     record = plans.record_of(call, inputs, torch.get_default_device() if is_meta else None)
-    record.plan, lowered = build_plan(call, record.device, plans.owns_inputs)
+    record.plan, lowered = plan_for(call, record.device, plans.owns_inputs)
     tuned = tune(record.plan, targets_on(record.device, plans.autotune))
     requests = requests_for(tuned, inputs)
     with SERVICE.lock:
@@ -172,5 +184,6 @@ def explain(plans: PlanCache, inputs: Sequence[object]) -> Explanation:
             for step in library
             if (name := step_name(lowered, step)).startswith("ATen ")
         ],
+        products=_products(call, record.device),
         graphs=picture(graph, lowered, limit=None),
     )

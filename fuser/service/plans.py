@@ -15,7 +15,6 @@ import torch
 
 from codegen.host.host import HostFunction
 from codegen.host.inputs import WRONG_INPUTS
-from codegen.pipeline import build_plan
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.key import Key
 from concretize.errors import CompileError, InputError
@@ -27,6 +26,7 @@ from fuser.events.misses import Miss, stage
 from fuser.events.needs import NewPlan, PlanBuilt
 from fuser.events.notices import PlanEvicted
 from fuser.events.records import PlanRecord, remember
+from fuser.service.products import plan_for
 from fuser.service.service import SERVICE, Tables
 from fuser.service.targets import targets_on
 from fuser.service.turns import turn
@@ -176,7 +176,7 @@ class PlanCache:
                 with stage("back end"):
                     targets = targets_on(record.device, self.autotune)
                 with stage("segment"):
-                    record.plan, lowered = build_plan(call, record.device, self.owns_inputs)
+                    record.plan, lowered = plan_for(call, record.device, self.owns_inputs)
                 plan = CachedPlan(*SERVICE.link(record.plan, targets, inputs, record), record)
                 with SERVICE.lock:
                     self._make_room()

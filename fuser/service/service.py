@@ -9,7 +9,7 @@ import torch
 
 from codegen.host.host import HostFunction
 from codegen.kernel.ir import Kernel
-from codegen.pipeline import build_plan, link
+from codegen.pipeline import link
 from codegen.plan.ir import Plan
 from codegen.plan.tuning import Tuned, tune
 from codegen.target import CompiledKernel, Target, TargetFor
@@ -21,6 +21,7 @@ from fuser.events.notices import LeftToATen, RanInEager, Reset
 from fuser.events.records import PlanRecord
 from fuser.service.building import Identity, Request, requests_for
 from fuser.service.kernels import KernelCache, Variants
+from fuser.service.products import plan_for
 from fuser.service.runtime import torch_runtime
 from fuser.service.targets import targets_named, targets_on
 from fuser.service.turns import LOCK
@@ -98,7 +99,7 @@ class Service:
             targets = targets_on(device)
         else:
             device, targets = torch.device("meta"), targets_named(target_name)
-        tuned = tune(build_plan(call, device).plan, targets)
+        tuned = tune(plan_for(call, device).plan, targets)
         requests = requests_for(tuned, plain_inputs(call.dynamic, inputs))
         return [built.compiled for built in self.kernels.get(requests)]
 

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from codegen.kernel.ir import Kernel
-from codegen.pipeline import build_plan
 from codegen.plan.ir import Launch
 from codegen.plan.tuning import tune
 from codegen.target import Target, Variant
 from concretize.symbolic.expr import Expr, all_of, evaluate
 from fuser.service.building import Identity, Request
+from fuser.service.products import plan_for
 from fuser.service.targets import targets_on
 from fuser.warmup.space import Search, Space, no_formula
 from fuser.warmup.survey import Found, Reach
@@ -38,7 +38,7 @@ def kernels_of(
     variants: dict[tuple[Target, Kernel], set[Variant]] = {}
     for found in plans:
         cache, why = found.plans, no_formula(found.plans.name)
-        plan = build_plan(found.call, found.device, cache.owns_inputs).plan
+        plan = plan_for(found.call, found.device, cache.owns_inputs).plan
         distinct: dict[tuple[Target, Kernel, tuple[Expr, ...]], Launch] = {}
         for launch, target, tuning in tune(plan, targets_on(found.device, cache.autotune)):
             facts = tuple(fact.expression for fact in tuning)

@@ -9,6 +9,8 @@ from codegen.fuse import repeats
 from codegen.pipeline import lower_graph
 from tests.eager import EAGER, check, define, define_inputs
 
+pytestmark = pytest.mark.usefixtures("library_matmul")
+
 
 @pytest.fixture
 def lowered(monkeypatch):

@@ -13,7 +13,7 @@ from codegen.kernel.analysis import Analysis, Stride
 
 TILE_ROWS, TILE_COLUMNS = 64, 128
 _PITCH = TILE_COLUMNS + 16  # not a power of two, which would put every row in one cache set
-_BLOCK = 8
+BLOCK = 8
 _MAX_TILES = 4
 
 _SHUFFLES = (
@@ -43,9 +43,9 @@ def transposed_loads(analysis: Analysis) -> tuple[int, list[int]] | None:
     return None
 
 
-def _transpose_block(f: Function, vectors: list[Register]) -> list[Register]:
+def transpose_block(f: Function, vectors: list[Register]) -> list[Register]:
     for distance, low, high in _SHUFFLES:
-        for a in (a for a in range(_BLOCK) if not a & distance):
+        for a in (a for a in range(BLOCK) if not a & distance):
             pair = vectors[a], vectors[a + distance]
             vectors[a], vectors[a + distance] = (
                 f.shuffle(pair[0], picks, pair[1]) for picks in (low, high)
@@ -89,13 +89,13 @@ class Transpose:
         def target(row: Register, column: Register) -> Register:
             return f.offset(tile, element, f.add(f.mul(row, _PITCH), column))
 
-        whole_rows, whole_columns = (f.binary("and", n, -_BLOCK) for n in (rows, columns))
-        with f.loop(0, whole_columns, _BLOCK, "column") as column:
-            with f.loop(0, whole_rows, _BLOCK, "row") as row:
+        whole_rows, whole_columns = (f.binary("and", n, -BLOCK) for n in (rows, columns))
+        with f.loop(0, whole_columns, BLOCK, "column") as column:
+            with f.loop(0, whole_rows, BLOCK, "row") as row:
                 block = [
-                    f.load(source(row, f.add(column, k)), element, _BLOCK) for k in range(_BLOCK)
+                    f.load(source(row, f.add(column, k)), element, BLOCK) for k in range(BLOCK)
                 ]
-                for k, vector in enumerate(_transpose_block(f, block)):
+                for k, vector in enumerate(transpose_block(f, block)):
                     f.store(target(f.add(row, k), column), vector)
         ragged = f.select(f.compare("eq", whole_rows, rows), whole_columns, 0)
         with f.loop(ragged, columns, hint="edge") as column:

@@ -22,6 +22,7 @@ from fuser.torch_private import host
 from tests.eager import EAGER, assert_like_eager, check, define
 
 CPU = torch.device("cpu")
+pytestmark = pytest.mark.usefixtures("library_matmul")
 
 
 @pytest.fixture

@@ -179,7 +179,7 @@ def test_explain_foresees_hits_and_misses_and_builds_nothing(fresh, device):
     assert moved.cause.changes == events_of(fd.execute, [scores, 1, 9])[0].changes
 
 
-def test_explain_shows_branches_rewrites_segments_refusals_and_library_calls():
+def test_explain_shows_branches_rewrites_segments_refusals_and_library_calls(library_matmul):
     def mixed(fd, x, n):
         y = x[:, :n]
         z = fd.ops.softmax(y, -1)

@@ -1,0 +1,47 @@
+"""Which way a call's products are multiplied."""
+
+from codegen.cpu.products.blocks import Blocked, Rows
+from codegen.cpu.products.inner import Inner
+from codegen.cpu.products.outer import Outer
+from codegen.cpu.products.tiles import Machine
+from codegen.kernel.ir import Axes
+from codegen.kernel.products import Products
+from codegen.target import Arguments, Fact
+from concretize.symbolic.expr import FALSE, Expr, product, where
+
+_FEW_ROWS, _SOME_ROWS = 8, 64
+_SHORT_DEPTH = 128
+"""Below this, summing the lanes of an inner tile takes as long as filling them."""
+_FEW_COLUMNS = 24
+GENERAL = (Rows.MANY.value, 0)
+
+
+def _lies_along_depth(products: Products) -> bool:
+    return all(products.lies_along_depth(dot.right, products.columns) for dot in products.dots)
+
+
+def _rows_fact(products: Products, rows: Expr, depth: Expr) -> Expr:
+    if _lies_along_depth(products):
+        some = (rows <= _SOME_ROWS) & (depth >= _SHORT_DEPTH)
+    else:  # with little depth, packing would never be repaid
+        some = (rows <= _SOME_ROWS) | (depth <= _SHORT_DEPTH // 4)
+    return where(rows <= _FEW_ROWS, Rows.FEW.value, where(some, Rows.SOME.value, Rows.MANY.value))
+
+
+def product_facts(products: Products, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
+    def extent(axes: Axes) -> Expr:
+        return product(arguments.sizes[axis] for axis in axes)
+
+    rows, columns, depth = map(extent, (products.rows, products.columns, products.depth))
+    narrow = (columns < _FEW_COLUMNS) & (rows >= 2 * _FEW_COLUMNS) if products.rows else FALSE
+    swapped = _rows_fact(products.transposed(), columns, depth)
+    bucket = where(narrow, swapped, _rows_fact(products, rows, depth))
+    return Fact("row count bucket", bucket), Fact("few columns", narrow)
+
+
+def product_schedule(products: Products, variant: tuple[int, ...], machine: Machine) -> Blocked:
+    """Each is right for every call. With few columns, those take the place of the rows."""
+    rows, narrow = Rows(variant[0]), variant[1]
+    products = products.transposed() if narrow else products
+    form = Inner if rows is not Rows.MANY and _lies_along_depth(products) else Outer
+    return form(products, machine, rows)

@@ -1,0 +1,231 @@
+"""The innermost loops of a product: a tile of results, held in registers while the depth passes.
+
+Each is a function of its own, which adds to float32 totals in scratch memory.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from codegen.cpu.access import Lanes, Linear
+from codegen.cpu.llvm import Function, Register, Variable, constant
+from codegen.cpu.primitives import IN_MEMORY, is_unsigned
+from codegen.kernel.ir import Type
+
+LINE = 16
+"""Floats in a cache line."""
+_UNROLLED, _STEPS_AHEAD = 2, 6
+_AHEAD_OF_EACH_STEP = 4
+"""Floats. The tiles across one block then fetch a tile of the left between them."""
+
+
+class Machine(NamedTuple):
+    """A processor's vector registers, from which the tiles' shapes follow."""
+
+    lanes: int
+    registers: int
+
+    @staticmethod
+    def of(features: frozenset[str]) -> "Machine":
+        if "avx512f" in features:
+            return Machine(16, 32)
+        return Machine(4, 32) if "neon" in features else Machine(8 if "avx" in features else 4, 16)
+
+    @property
+    def inner_tile(self) -> tuple[int, int]:
+        """Rows and columns. Beside the totals, it holds a vector of each row and of one column."""
+        rows = 4 if self.registers > 16 else 3
+        return rows, (self.registers - rows - 1) // rows
+
+    @property
+    def outer_tile(self) -> tuple[int, int]:
+        """Rows, and vectors in each. Three quarters of the registers are totals."""
+        vectors = 3 if self.registers > 16 else 2
+        return self.registers * 3 // 4 // vectors, vectors
+
+
+class Corner(NamedTuple):
+    """Where a tile starts, and how far it goes."""
+
+    left: Register
+    totals: Register
+    depth: Register
+    is_first: Register
+
+    def moved(self, f: Function, columns: Register) -> "Corner":
+        return self._replace(totals=f.offset(self.totals, "float", columns))
+
+
+def _call(
+    f: Function, name: str, corner: Corner, others: Sequence[Register], write: Callable[..., None]
+) -> None:
+    """Defines the function on first use. `write` takes it, and then its parameters."""
+    arguments = [*corner, *others]
+    if name not in f.declarations:
+        callee = Function(f.features)
+        callee.declarations = f.declarations
+        parameters = [x._replace(text=f"%argument{n}") for n, x in enumerate(arguments)]
+        write(callee, Corner(*parameters[: len(corner)]), *parameters[len(corner) :])
+        callee.do("ret void")
+        signature = f"internal void @{name}({', '.join(map(str, parameters))})"
+        f.declarations[name] = callee.text(signature)
+    f.do(f"call void @{name}({', '.join(map(str, arguments))})")
+
+
+def _totals(f: Function, count: int, lanes: int) -> list[Variable]:
+    return [f.variable(constant("float", 0, lanes), "total") for _ in range(count)]
+
+
+def _keep(
+    f: Function, totals: Register, values: Mapping[int, Register], is_first: Register
+) -> None:
+    """Adds each value at its offset. The first piece of the depth finds nothing there to add to."""
+    addresses = {f.offset(totals, "float", offset): value for offset, value in values.items()}
+    with f.when(is_first):
+        for address, value in addresses.items():
+            f.store(address, value)
+    with f.when(f.binary("xor", is_first, 1)):
+        for address, value in addresses.items():
+            f.store(address, f.add(f.load(address, "float", value.lanes), value))
+
+
+def _widened(f: Function, at: Lanes, start: Register, element: Type) -> Register:
+    value = at.load(start, Linear(constant("i64", 0), 1), element)
+    if value.is_float:
+        return value
+    return f.convert("uitofp" if is_unsigned(element) else "sitofp", value, "float")
+
+
+def prefetch(f: Function, address: Register, nearest: bool = False) -> None:
+    """Into the second level of cache, or the nearest. It never faults."""
+    options = (constant("i32", n) for n in (0, 3 if nearest else 2, 1))
+    f.call("llvm.prefetch.p0", "void", 0, address, *options)
+
+
+def _sums_of_lanes(f: Function, vectors: Sequence[Register]) -> list[tuple[Register, int]]:
+    """For each vector, a vector and the lane of it that holds its sum. Pairs share each step."""
+    lanes = vectors[0].lanes
+    level = [(vector, [number] * lanes) for number, vector in enumerate(vectors)]
+    half = lanes // 2
+    while half:
+        low = [lane - half + lanes if lane & half else lane for lane in range(lanes)]
+        merged = []
+        for (a, of_a), (b, of_b) in zip(level[::2], [*level[1::2], level[-1]]):
+            halves = (f.shuffle(a, [pick + shift for pick in low], b) for shift in (0, half))
+            merged.append((f.add(*halves), [(of_a + of_b)[pick] for pick in low]))
+        level, half = merged, half // 2
+    places = {owner: (v, lane) for v, owners in level for lane, owner in enumerate(owners)}
+    return [places[number] for number in range(len(vectors))]
+
+
+class InnerTile(NamedTuple):
+    """Vectors run along the depth, and each total's lanes are summed at the end."""
+
+    rows: int
+    lanes: int
+    element: Type
+    """Of the columns, which may be read where they lie."""
+    left_pitch: int
+    totals_pitch: int
+
+    def call(
+        self, f: Function, corner: Corner, columns: Sequence[Register], ahead: Sequence[Register]
+    ) -> None:
+        """`ahead` are columns of a later tile, to fetch meanwhile."""
+
+        def write(f: Function, corner: Corner, *pointers: Register) -> None:
+            self._write(f, corner, pointers[: len(columns)], pointers[len(columns) :])
+
+        name = f"inner_tile.{self.rows}.{self.element.value}.{len(ahead)}"
+        _call(f, name, corner, [*columns, *ahead], write)
+
+    def _write(
+        self, f: Function, corner: Corner, columns: Sequence[Register], ahead: Sequence[Register]
+    ) -> None:
+        sums = [_totals(f, len(columns), self.lanes) for _ in range(self.rows)]
+
+        def multiply(at: Lanes) -> None:
+            starts = (f.offset(corner.left, "float", n * self.left_pitch) for n in range(self.rows))
+            lefts = [_widened(f, at, start, Type.FLOAT32) for start in starts]
+            for number, column in enumerate(columns):
+                right = _widened(f, at, column, self.element)
+                for row, vector in zip(sums, lefts):
+                    row[number].set(f.intrinsic("fmuladd", vector, right, row[number].get()))
+
+        whole, rest = (f.binary("and", corner.depth, n) for n in (-self.lanes, self.lanes - 1))
+        with f.loop(0, whole, self.lanes, "depth") as position:
+            for column in ahead:
+                prefetch(f, f.offset(column, IN_MEMORY[self.element], position))
+            multiply(Lanes(f, self.lanes, position, None))
+        with f.when(f.compare("ne", rest, 0)):
+            multiply(Lanes(f, self.lanes, whole, rest))
+        places = iter(_sums_of_lanes(f, [total.get() for row in sums for total in row]))
+        results = {}
+        for row in range(self.rows):
+            own = [next(places) for _ in columns]
+            first, last = own[0][0], own[-1][0]
+            picks = [lane + self.lanes * (vector != first) for vector, lane in own]
+            results[row * self.totals_pitch] = f.shuffle(first, picks, last)
+        _keep(f, corner.totals, results, corner.is_first)
+
+
+class OuterTile(NamedTuple):
+    """Vectors run along the columns, and each element of the left is broadcast."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    element: Type
+    left_pitch: int
+    totals_pitch: int
+    right_pitch: int | None
+    """None for a right operand that is read where it lies, whose pitch is then passed."""
+
+    def call(
+        self, f: Function, corner: Corner, right: Register, pitch: Register, ahead: Register
+    ) -> None:
+        """Memory from `ahead` on is fetched meanwhile: the next piece of a right operand that is
+        read in place, and otherwise the next rows of the left."""
+        source = "packed" if self.right_pitch else self.element.value
+        name = f"outer_tile.{self.rows}x{self.vectors}.{source}"
+        _call(f, name, corner, [right, pitch, ahead], self._write)
+
+    def _write(
+        self, f: Function, corner: Corner, right: Register, pitch: Register, ahead: Register
+    ) -> None:
+        offsets, element = range(0, self.vectors * self.lanes, self.lanes), IN_MEMORY[self.element]
+        sums = [_totals(f, len(offsets), self.lanes) for _ in range(self.rows)]
+
+        def multiply(position: Register, steps: int) -> None:
+            moved = f.mul(position, self.right_pitch or pitch)
+            down = f.offset(corner.left, "float", position)
+            if self.right_pitch:
+                prefetch(f, f.offset(ahead, "float", f.mul(position, _AHEAD_OF_EACH_STEP)))
+            else:
+                for at in range(0, offsets.stop, 64 // self.element.dtype.itemsize):
+                    prefetch(f, f.offset(ahead, element, f.add(moved, at)))
+            for step in range(steps):
+                across = f.offset(right, element, f.add(moved, step * (self.right_pitch or 0)))
+                for at in range(0, offsets.stop, LINE) if self.right_pitch else ():
+                    later = at + _STEPS_AHEAD * (self.right_pitch or 0)
+                    prefetch(f, f.offset(across, "float", later), nearest=True)
+                lanes = (Lanes(f, self.lanes, constant("i64", at), None) for at in offsets)
+                rights = [_widened(f, at, across, self.element) for at in lanes]
+                for number, row in enumerate(sums):
+                    address = f.offset(down, "float", number * self.left_pitch + step)
+                    spread = f.splat(f.load(address, "float"), self.lanes)
+                    for total, vector in zip(row, rights):
+                        total.set(f.intrinsic("fmuladd", spread, vector, total.get()))
+
+        whole = constant("i64", 0)
+        if self.right_pitch and self.rows * self.vectors > 8:
+            whole = f.binary("and", corner.depth, -_UNROLLED)
+            with f.loop(0, whole, _UNROLLED, "depth") as position:
+                multiply(position, _UNROLLED)
+        with f.loop(whole, corner.depth, hint="depth") as position:
+            multiply(position, 1)
+        results = {
+            number * self.totals_pitch + at: total.get()
+            for number, row in enumerate(sums)
+            for at, total in zip(offsets, row)
+        }
+        _keep(f, corner.totals, results, corner.is_first)
