@@ -34,6 +34,17 @@ def test_a_pages_examples_run(page, elsewhere):
     runpy.run_path(str(script))
 
 
+def test_the_architecture_page_shows_what_its_code_prints(elsewhere, capsys, monkeypatch):
+    monkeypatch.setenv("FUSER_TARGET", "auto")
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    listings = re.findall(r"^```output\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert listings
+    scope = {}
+    for code, listing in zip(BLOCK.findall(text), listings, strict=True):
+        exec(code, scope)
+        assert capsys.readouterr().out.strip() == listing.strip()
+
+
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=name)
 def test_an_example_runs_and_compiles_something(example, elsewhere):
     runpy.run_path(str(example))
@@ -41,10 +52,12 @@ def test_an_example_runs_and_compiles_something(example, elsewhere):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
-def test_links_and_scripts_exist(page):
+def test_links_scripts_and_source_files_exist(page):
     text = page.read_text()
     links = [page.parent / link for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", text)]
     scripts = [ROOT / script for script in re.findall(r"\bscripts/[\w-]+(?:\.py)?", text)]
+    named = re.findall(r"`((?:fuser|codegen|concretize|tests|benchmarks)/[\w./]+)`", text)
+    scripts += [ROOT / path for path in named]
     assert [path for path in links + scripts if not path.exists()] == []
 
 

@@ -31,19 +31,19 @@ def _exact_inverse(divisor: bool | int | float | None) -> float | None:
     return 1 / divisor if divisor and abs(fraction) == 0.5 and abs(exponent) < 126 else None
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., "Element"]:
-    def method(self: "Element", *others: "Element | int | float") -> "Element":
+def _operator(name: str, reflected: bool = False) -> Callable[..., "DraftElement"]:
+    def method(self: "DraftElement", *others: "DraftElement | int | float") -> "DraftElement":
         return self.emitter.apply(name, *((*others, self) if reflected else (self, *others)))
 
     return method
 
 
-class Element:
+class DraftElement:
     """A value of a draft, with Python's operators."""
 
     __slots__ = ("emitter", "value")
 
-    def __init__(self, emitter: "Emitter", value: int) -> None:
+    def __init__(self, emitter: "DraftEmitter", value: int) -> None:
         self.emitter, self.value = emitter, value
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -57,38 +57,38 @@ class Element:
     __neg__ = _operator("neg")
 
 
-class Emitter:
+class DraftEmitter:
     """The `m` of an expansion. Python numbers take the type of the op's operands."""
 
     def __init__(self, draft: Draft, dtype: torch.dtype, mask: Mask, source: Source) -> None:
         self.draft, self.dtype, self.mask, self.source = draft, dtype, mask, source
         self.type = Type.of(dtype)
 
-    def __getattr__(self, name: str) -> Callable[..., Element]:
+    def __getattr__(self, name: str) -> Callable[..., DraftElement]:
         return partial(self.apply, name)
 
-    def _element(self, operand: Element | int | float) -> Element:
-        if isinstance(operand, Element):
+    def _element(self, operand: DraftElement | int | float) -> DraftElement:
+        if isinstance(operand, DraftElement):
             return operand
-        return Element(self, self.draft.const(operand, self.type.computed))
+        return DraftElement(self, self.draft.const(operand, self.type.computed))
 
-    def primitive(self, name: str, *operands: Element | int | float) -> Element:
+    def primitive(self, name: str, *operands: DraftElement | int | float) -> DraftElement:
         values = [self._element(operand).value for operand in operands]
         if name == "div" and (inverse := _exact_inverse(self.draft.literal(values[1]))):
             name, values[1] = "mul", self.draft.const(inverse, self.draft.type(values[1]))
         type = Type.BOOL if name in _COMPARISONS else self.draft.type(values[-1])
-        return Element(self, self.draft.add(name, type, *values))
+        return DraftElement(self, self.draft.add(name, type, *values))
 
-    def apply(self, name: str, *operands: Element | int | float) -> Element:
+    def apply(self, name: str, *operands: DraftElement | int | float) -> DraftElement:
         expansion = POINTWISE[name].expansion
         if expansion is None:
             return self.primitive(name, *operands)
         return self._element(expansion(self, *map(self._element, operands)))
 
-    def rounded(self, x: Element) -> Element:
-        return Element(self, self.draft.narrow(x.value, self.type))
+    def rounded(self, x: DraftElement) -> DraftElement:
+        return DraftElement(self, self.draft.narrow(x.value, self.type))
 
-    def check_divisor(self, divisor: Element) -> None:
+    def check_divisor(self, divisor: DraftElement) -> None:
         if not self.draft.literal(divisor.value):
             failure = Failure(
                 DivisionError, "ZeroDivisionError: integer division by 0", self.source
@@ -96,11 +96,11 @@ class Emitter:
             self.draft.check((divisor != 0).value, self.mask, failure)
 
     def expand(self, name: str, values: Sequence[int]) -> int:
-        return self.apply(name, *(Element(self, value) for value in values)).value
+        return self.apply(name, *(DraftElement(self, value) for value in values)).value
 
     def raise_to_number(self, values: Sequence[int], literal: float | None, is_float: bool) -> int:
         """`pow` whose exponent is a Python number, which is `literal` if it is a constant."""
-        x, exponent = (Element(self, value) for value in values)
+        x, exponent = (DraftElement(self, value) for value in values)
         takes_roots = is_float and self.dtype is not torch.float16  # as eager's CPU kernels do
         if literal in _POWERS and (takes_roots or abs(literal) != 0.5):
             return self._element(_POWERS[literal](self, x)).value

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 import torch
 
 from codegen.fuse.draft import Argument, Draft, Failure, Mask
-from codegen.fuse.elementwise import Emitter
+from codegen.fuse.elementwise import DraftEmitter
 from codegen.fuse.index import ORIGIN, Index
 from codegen.fuse.memory import Location, Memory
 from codegen.kernel.ir import Type
@@ -145,7 +145,7 @@ class Evaluator:
             ):
                 wanted = type.computed
             values.append((yield from self._converted(arg, point, mask, wanted)))
-        emitter = Emitter(self.draft, node.attrs.dtype, mask, node.source)
+        emitter = DraftEmitter(self.draft, node.attrs.dtype, mask, node.source)
         last = self.nodes[node.args[-1]]
         if node.op == "pow" and last.op == "scalar":
             literal = self.draft.symbols.literal(last.params[0])

@@ -105,12 +105,16 @@ class Graph:
                 names[position] = repr(node.attrs.value)
                 continue
             name = names.setdefault(position, f"{'s' if node.rank is None else 't'}{position}")
-            op, attrs = (node.attrs.function, ()) if node.op == "scalar" else (node.op, node.attrs)
-            attrs = () if op == "input" else attrs
+            op = node.attrs.function if node.op == "scalar" else node.op
+            attrs = {} if node.op in ("scalar", "input") else node.attrs._asdict()
             operands = [names[arg] for arg in node.args]
-            operands += [str(attr) for attr in attrs if not isinstance(attr, torch.dtype)]
+            operands += [
+                f"{field}={list(attr) if type(attr) is tuple else attr}"
+                for field, attr in attrs.items()
+                if field != "dtype"
+            ]
             axes = "" if node.rank is None else f"[{', '.join('?' * node.rank)}]"
-            type = f"{dtype_name(node.dtype)}{axes}{device_note(node.device)}"
-            lines.append(f"{name}: {type} = {op}({', '.join(operands)})")
+            kind = f"{dtype_name(node.dtype)}{axes}{device_note(node.device)}"
+            lines.append(f"{name}: {kind} = {op}({', '.join(operands)})")
         lines += [f"{self.inputs[w.input].name} <- {names[w.node]}" for w in self.writes]
         return "\n".join([*lines, "return " + ", ".join(names[n] for n in self.outputs)])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from concretize.graph.ir import Graph
 from concretize.symbolic.expr import Expr, parts
 from fuser.diagnostics.events import NamedValue
-from fuser.events.records import Call, Geometry
+from fuser.events.records import Call, SeenTensor
 
 _MAX_VALUES = 6
 _SHOWN_AS = {"size": "size", "stride": "strides", "contiguous": "strides", "address": "address"}
@@ -31,7 +31,7 @@ class _Measure(NamedTuple):
 
     def read(self, call: Call) -> object:
         given = call[self.number]
-        if not isinstance(given, Geometry):
+        if not isinstance(given, SeenTensor):
             return given
         if self.what == "size":
             return given.shape[self.axis]

@@ -54,7 +54,7 @@ class _Bound(NamedTuple):
     text: str
 
 
-class Writer:
+class ConditionWriter:
     def __init__(self, graph: Graph, symbols: Symbols) -> None:
         self._symbols, self._printer = symbols, _UsersPrinter(graph)
         self.where = self._printer.where

@@ -14,7 +14,7 @@ from concretize.concrete.printing import node_lines
 from concretize.errors import Source
 from concretize.walk.inputs import plain_inputs
 from concretize.walk.walk import concretize
-from fuser.diagnostics.conditions import Writer
+from fuser.diagnostics.conditions import ConditionWriter
 from fuser.diagnostics.events import Cause, Graphs, Model, Place, counted, printable
 from fuser.diagnostics.keys import explain_plan
 from fuser.diagnostics.pictures import picture, step_name
@@ -80,7 +80,7 @@ def _item(source: Source, text: str) -> Item:
 
 def _branches(call: Concretization) -> list[Item]:
     writer, names = (
-        Writer(call.dynamic, call.key.symbols),
+        ConditionWriter(call.dynamic, call.key.symbols),
         {s.node: s.name for s in call.dynamic.inputs},
     )
     return [

@@ -9,7 +9,7 @@ from concretize.errors import UNKNOWN_SOURCE, Source
 from concretize.graph.ir import Graph
 from fuser.diagnostics import advice
 from fuser.diagnostics.calls import compare
-from fuser.diagnostics.conditions import Writer
+from fuser.diagnostics.conditions import ConditionWriter
 from fuser.diagnostics.events import Cause, Change, NamedValue, Place
 from fuser.events.needs import NewPlan
 from fuser.events.records import PlanRecord
@@ -97,7 +97,11 @@ def _advice(need: NewPlan, field: Field, outcomes: Sequence[str], names: Sequenc
 
 
 def _change(
-    old: PlanRecord, need: NewPlan, before: Field | None, after: Field | None, writer: Writer
+    old: PlanRecord,
+    need: NewPlan,
+    before: Field | None,
+    after: Field | None,
+    writer: ConditionWriter,
 ) -> Change:
     field = after or before
     assert field is not None
@@ -117,7 +121,7 @@ def _change(
 def explain_plan(need: NewPlan) -> Cause:
     """Of equally close keys, the most recently used is taken."""
     new, earlier = need.record, need.earlier()
-    writer = Writer(new.graph, new.key.symbols)
+    writer = ConditionWriter(new.graph, new.key.symbols)
     cause = Cause(reuse=writer.reuse(new.key.guard))
     if need.was_evicted:
         cause.note, cause.advice = "this plan was built before, and evicted", advice.EVICTED

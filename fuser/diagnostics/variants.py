@@ -8,7 +8,7 @@ from codegen.target import Fact
 from concretize.symbolic.expr import TRUE, Expr
 from fuser.diagnostics import advice
 from fuser.diagnostics.calls import compare
-from fuser.diagnostics.conditions import Writer
+from fuser.diagnostics.conditions import ConditionWriter
 from fuser.diagnostics.events import Cause, Change, Place, Reuse
 from fuser.events.needs import NewVariant
 from fuser.events.records import Call, PlanRecord, remember
@@ -106,7 +106,7 @@ def explain_variant(record: PlanRecord, launch: Launch, facts: Sequence[Fact], c
     new = variant_of(facts, call)
     earlier = [(variant_of(facts, old_call), old_call) for old_call in reversed(record.calls)]
     old, old_call = min(earlier, key=lambda pair: sum(a != b for a, b in zip(pair[0], new)))
-    writer = Writer(record.graph, record.key.symbols)
+    writer = ConditionWriter(record.graph, record.key.symbols)
     clauses, changes = writer.reuse(record.key.guard).clauses, []
     for fact, before, after in zip(facts, old, new):
         own = [writer.expression(clause) for clause in _when(fact.expression, after)]

@@ -13,7 +13,7 @@ from concretize.graph.ir import Graph
 _MAX_CALLS = 32
 
 
-class Geometry(NamedTuple):
+class SeenTensor(NamedTuple):
     """It has a tensor's methods, so that an `Expr` can be evaluated on it."""
 
     shape: tuple[int, ...]
@@ -29,12 +29,12 @@ class Geometry(NamedTuple):
 
 
 Call = tuple[object, ...]
-"""A `Geometry` or a number for each input."""
+"""A `SeenTensor` or a number for each input."""
 
 
 def remember(inputs: Sequence[object]) -> Call:
     return tuple(
-        Geometry(x.shape, x.stride(), x.data_ptr() % 16) if isinstance(x, torch.Tensor) else x
+        SeenTensor(x.shape, x.stride(), x.data_ptr() % 16) if isinstance(x, torch.Tensor) else x
         for x in inputs
     )
 

@@ -45,7 +45,7 @@ _BY_FUNCTION = ("forward", "backward", "setup_context")
 """What autograd looks up from C in a custom Function."""
 
 
-class Place(NamedTuple):
+class StoreEntry(NamedTuple):
     store: Store
     key: Any
 
@@ -94,12 +94,12 @@ class Accesses:
         assert isinstance(found, Container)
         return found
 
-    def slot(self, link: Link, descriptor: object) -> Place:
+    def slot(self, link: Link, descriptor: object) -> StoreEntry:
         if (id(link.value), True) not in self.stores:
             self.stores[id(link.value), True] = Slots(self.state, link)
         store = self.stores[id(link.value), True]
         assert isinstance(store, Slots)
-        return Place(store, store.admit(descriptor))
+        return StoreEntry(store, store.admit(descriptor))
 
     def scope(self, scope: dict[str, object], prefix: str = "") -> Entries:
         """A module's globals."""
@@ -147,7 +147,7 @@ class Accesses:
 
     def inherited(
         self, classes: Iterable[type], name: str, to_update: bool = False
-    ) -> Place | None:
+    ) -> StoreEntry | None:
         """Reads `name` in each class up to the one that has it."""
         for base in classes:
             entries = self._class_entries(base)
@@ -157,9 +157,9 @@ class Accesses:
                 entries.get(name)
         return None
 
-    def _read(self, store: Store, key: object, to_update: bool = False) -> Place:
+    def _read(self, store: Store, key: object, to_update: bool = False) -> StoreEntry:
         store.get(key, to_update)
-        return Place(store, key)
+        return StoreEntry(store, key)
 
     def holder(self, item: Any, is_user: bool) -> Link | None:
         """Modules, classes and enums are taken to have been there, however they were reached."""
@@ -181,7 +181,7 @@ class Accesses:
 
     def load(
         self, item: Any, name: str, is_user: bool, to_update: bool = False, hooked: bool = True
-    ) -> Place | None:
+    ) -> StoreEntry | None:
         """`item.name`. Gives the place that it comes from, if an assignment would go there too."""
         kind = type(item)
         if kind is super:
@@ -236,7 +236,7 @@ class Accesses:
         if found is not ABSENT:
             vars(traced)[name] = found
 
-    def _load_own(self, link: Link, name: str, to_update: bool) -> Place | None:
+    def _load_own(self, link: Link, name: str, to_update: bool) -> StoreEntry | None:
         item, kind = link.value, type(link.value)
         # Any other `__setattr__` might do more with the new value than store it.
         stores = class_attribute(kind, "__setattr__") is torch.nn.Module.__setattr__
@@ -281,19 +281,21 @@ class Accesses:
             store.ask(key)
         store.set(key, removes)
 
-    def entry(self, store: Container, key: object, writes: bool = False) -> Place | None:
+    def entry(self, store: Container, key: object, writes: bool = False) -> StoreEntry | None:
         """None if no later call could name this entry. Then all of them have been read."""
         key = plain_key(key)
         if isinstance(store, Items):
             index = store.key_for(key, writes)
-            return None if index is None else Place(store, index)
+            return None if index is None else StoreEntry(store, index)
         self.use(key)
         if self.state.code_of(key) is None or not _is_hashable(key):
             store.get_all(may_change=writes)
             return None
-        return Place(store, key)
+        return StoreEntry(store, key)
 
-    def load_item(self, store: Container, key: object, to_update: bool = False) -> Place | None:
+    def load_item(
+        self, store: Container, key: object, to_update: bool = False
+    ) -> StoreEntry | None:
         place = self.entry(store, key, writes=to_update)
         fills = isinstance(store.target, defaultdict)
         if fills and (place is None or store.peek(place.key) is ABSENT):

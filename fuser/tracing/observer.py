@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fuser.tracing.accesses import Accesses, Place
+from fuser.tracing.accesses import Accesses, StoreEntry
 from fuser.tracing.bytecode import Step
 from fuser.tracing.frames import EMPTY, function_of, replace_class, slots_of
 from fuser.tracing.natives import Call, Natives, Sequel
@@ -45,7 +45,7 @@ class Observer:
         """By frame, while it is in a call to C."""
         self._real_types: dict[int, type] = {}
         """By frame, while it asks for the `type` of a stand-in."""
-        self._updating: dict[int, Place] = {}
+        self._updating: dict[int, StoreEntry] = {}
         """By frame, while it works out the right side of a `+=`."""
         self._frame: Any = None
         self._is_user = False
@@ -107,7 +107,7 @@ class Observer:
         if sequel:
             self._sequels[id(self._frame)] = sequel
 
-    def _loaded(self, step: Step, place: Place | None) -> None:
+    def _loaded(self, step: Step, place: StoreEntry | None) -> None:
         if step.updates:
             self._updating.pop(id(self._frame), None)
             if place:
@@ -118,13 +118,13 @@ class Observer:
             self.state.names.add(step.argument)
             scope = self.accesses.scope(self._frame.f_globals)
             scope.get(step.argument, step.updates)
-            self._loaded(step, Place(scope, step.argument))
+            self._loaded(step, StoreEntry(scope, step.argument))
 
     def _store_global(self, step: Step) -> None:
         if self._is_user:
             self.accesses.scope(self._frame.f_globals).set(step.argument)
 
-    def _cell(self, cell: object) -> Place | None:
+    def _cell(self, cell: object) -> StoreEntry | None:
         link = self.state.objects.get(id(cell))
         return self.accesses.slot(link, _CELL_CONTENTS) if link else None
 

@@ -1,16 +1,14 @@
 """A trace's demands in words, and what a later call has in their place. A hit needs none of it."""
 
 from collections import Counter
-from collections.abc import Sequence
-from functools import lru_cache
-from types import CodeType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from fuser.tracing.ambient import settings
-from fuser.tracing.entry import NAMESPACE, UNLIKE
-from fuser.tracing.state import Link, State, describe
+from fuser.tracing.entry import NAMESPACE, define
+from fuser.tracing.state import Followed, Link, State, describe
 
 Signature = dict[str, str]
 """What a trace demands of each argument, each thing that it read and each setting."""
@@ -40,25 +38,29 @@ def signature_of(state: State) -> Signature:
     return facts | {name: str(value) for name, (_, value) in settings().items()}
 
 
-@lru_cache(8192)
-def _compiled(code: str) -> CodeType:
-    return compile(code, "<link>", "eval")
+def _follower(state: State) -> Callable[..., Followed]:
+    """Unlike an entry, it goes on past a link that fails, with the links that do not need it."""
+    numbers = {link: number for number, link in enumerate(state.links)}
+    lines = [f"def follow({', '.join(root.variable for root in state.roots)}):", "    found = {}"]
+    for link, number in numbers.items():
+        reached = f"found.get({numbers[link.parent]}, FAILED)[1]" if link.parent else "True"
+        names = f"item = {link.variable}" if link.code else "item"
+        lines += [
+            f"    if {reached}:",
+            "        try:",
+            f"            {names} = {link.probe or link.code or link.variable or '...'}",
+            f"            found[{number}] = item, bool({link.check or True})",
+            "        except (*UNLIKE, NameError): pass",
+        ]
+    namespace = {**NAMESPACE, **state.constants, "FAILED": (None, False)}
+    return define("follow", [*lines, "    return found"], namespace)
 
 
 def _follow(state: State, arguments: Sequence[object]) -> dict[Link, tuple[object, bool]]:
     """What each link gives in this call, and whether that passes. It stops at those that fail."""
-    scope = {**NAMESPACE, **state.constants}
-    scope |= {root.variable: item for root, item in zip(state.roots, arguments)}
-    found: dict[Link, tuple[Any, bool]] = {}
-    for link in state.links:
-        if link.parent is None or found.get(link.parent, (None, False))[1]:
-            try:
-                item = eval(_compiled(link.probe or link.code or link.variable or "..."), scope)
-                scope[link.variable] = item
-                found[link] = item, bool(eval(_compiled(link.check or "True"), scope))
-            except (*UNLIKE, NameError):
-                continue
-    return found
+    if state.follower is None:
+        state.follower = _follower(state)
+    return {state.links[number]: pair for number, pair in state.follower(*arguments).items()}
 
 
 def fetch_again(state: State, arguments: Sequence[object]) -> dict[Link, Any]:

@@ -68,6 +68,10 @@ class Link:
     """For a bare check, code that gives what it is about."""
 
 
+Followed = dict[int, tuple[object, bool]]
+"""What each link gives in some call and whether that passes its check, by the link's position."""
+
+
 class Effect(NamedTuple):
     """`function(holder, *operands)`, which a call does in place of running the Python."""
 
@@ -135,6 +139,8 @@ class State:
         """Why a later call may differ from this one, though it passes every check."""
         self.owes_writes = False
         """Whether the function raised an error of its own after writes that were taken back."""
+        self.follower: Callable[..., Followed] | None = None
+        """Follows the links from another call's arguments. It is written when first needed."""
         self._constant_names: dict[int, str] = {}
         self._waiting: deque[Link] = deque()
         self.roots = [

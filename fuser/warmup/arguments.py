@@ -10,7 +10,7 @@ import torch
 from concretize.errors import ArgumentError, InputError
 from concretize.symbolic.expr import Expr, all_of, evaluate
 from fuser.torch_private import pytree
-from fuser.warmup.inputs import Geometry, device_of, exists, input_of
+from fuser.warmup.inputs import RangedTensor, device_of, exists, input_of
 from fuser.warmup.ranges import Point, Range, TensorSpec, Varying, expr_of, ranges_of
 from fuser.warmup.space import Search, Space
 
@@ -102,7 +102,7 @@ def realize(arguments: T, point: Point) -> T:
             return evaluate([leaf.expr], point)[0]
         if not isinstance(leaf, TensorSpec):
             return leaf
-        sizes, strides, _ = Geometry.of_spec(leaf).at(point)
+        sizes, strides, _ = RangedTensor.of_spec(leaf).at(point)
         if leaf.strides is None:  # torch has its own strides for a tensor with no elements
             made = torch.empty(sizes, dtype=leaf.dtype, device=device_of(leaf))
         else:

@@ -21,7 +21,7 @@ from fuser.torch_private.compiler import regions
 from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leaves, realize
 from fuser.warmup.inputs import Input, input_of
 from fuser.warmup.ranges import Point, Range, TensorSpec, Varying
-from fuser.warmup.routes import Failed, Fusion, Route
+from fuser.warmup.routes import Failed, ReachedFusion, Route
 from fuser.warmup.space import Space
 from fuser.warmup.symbols import TraceSymbols
 
@@ -52,7 +52,7 @@ def _restoring(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
                 tensor.data.copy_(before)
 
 
-class Compiled:
+class CompileFrontEnd:
     def __init__(
         self, subject: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> None:
@@ -101,11 +101,11 @@ class Compiled:
             return True
         return False
 
-    def _fusions(self, trace: DynamoTrace, symbols: TraceSymbols) -> Iterator[Fusion]:
+    def _fusions(self, trace: DynamoTrace, symbols: TraceSymbols) -> Iterator[ReachedFusion]:
         for plans, inputs in trace.fusions:
             assert plans.device is not None
             try:
-                yield Fusion(plans, plans.device, symbols.inputs(plans.graph, inputs))
+                yield ReachedFusion(plans, plans.device, symbols.inputs(plans.graph, inputs))
             except UnknownSymbol:
                 if plans.name not in self._unknown:
                     log.warning("`%s` is not warmed up: its sizes depend on data.", plans.name)

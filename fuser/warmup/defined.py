@@ -10,11 +10,11 @@ from concretize.walk.inputs import plain_inputs
 from fuser.definition.fusion import FusionDefinition, plans_of
 from fuser.warmup.inputs import device_of, input_of
 from fuser.warmup.ranges import Point, TensorSpec
-from fuser.warmup.routes import Fusion, Route
+from fuser.warmup.routes import ReachedFusion, Route
 from fuser.warmup.space import Space
 
 
-class Defined:
+class DefinitionFrontEnd:
     def __init__(
         self, definition: FusionDefinition, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> None:
@@ -35,7 +35,9 @@ class Defined:
             raise ArgumentError(f"`device` must be a device, but is {named!r}.")
         device = None if named is None else torch.device(named)
         place = device or next(iter(devices), torch.device("cpu"))
-        self._fusion = Fusion(plans_of(definition, device), place, list(map(input_of, given)))
+        self._fusion = ReachedFusion(
+            plans_of(definition, device), place, list(map(input_of, given))
+        )
 
     def route(self, space: Space, point: Point) -> Route:
         return Route(TRUE, [self._fusion])

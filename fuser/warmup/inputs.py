@@ -21,7 +21,7 @@ from fuser.warmup.ranges import Point, TensorSpec, Varying, expr_of
 _ANY_SPAN = 1 << 60
 
 
-class Geometry(NamedTuple):
+class RangedTensor(NamedTuple):
     """All that a plan can know of a tensor."""
 
     dtype: torch.dtype
@@ -33,17 +33,17 @@ class Geometry(NamedTuple):
     """The same for tensors that share one, and otherwise 0."""
 
     @staticmethod
-    def of_tensor(tensor: torch.Tensor) -> "Geometry":
+    def of_tensor(tensor: torch.Tensor) -> "RangedTensor":
         sizes, strides = (tuple(map(constant, x)) for x in (tensor.shape, tensor.stride()))
         offset, storage = constant(tensor.storage_offset()), tensor.untyped_storage().data_ptr()
-        return Geometry(tensor.dtype, sizes, strides, offset, storage)
+        return RangedTensor(tensor.dtype, sizes, strides, offset, storage)
 
     @staticmethod
-    def of_spec(spec: TensorSpec) -> "Geometry":
+    def of_spec(spec: TensorSpec) -> "RangedTensor":
         sizes = tuple(map(expr_of, spec.shape))
         if spec.strides is None:
-            return Geometry(spec.dtype, sizes, dense_strides(sizes))
-        return Geometry(spec.dtype, sizes, tuple(map(expr_of, spec.strides)))
+            return RangedTensor(spec.dtype, sizes, dense_strides(sizes))
+        return RangedTensor(spec.dtype, sizes, tuple(map(expr_of, spec.strides)))
 
     @property
     def is_contiguous(self) -> Expr:
@@ -57,7 +57,7 @@ class Geometry(NamedTuple):
         return values[: len(self.sizes)], values[len(self.sizes) :], offset
 
 
-Input = Geometry | Expr
+Input = RangedTensor | Expr
 
 
 def dense_strides(sizes: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -75,15 +75,15 @@ def fixed(value: object) -> Expr:
 
 def input_of(leaf: object) -> Input:
     if isinstance(leaf, TensorSpec):
-        return Geometry.of_spec(leaf)
+        return RangedTensor.of_spec(leaf)
     if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
-        return Geometry.of_tensor(leaf)
+        return RangedTensor.of_tensor(leaf)
     return leaf.expr if isinstance(leaf, Varying) else fixed(leaf)
 
 
 def exists(given: Input) -> Expr:
     """That no size or stride is negative."""
-    parts = (*given.sizes, *given.strides) if isinstance(given, Geometry) else ()
+    parts = (*given.sizes, *given.strides) if isinstance(given, RangedTensor) else ()
     return all_of(part >= 0 for part in parts)
 
 
@@ -152,11 +152,11 @@ class Reader:
             (number,) = read(node.params[0])
             return number.ne(0) if node.dtype is torch.bool else number
         base = self._inputs[root.attrs.number] if root.op == "input" else None
-        if output.view is None and isinstance(base, Geometry):
+        if output.view is None and isinstance(base, RangedTensor):
             return base
         shape, layout = output.view or (node.shape, dense(node.shape, node.order, graph.symbols))
-        offset = read(layout.offset)[0] + (base.offset if isinstance(base, Geometry) else 0)
-        return Geometry(output.dtype or node.dtype, read(*shape), read(*layout.strides), offset)
+        offset = read(layout.offset)[0] + (base.offset if isinstance(base, RangedTensor) else 0)
+        return RangedTensor(output.dtype or node.dtype, read(*shape), read(*layout.strides), offset)
 
     def outputs(self, graph: ConcreteGraph) -> list[Input]:
         return [self._output(graph, output) for output in graph.outputs]

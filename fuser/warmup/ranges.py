@@ -27,21 +27,21 @@ class Varying(ABC):
         """Its inputs are the ranges themselves."""
 
     def __add__(self, other: "Varying | int") -> "Varying":
-        return Arithmetic(self.expr + _operand(other))
+        return Derived(self.expr + _operand(other))
 
     def __sub__(self, other: "Varying | int") -> "Varying":
-        return Arithmetic(self.expr - _operand(other))
+        return Derived(self.expr - _operand(other))
 
     def __rsub__(self, other: int) -> "Varying":
-        return Arithmetic(_operand(other) - self.expr)
+        return Derived(_operand(other) - self.expr)
 
     def __mul__(self, other: "Varying | int") -> "Varying":
-        return Arithmetic(self.expr * _operand(other))
+        return Derived(self.expr * _operand(other))
 
     def __floordiv__(self, other: int) -> "Varying":
         if _integer(other, "the divisor of a range") == 0:
             raise ArgumentError("a range cannot be divided by zero.")
-        return Arithmetic(self.expr // _operand(other))
+        return Derived(self.expr // _operand(other))
 
     def __neg__(self) -> "Varying":
         return 0 - self
@@ -61,7 +61,7 @@ def _operand(value: object) -> Expr:
     return expr_of(_checked(value, "an operand of a range"))
 
 
-class Arithmetic(Varying):
+class Derived(Varying):
     def __init__(self, expr: Expr) -> None:
         self._expr = expr
 

@@ -13,11 +13,11 @@ from fuser.warmup.ranges import Point
 from fuser.warmup.space import Space
 
 
-class Fusion(NamedTuple):
+class ReachedFusion(NamedTuple):
     plans: PlanCache
     device: torch.device
     inputs: Sequence[Input]
-    then: "Callable[[Sequence[Input]], Iterable[Fusion]] | None" = None
+    then: "Callable[[Sequence[Input]], Iterable[ReachedFusion]] | None" = None
     """The fusions that take its outputs, such as a backward pass. It is asked once for each key,
     since the outputs' sizes and strides depend on that."""
 
@@ -28,7 +28,7 @@ class Route(NamedTuple):
     region: Expr
     """The points whose calls run the same ones, with the same `Expr`s for inputs. It holds the
     point that was asked about, and the solver can follow it: see `Space.region`."""
-    fusions: Sequence[Fusion]
+    fusions: Sequence[ReachedFusion]
 
 
 class Failed(NamedTuple):

@@ -16,7 +16,7 @@ from fuser.service.service import SERVICE
 from fuser.torch_private.modes import dynamo_is_loaded
 from fuser.warmup import traced
 from fuser.warmup.arguments import noting_hidden_ranges, possible, space_of
-from fuser.warmup.defined import Defined
+from fuser.warmup.defined import DefinitionFrontEnd
 from fuser.warmup.inputs import device_of
 from fuser.warmup.ranges import TensorSpec
 from fuser.warmup.routes import FrontEnd
@@ -31,15 +31,15 @@ _SOLVER_LOCK = threading.RLock()
 
 def _front_end(subject: object, args: Sequence[object], kwargs: Mapping[str, object]) -> FrontEnd:
     if isinstance(subject, FusionDefinition):
-        return Defined(subject, args, kwargs)
+        return DefinitionFrontEnd(subject, args, kwargs)
     if callable(subject):
         if dynamo_is_loaded():  # otherwise nothing is compiled, and it imports slowly
             from fuser.warmup import compiled
 
             if compiled.is_compiled(subject):
-                return compiled.Compiled(subject, args, kwargs)
+                return compiled.CompileFrontEnd(subject, args, kwargs)
         if traces := traced.traces_of(subject):
-            return traced.Traced(subject, traces, args, kwargs)
+            return traced.JitFrontEnd(subject, traces, args, kwargs)
     raise ArgumentError(
         "warm_up takes a FusionDefinition, a jit function or the result of torch.compile, "
         f"not {type(subject).__name__}."

@@ -16,9 +16,9 @@ from concretize.walk.inputs import check_inputs, plain_inputs
 from concretize.walk.state import Walk
 from concretize.walk.walk import run_walk
 from fuser.service.plans import PlanCache
-from fuser.warmup.inputs import Geometry, Input, Reader, exists, on_meta
+from fuser.warmup.inputs import Input, RangedTensor, Reader, exists, on_meta
 from fuser.warmup.ranges import Point, Range, ranges_of
-from fuser.warmup.routes import Failed, FrontEnd, Fusion
+from fuser.warmup.routes import Failed, FrontEnd, ReachedFusion
 from fuser.warmup.space import Search, Space, no_formula
 
 MAX_FAILED_TRACES = 32
@@ -58,7 +58,7 @@ def _fits(graph: Graph, inputs: Sequence[Input]) -> Expr:
     return all_of(
         size.eq(wanted)
         for spec, given in zip(graph.inputs, inputs)
-        if isinstance(given, Geometry)
+        if isinstance(given, RangedTensor)
         for size, wanted in zip(given.sizes, spec.shape or ())
         if wanted >= 0
     )
@@ -114,7 +114,7 @@ class Survey:
             raise error
         self.untraced = self.untraced or f"{self.space.describe(point)}: {error!r:.200}"
 
-    def _explore(self, fusion: Fusion, within: Expr) -> list[tuple[Fusion, Expr]]:
+    def _explore(self, fusion: ReachedFusion, within: Expr) -> list[tuple[ReachedFusion, Expr]]:
         """Covers `within` with the regions of keys, and those of errors. Gives the fusions that
         follow, each with the points at which it does."""
         plans, device, inputs, then = fusion

@@ -10,11 +10,11 @@ from concretize.symbolic.expr import Expr, all_of, constant
 from fuser.backend.expressions import number_of, read_sympy
 from fuser.torch_private.compiler.regions import Region, Shaped
 from fuser.warmup.arguments import Leaves
-from fuser.warmup.inputs import Geometry, Input, input_of
+from fuser.warmup.inputs import Input, RangedTensor, input_of
 
 
 def _pairs(traced: object, given: Input, strided: bool) -> Iterator[tuple[sympy.Basic, Expr]]:
-    if isinstance(traced, Shaped) and isinstance(given, Geometry):
+    if isinstance(traced, Shaped) and isinstance(given, RangedTensor):
         yield from zip(traced.sizes, given.sizes)
         yield from zip(traced.strides, given.strides) if strided else ()
     elif isinstance(traced, sympy.Basic) and isinstance(given, Expr):
@@ -36,7 +36,7 @@ class TraceSymbols:
 
     def _bind(self, traced: object, given: Input) -> None:
         pairs = list(_pairs(traced, given, strided=True))
-        if isinstance(traced, Shaped) and isinstance(given, Geometry):
+        if isinstance(traced, Shaped) and isinstance(given, RangedTensor):
             pairs.append((traced.offset, given.offset))
         for expression, value in pairs:
             if expression.is_Symbol:
@@ -58,7 +58,7 @@ class TraceSymbols:
         if is_scalar:  # a number that eager lets stay on the CPU
             return constant(torch.ones((), dtype=dtype).item())
         sizes, strides = (tuple(map(self.read, part)) for part in (traced.sizes, traced.strides))
-        return Geometry(dtype, sizes, strides, self.read(traced.offset))
+        return RangedTensor(dtype, sizes, strides, self.read(traced.offset))
 
     def inputs(self, graph: Graph, traced: Sequence[Shaped | sympy.Basic]) -> list[Input]:
         nodes = (graph.nodes[spec.node] for spec in graph.inputs)

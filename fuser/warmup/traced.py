@@ -14,9 +14,9 @@ from fuser.tracing.signature import fetch_again
 from fuser.tracing.state import Link, State
 from fuser.tracing.trace import Trace
 from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leaves, realize
-from fuser.warmup.inputs import Geometry, Input, dense_strides, input_of, substitution
+from fuser.warmup.inputs import Input, RangedTensor, dense_strides, input_of, substitution
 from fuser.warmup.ranges import Point, TensorSpec, Varying
-from fuser.warmup.routes import Failed, Fusion, Route
+from fuser.warmup.routes import Failed, ReachedFusion, Route
 from fuser.warmup.space import Space, no_formula
 
 
@@ -48,7 +48,7 @@ def _backward_passes(
     device: torch.device,
     inputs: Sequence[Input],
     outputs: Sequence[Input],
-) -> Iterator[Fusion]:
+) -> Iterator[ReachedFusion]:
     """A gradient is contiguous, or else spread from one number, as that of a sum is."""
     pool = [*inputs, *outputs]
     for is_spread in (False, True):
@@ -56,14 +56,14 @@ def _backward_passes(
             taken = [pool[position] for position in gradients.saved]
             for number, position in enumerate(gradients.differentiable):
                 output = outputs[position]
-                assert isinstance(output, Geometry)
+                assert isinstance(output, RangedTensor)
                 is_dense, sizes = present >> number & 1 and not is_spread, output.sizes
                 strides = dense_strides(sizes) if is_dense else (constant(0),) * len(sizes)
-                taken.append(Geometry(output.dtype, sizes, strides))
-            yield Fusion(gradients.backward_given(present).plans, device, taken)
+                taken.append(RangedTensor(output.dtype, sizes, strides))
+            yield ReachedFusion(gradients.backward_given(present).plans, device, taken)
 
 
-class Traced:
+class JitFrontEnd:
     def __init__(
         self,
         subject: Callable[..., object],
@@ -122,10 +122,10 @@ class Traced:
         return read, unread
 
     @staticmethod
-    def _fusion(trace: Trace, inputs: Sequence[Input]) -> Fusion:
+    def _fusion(trace: Trace, inputs: Sequence[Input]) -> ReachedFusion:
         device, gradients = trace.outline.device, trace.outline.gradients
         then = partial(_backward_passes, gradients, device, inputs) if gradients else None
-        return Fusion(trace.plans, device, inputs, then)
+        return ReachedFusion(trace.plans, device, inputs, then)
 
     def close(self) -> None:
         """Tracing leaves nothing to undo."""
