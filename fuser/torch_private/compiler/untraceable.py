@@ -63,8 +63,29 @@ def _is_expanded(x: Any) -> bool:
     return any(statically_known_true(step == 0) and guard_or_false(n > 1) for n, step in axes)
 
 
+def _fills_storage(x: Any) -> bool:
+    size = x.numel() * x.element_size()
+    return x.is_contiguous() and guard_or_false(size == x.elem.untyped_storage().nbytes())
+
+
+class _Addressed:
+    """A write gives a storage's tensor a dense copy as its new value, so `as_strided` then finds
+    other elements, unless it is taken of a tensor that is the whole storage."""
+
+    def __init__(self) -> None:
+        self._written: set[torch.UntypedStorage] = set()
+        self._by_strides: set[torch.UntypedStorage] = set()
+
+    def note(self, x: Any, writes: bool) -> None:
+        storage = x.elem.untyped_storage()
+        (self._written if writes else self._by_strides).add(storage)
+        if storage in self._written and storage in self._by_strides:
+            raise Untraceable("it writes a tensor, and addresses a view of it by strides")
+
+
 def _checking_writes(stock: Callable[..., Any]) -> Callable[..., object]:
     views_of = find("torch._C:_functionalization.get_view_meta_sequence", _WRITES)
+    addressed = _Addressed()
 
     def dispatch(
         mode: Any, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
@@ -75,8 +96,13 @@ def _checking_writes(stock: Callable[..., Any]) -> Callable[..., object]:
             raise Untraceable("it writes an expanded tensor")
         if getattr(op, "overloadpacket", None) in _DRAW_BY_LAYOUT and not args[0].is_contiguous():
             raise Untraceable(f"it calls `{op.overloadpacket.__name__}` on a strided tensor")
+        in_forward = torch._C._current_graph_task_id() < 0  # autograd's own uses are sound
+        by_strides = op is aten.as_strided.default and type(args[0]) is FunctionalTensor
+        if by_strides and in_forward and (views_of(args[0].elem) or not _fills_storage(args[0])):
+            addressed.note(args[0], writes=False)
         if isinstance(op, OpOverload) and op._schema.is_mutable:
             for target in _written(op, args, kwargs or {}):
+                addressed.note(target, writes=True)
                 for view in views_of(target.elem):
                     if name := _REPEATING_VIEWS.get(type(view).__name__):
                         raise Untraceable(f"it writes through `{name}`")

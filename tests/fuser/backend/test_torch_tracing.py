@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import fuser
 from tests.fuser.backend.oracle import assert_matches, check, fallbacks, graphs_traced
 
 UNROUNDED = 2**24 + 1
@@ -52,6 +53,23 @@ def test_a_float_that_dynamo_has_fixed_is_no_input_and_costs_no_second_trace(pro
     check(lambda x, eps: F.layer_norm(x, (5,), eps=eps), torch.randn(5), 0.5, dynamic=True)
     assert counters["aot_autograd"]["total"] == 1
     assert "float" not in programs[0].code.source
+
+
+BY_STRIDES = {
+    "a write": lambda x: x.as_strided((2,), (1,)).mul_(2) + 1,
+    "a read after a write": lambda x: x.add_(1).as_strided((2,), (2,)) * 2,
+    "a diagonal": lambda x: x.fill_diagonal_(9) + 1,
+}
+
+
+@pytest.mark.parametrize("name", BY_STRIDES)
+@pytest.mark.parametrize("part", [slice(None), slice(None, None, 2), slice(1, None)])
+def test_a_written_view_that_is_addressed_by_strides_runs_in_eager(name, part):
+    ours, eager = torch.arange(24.0).view(4, 6), torch.arange(24.0).view(4, 6)
+    with fuser.watch() as report:
+        result = torch.compile(BY_STRIDES[name], backend="fuser")(ours[:, part])
+    assert_close((result, ours), (BY_STRIDES[name](eager[:, part]), eager))
+    assert ("by strides" in str(report)) == (part != slice(None))
 
 
 WRITES = {
