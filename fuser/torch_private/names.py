@@ -9,5 +9,7 @@ MEMBER_GROUPS = ("_parameters", "_buffers", "_modules")
 """The dicts that a module's `__getattr__` looks in."""
 BACKWARD_HOOKS = "_backward_hooks"
 """The attribute in which a tensor keeps its hooks."""
+TENSOR_HISTORY = ("_base", "_version")
+"""What a tensor is a view of, and how often it has been written."""
 SET_GRAD_ENABLED = "_set_grad_enabled"
 """What a torch function mode sees of `no_grad` and `enable_grad`."""

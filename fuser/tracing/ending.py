@@ -16,6 +16,7 @@ from fuser.tracing.differentiated import Differentiated
 from fuser.tracing.effects import unmade
 from fuser.tracing.entry import Entry
 from fuser.tracing.gradients import differentiate
+from fuser.tracing.lasting import is_new_leaf
 from fuser.tracing.numbers import SYMBOLIC, number, numpy_type
 from fuser.tracing.places import Family, Place
 from fuser.tracing.state import Link, State
@@ -45,7 +46,7 @@ class Ending:
     def __init__(self, subject: Subject, state: State, tracer: Tracer, result: object) -> None:
         self._subject, self._tracer, ops = subject, tracer, tracer.ops
         self._constant, self._has_hooks = state.constant, "register_hook" in state.names
-        self._is_eager = state.orders_work
+        self._is_eager = state.orders_work or tracer.touches_lasting
         """Whether no fusion can do what the function does, so that every call runs eagerly."""
         self._effects = state.effects
         self._links = {traced.place: link for link, traced in tracer.inputs.items()}
@@ -125,6 +126,8 @@ class Ending:
             return None
         item = tracer.lifted(item)
         link = self._link_of(item.place) if isinstance(item, Traced) else None
+        if link is None and isinstance(item, Traced):
+            self._is_eager |= is_new_leaf(item)
         if link is None and (view := self._real_view(item)):
             return view
         if link is None or not tracer.autograd:  # `definition` should still give it

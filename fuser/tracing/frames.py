@@ -56,9 +56,9 @@ def slots_of(frame: FrameType, positions: range) -> list[Any]:
     return [_object_at(start + position * _WORD) for position in positions]
 
 
-def replace_class(frame: FrameType, position: int, kind: type) -> None:
-    """Puts `kind` in a slot that holds another class. Both must last as long as the process, since
-    the old one's reference is not given back: on some releases the slot does not own it."""
+def replace_class(frame: FrameType, position: int, new: object) -> None:
+    """Puts `new` in a slot that holds a class. That must last as long as the process, since its
+    reference is not given back: on some releases the slot does not own it."""
     start = _word_at(id(frame) + _RECORD).value + _offsets().slots
-    pythonapi.Py_IncRef(py_object(kind))
-    _word_at(start + position * _WORD).value = id(kind)
+    pythonapi.Py_IncRef(py_object(new))
+    _word_at(start + position * _WORD).value = id(new)

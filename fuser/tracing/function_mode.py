@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from fuser.torch_private.names import BACKWARD_HOOKS, SET_GRAD_ENABLED
 from fuser.torch_private.sym_nodes import wants_plain_numbers
-from fuser.tracing import powers
+from fuser.tracing import lasting, powers
 from fuser.tracing.numbers import SYMBOLIC, decided, numpy_type
 from fuser.tracing.recording import Recording
 from fuser.tracing.tensor import Traced, mapped, refusal, with_gradient_of
@@ -76,10 +76,19 @@ class FunctionMode(TorchFunctionMode):
             sets = name == "__set__" and not (attribute == BACKWARD_HOOKS and args[1] is None)
             if outside and (attribute == "grad" or sets):
                 raise refusal(f"jit cannot trace this use of `.{attribute}` of an input")
+            if lasting.reads_history(attribute, self._tracer.names):
+                self._tracer.touches_lasting |= self._tracer.is_input(first)
             if name == "__get__" and attribute in vars(Traced):
                 return getattr(first, attribute)
         elif isinstance(first, Traced) and name in vars(Traced):
             return getattr(first, name)(*args[1:], **kwargs)
+        elif isinstance(first, Traced) and lasting.marks(name, first, args, kwargs):
+            if self._tracer.is_input(first):
+                self._tracer.touches_lasting = True
+                if lasting.needs_real_leaf(name, first):
+                    return given[0]
+        elif name == "retain_grad":
+            self._tracer.touches_lasting = True
         if name == SET_GRAD_ENABLED and first:
             self._tracer.enables_grad = True
         if (

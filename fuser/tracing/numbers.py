@@ -125,6 +125,12 @@ def _attribute_of_value(self: Any, name: str) -> object:
     return getattr(decided(self), name)
 
 
+def _pow(self: Any, exponent: object, modulus: object = None) -> object:
+    if modulus is None:
+        return _binary("pow")(self, exponent)
+    return pow(decided(self), decided(exponent), decided(modulus))
+
+
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow")},
     **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
@@ -141,6 +147,7 @@ _METHODS: dict[str, Any] = {
     **{f"__{op}__": _binary(op) for op in _COMPARISONS},
     **{f"__{op}__": _unary(op) for op in ("neg", "abs", "floor", "ceil", "trunc")},
     **{f"__{cast.__name__}__": _by_value(cast) for cast in (int, float, hash, str, format, round)},
+    "__pow__": _pow,
     "__sym_min__": _binary("minimum"),
     "__sym_max__": _binary("maximum"),
     "__sym_float__": _unary("float"),

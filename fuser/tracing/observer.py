@@ -4,6 +4,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable
+from itertools import groupby
 from types import FrameType
 from typing import Any
 
@@ -198,7 +199,7 @@ class Observer:
         self.accesses.use(left, right)
 
     def _check_types(self, *items: object) -> None:
-        """A stand-in's own class gets out where C asks for it, as in `map(type, items)`."""
+        """A stand-in's own class gets out where C asks for it, as in `map(*(type, items))`."""
         kinds = [item for item in items if type(item) in _METAS] if self._is_user else []
         for kind in kinds:
             if (real := _STANDS_FOR.get(kind)) and real in kinds and not self._in_torch():
@@ -255,6 +256,10 @@ class Observer:
         names = given.pop() if step.argument is None else step.argument
         count = len(given) - len(names)
         self._called(step, callee, given[:count], dict(zip(names, given[count:])))
+        if (callee is map or callee is groupby) and self._wants_real_types():
+            for position, item in zip(step.operands, slots):
+                if item is type:  # C will call it out of sight
+                    replace_class(self._frame, position, self._type_of)
 
     def _call_unpacked(self, step: Step, *slots: object) -> None:
         callee, given, *rest = [item for item in slots if item is not EMPTY]
@@ -267,17 +272,22 @@ class Observer:
     ) -> None:
         if callee is globals and self._is_user:
             self.accesses.scope(self._frame.f_globals)
-        if callee is type and len(given) == 1 and type(given[0]) in _STANDS_FOR:
-            self._answer_type(given[0])
+        asks_type = callee is type and len(given) == 1 and type(given[0]) in _STANDS_FOR
+        if asks_type and self._wants_real_types():
+            self._real_types[id(self._frame)] = self._type_of(given[0])
         self._then(self.natives.call(callee, Call(given, named, self._is_user, step.looped)))
 
-    def _answer_type(self, stand_in: object) -> None:
-        if not self._is_user or self._in_torch():
-            return
-        state, real = self.state, _STANDS_FOR[type(stand_in)]
-        link = state.link_of(stand_in)
+    def _wants_real_types(self) -> bool:
+        return self._is_user and not self._in_torch()
+
+    def _type_of(self, item: object) -> type:
+        """`type`, as eager would answer it."""
+        if type(item) not in _STANDS_FOR:
+            return type(item)
+        state, real = self.state, _STANDS_FOR[type(item)]
+        link = state.link_of(item)
         if link and link.kind == "tensor":  # which may be a parameter
             real = type(link.value)
             check = f"type({link.variable}) is {state.constant(real)}"
             state.demand(link, check, f"type({link.name})", real.__name__)
-        self._real_types[id(self._frame)] = real
+        return real

@@ -30,6 +30,8 @@ aten = torch.ops.aten
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 
+NO_TRANSFORMS = "jit cannot trace a transform of `torch.func`. Apply it outside the function"
+
 
 class Recording(ABC):
     """The base of `Tracer`."""
@@ -48,6 +50,9 @@ class Recording(ABC):
         """Whether the function turns gradients on, whatever its caller's mode."""
         self.lacks_derivative = False
         """Whether the backward pass has met an op for which torch has no formula."""
+        self.touches_lasting = False
+        """Whether the function reads or changes what `lasting.py` describes."""
+        self.names = state.names
         self.decides_views = False
         """Whether to ask at once if a `reshape` or `contiguous` copies, which costs a guard."""
         self.misjudged_view = False
@@ -74,6 +79,9 @@ class Recording(ABC):
         """Lets go of the user's objects."""
         self._state = None
         self.inputs, self.leaves, self.histories = {}, {}, {}
+
+    def is_input(self, x: object) -> bool:
+        return any(x is traced for traced in self.inputs.values())
 
     def add_input(self, link: Link) -> object:
         with self.interrupts.held():
@@ -130,6 +138,8 @@ class Recording(ABC):
             return item
         link = self._state.source_of(item)
         if link is None:
+            if modes.transforms_active():
+                raise refusal(NO_TRANSFORMS)
             raise refusal(
                 "jit cannot tell where this tensor comes from, so it could not fetch it again in "
                 "the next call. Pass it as an argument"

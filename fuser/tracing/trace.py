@@ -17,6 +17,7 @@ from fuser.tracing.ambient import Setting, settings
 from fuser.tracing.ending import Ending, Outline
 from fuser.tracing.entry import Entry
 from fuser.tracing.observer import Observer
+from fuser.tracing.recording import NO_TRANSFORMS
 from fuser.tracing.signature import Signature, signature_of
 from fuser.tracing.state import Link, State
 from fuser.tracing.structure import Arguments
@@ -173,6 +174,8 @@ def _run(
         with tracer.active():
             result = observer.run(subject.call, *traced.values)
     except Exception as error:
+        if str(error).startswith("torch.func."):  # which turns down the tracer's hooks
+            raise TraceError(located(f"{NO_TRANSFORMS}.", source)) from error
         _account_for_writes(error, tracer, observer, traced)
         raise
     finally:
@@ -225,7 +228,7 @@ def _add_checks(entry: Entry, state: State, tracer: Tracer, ambient: dict[str, S
         entry.check(f"grad_enabled() is {torch.is_grad_enabled()}", "gradients are wanted")
     elif flags:
         entry.check(f"not (({' or '.join(flags)}) and grad_enabled())", "no gradient is wanted")
-    if tracer.leaves or "requires_grad" in state.names:
+    if tracer.leaves or not state.names.isdisjoint(("requires_grad", "requires_grad_")):
         for link, (code, flag) in zip(tracer.inputs, flags.items()):
             entry.check(f"{code} is {flag}", f"`{link.name}.requires_grad` is {flag}")
     for link, traced in tracer.inputs.items():

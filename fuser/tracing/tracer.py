@@ -194,7 +194,7 @@ class Tracer(ViewRecording):
         """An op such as `unsqueeze_`, which makes a tensor a view of what it was."""
         x = args[0]
         view = schemas.counterpart(op, schemas.name_of(op).removesuffix("_"))
-        is_input = any(x is traced for traced in self.inputs.values())
+        is_input = self.is_input(x)
         if view is None or is_input or not schemas.schema_of(view).views:
             whose = "an input" if is_input else "a tensor"
             raise refusal(f"jit cannot trace {op}, which changes the shape of {whose}")

@@ -485,9 +485,20 @@ def test_the_exact_type_of_a_tensor(fast):
         yield from run(x)
 
 
+@like_eager(traces=3)
+def test_types_that_are_taken_by_map_and_groupby(fast):
+    def function(*items):
+        runs = [kind.__name__ for kind, _ in itertools.groupby(items, key=type)]
+        return X * (int in map(type, items)), set(map(type, items)) == {torch.Tensor, int}, runs
+
+    run = fast(function)
+    for items in ((X, 2), (X, 3), (X, 2.0), (nn.Parameter(X, requires_grad=False), 2)):
+        yield run(*items)
+
+
 def test_an_exact_type_that_is_taken_out_of_sight_is_refused():
     with pytest.raises(fuser.FuserError, match=r"(?s)isinstance.*test_reads.py"):
-        fuser.jit(lambda x, n: x * (next(map(type, [n])) is int))(X, 2)
+        fuser.jit(lambda x, n: x * (next(map(*(type, [n]))) is int))(X, 2)
 
 
 def test_a_schedulers_rate(traces):

@@ -46,6 +46,10 @@ def test_arithmetic_on_sizes_is_symbolic(like_eager, traces):
     assert traces() == 1
 
 
+def test_a_power_may_have_a_modulus(like_eager):
+    like_eager(lambda x, n: x * pow(n, 3, 5), lambda: [(randn(2), n) for n in (2, 4)])
+
+
 LAYERS = {
     "linear": lambda x: F.linear(x, x[0], x[0, :, 0]),
     "matmul": lambda x: x @ x.transpose(1, 2),
