@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from codegen.fuse.attention import nest_attention
 from codegen.fuse.grouping import segment
 from codegen.fuse.lowered import Lowered, lower_all
 from codegen.fuse.products import generate_products
@@ -47,7 +48,8 @@ def lower_graph(
 ) -> Lowered:
     """These stages define symbols, so they get a table of their own."""
     own = replace(concrete, symbols=concrete.symbols.copy())
-    return lower_all(segment(generate_products(normalize(own), generates)), device)
+    graph = nest_attention(generate_products(normalize(own), generates))
+    return lower_all(segment(graph), device)
 
 
 @collector_paused()

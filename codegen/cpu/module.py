@@ -12,7 +12,7 @@ from codegen.cpu.binding import write_binding
 from codegen.cpu.frame import ARGUMENTS, ONE, PARAMETERS, ZERO, Frame, argument, product
 from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.nested import reduce_nested
-from codegen.cpu.products.choice import product_schedule
+from codegen.cpu.products.choice import Tiled, product_schedule, tiled
 from codegen.cpu.products.tiles import Machine
 from codegen.cpu.reuse import cost_of
 from codegen.cpu.schedules.columns import Columns
@@ -25,7 +25,7 @@ from codegen.kernel.apart import apart
 from codegen.kernel.ir import Kernel
 from codegen.kernel.liveness import checks_only
 from codegen.kernel.partials import Partition, Piece, partition
-from codegen.kernel.products import Products, as_sums
+from codegen.kernel.products import as_sums
 from codegen.kernel.verify import verify
 from codegen.target import Description, Variant
 
@@ -151,7 +151,7 @@ def _run(module: _Module, f: Function, name: str, kernel: Kernel, setting: _Sett
 
 
 def _run_products(
-    module: _Module, f: Function, name: str, products: Products, variant: Variant, status: Register
+    module: _Module, f: Function, name: str, products: Tiled, variant: Variant, status: Register
 ) -> None:
     analysis, extents = products.analysis, _extents(f, products.analysis.kernel)
     schedule = product_schedule(products, variant, Machine.of(f.features))
@@ -171,7 +171,6 @@ def _run_scheduled(
     module.add_body(name, analysis, schedule)
     extents, threaded = _extents(f, kernel, setting.slots), _is_threaded(f, analysis)
     elements = product(f, extents)
-    del extents[kernel.outer + kernel.inner :]
     threads = setting.threads or (_threads(f, analysis, elements) if threaded else ONE)
     several = f.compare("sgt", threads, 1)
     split, units = constant("i1", False), schedule.units(f, extents)
@@ -244,7 +243,7 @@ def _run_in_parts(
 def write_module(
     kernel: Kernel, variant: Variant, about: Description, features: frozenset[str]
 ) -> str:
-    products = Products.of(Analysis(verify(kernel)))
+    products = tiled(Analysis(verify(kernel)))
     choice = Choice() if products else Choice(*variant)
     module = _Module(features)
     f = module.function()

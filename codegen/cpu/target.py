@@ -4,11 +4,11 @@ from functools import cache, lru_cache
 
 from codegen.cpu import native
 from codegen.cpu.module import write_module
-from codegen.cpu.products.choice import GENERAL, product_facts
+from codegen.cpu.products.choice import Tiled, general_variant, product_facts, tiled
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.apart import apart
 from codegen.kernel.ir import Kernel
-from codegen.kernel.products import Products, as_sums
+from codegen.kernel.products import as_sums
 from codegen.target import (
     Arguments,
     CompiledKernel,
@@ -25,8 +25,8 @@ _ROWS_FOR_PARTS, _LONGEST_PART = 64, 16_384
 
 
 @lru_cache(maxsize=256)
-def _analyzed(kernel: Kernel) -> tuple[Analysis, Products | None]:
-    return Analysis(as_sums(kernel)), Products.of(Analysis(kernel))
+def _analyzed(kernel: Kernel) -> tuple[Analysis, Tiled | None]:
+    return Analysis(as_sums(kernel)), tiled(Analysis(kernel))
 
 
 class CpuTarget:
@@ -59,8 +59,8 @@ class CpuTarget:
         return across, Fact("columns swept apart", short | few | long)
 
     def general(self, kernel: Kernel) -> Variant:
-        if _analyzed(kernel)[1]:
-            return GENERAL
+        if products := _analyzed(kernel)[1]:
+            return general_variant(products)
         return (0,) * len(self.facts(kernel, Arguments((), (constant(1),) * kernel.sizes, ())))
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:

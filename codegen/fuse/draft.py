@@ -56,7 +56,8 @@ DraftAttribute = (
 
 class DraftInstr(NamedTuple):
     """As an `Instr`, but an `affine` has its `Index`, a `quotient` or a `within` has its second
-    operand as a `Poly`, and a reduction has just its kind: it is over the inner loops."""
+    operand as a `Poly`, and a reduction has just its kind: it is over the inner loops, unless that
+    is `nested_dot`."""
 
     op: str
     type: Type
@@ -71,6 +72,8 @@ class Draft:
         self.body: list[DraftInstr] = []
         self.loops: dict[int, int] = {}
         """The loop of the `Space` that each `axis` value counts."""
+        self.nested: dict[int, Poly] = {}
+        """The `axis` value and the extent of the nested loop, if there is one."""
         self._positions: dict[DraftInstr, int] = {}
 
     def add(self, op: str, type: Type, *args: int, attr: DraftAttribute = None) -> int:
@@ -113,6 +116,11 @@ class Draft:
     def loop(self, number: int, extent: Poly) -> Index:
         value = self.add("axis", Type.INDEX, attr=number)
         self.algebra.extents[value], self.loops[value] = extent, number
+        return Index.of(value)
+
+    def nested_loop(self, extent: Poly) -> Index:
+        value = self.add("axis", Type.INDEX, attr="nested")
+        self.algebra.extents[value] = self.nested[value] = extent
         return Index.of(value)
 
     def index(self, index: Index) -> int:

@@ -36,6 +36,8 @@ class Evaluator:
         self.memory, self.nodes, self.draft, self.read = memory, memory.graph.nodes, draft, read
         self.algebra, self.passed = draft.algebra, passed
         self.covered: set[int] = set()
+        self.row = ORIGIN
+        """The position along the depth of the `dot` whose operands are being computed."""
         self._values: dict[Request, int] = {}
         self._addresses: dict[tuple[Layout, Point], Index] = {}
 
@@ -155,6 +157,16 @@ class Evaluator:
         if self.draft.type(value) is Type.BOOL:
             return self.draft.cast(value, Type.of(node.dtype))
         return value if node.op in _EXACT else self.draft.narrow(value, type)
+
+    def _nested_dot(self, node: Node, point: Point, mask: Mask) -> Steps:
+        point = (*point, self.draft.nested_loop(self.nodes[node.args[0]].shape[-1]))
+        left = yield from self.fetch(node.args[0], point, mask)
+        right = yield from self.fetch(node.args[1], point, mask)
+        return self.draft.add("reduce", Type.FLOAT32, left, right, attr="nested_dot")
+
+    def _row_reduce(self, node: Node, point: Point, mask: Mask) -> Steps:
+        value = yield from self.fetch(node.args[0], (*point[:-1], self.row), mask)
+        return self.draft.add("reduce", Type.of(node.dtype), value, attr=node.attrs.kind)
 
     def _slice(self, node: Node, point: Point, mask: Mask) -> Steps:
         bounds = zip(point, node.params_by_axis())

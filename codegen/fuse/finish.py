@@ -8,7 +8,7 @@ from codegen.fuse.draft import Argument, Buffer, Draft, DraftInstr, Failure, Wri
 from codegen.fuse.index import Index
 from codegen.fuse.space import Space
 from codegen.kernel.builder import BodyBuilder
-from codegen.kernel.ir import Kernel, Reduction, Store, Type, loop_nest
+from codegen.kernel.ir import Kernel, Loop, Reduction, Store, Type, loop_nest
 from concretize.symbolic.poly import ONE, Poly
 
 _LARGEST_LITERAL_STEP = 2
@@ -49,9 +49,11 @@ def _merge(draft: Draft, loops: dict[int, Poly], indices: list[dict[int, Poly]])
 class _Finisher:
     def __init__(self, draft: Draft, outer: dict[int, Poly], inner: dict[int, Poly]) -> None:
         self.draft = draft
-        self.axes = {value: axis for axis, value in enumerate([*outer, *inner])}
-        self.sizes = [*outer.values(), *inner.values()]
-        self.outer, self.inner = tuple(range(len(outer))), tuple(range(len(outer), len(self.axes)))
+        self.axes = {value: axis for axis, value in enumerate([*outer, *inner, *draft.nested])}
+        self.sizes = [*outer.values(), *inner.values(), *draft.nested.values()]
+        self.outer, self.inner, self.nested = (
+            tuple(self.axes[value] for value in loop) for loop in (outer, inner, draft.nested)
+        )
         self.builder = BodyBuilder()
         self.new: dict[int, int] = {}
         self.pointers: dict[Buffer, int] = {}
@@ -98,6 +100,8 @@ class _Finisher:
             case Write(buffer, per_element, accumulate, scattered, in_place):
                 axes = self.outer + self.inner * per_element
                 return add(attr=Store(self._pointer(buffer), axes, accumulate, scattered, in_place))
+            case "nested_dot":
+                return add(attr=Reduction("dot", self.nested))
             case str():
                 return add(attr=Reduction(attr, self.inner))
             case _:
@@ -124,7 +128,7 @@ def finish(draft: Draft, space: Space) -> Bound:
             out.new[position] = out.translate(body[position])
     elements = tuple(buffer.element for buffer in out.pointers)
     scalar_types = tuple(type for _, type in out.scalars)
-    loops = loop_nest(len(outer), len(inner))
+    loops = loop_nest(len(outer), len(inner)) + (Loop(out.nested, 1),) * bool(out.nested)
     kernel = Kernel(loops, elements, len(out.sizes), scalar_types, out.builder.body)
     scalars = tuple(argument.value for argument, _ in out.scalars)
     passed = tuple(argument.node for argument, _ in out.scalars)

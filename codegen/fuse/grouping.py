@@ -5,9 +5,10 @@ that it waits for, so no cycle can form and each stage tries a fixed number of c
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from codegen.fuse.attention import nested_values
 from codegen.fuse.memory import Memory
 from codegen.fuse.space import Domain, Space
 from codegen.fuse.stages import find_conflict
@@ -72,6 +73,7 @@ class _Grouper:
         self.memory = Memory(graph)
         self.result = Segmentation(self.memory)
         self.last_library_step = -1
+        self.nested = nested_values(graph)
 
     def visit(self, position: int) -> None:
         self.memory.visit(position)
@@ -153,9 +155,21 @@ class _Grouper:
         yield space.fit(stage, domain, list(space.loops))
         if space.inner:
             yield space.fit(stage, domain, [n for n in space.loops if n not in space.inner])
+        node = self.nodes[stage]
+        if node.op in ("copy", "update") and any(self.nodes[s].op == "dot" for s in space.stages):
+            # A product's results may go to memory in another order, as heads do to a cache.
+            source = self.nodes[node.args[node.op == "update"]]
+            while source.op in ("copy", "cast"):
+                source = self.nodes[source.args[0]]
+            if source.shape == domain.shape:
+                as_made = replace(domain, order=source.order)
+                yield space.fit(stage, as_made, [n for n in space.loops if n not in space.inner])
         # Such as the count beside a masked sum: it is cheaper to repeat than to launch.
-        if self.nodes[stage].op in REDUCE and self.memory.costs[stage] <= _MAX_REPEATED_COST:
+        if node.op in REDUCE and self.memory.costs[stage] <= _MAX_REPEATED_COST:
             yield space.repeat(stage, domain)
+
+    def _attends(self, stage: int) -> bool:
+        return not self.nested.isdisjoint(self.nodes[stage].args)
 
     def _not_with_products(self, space: Space, stage: int) -> str | None:
         """A kernel of products has tiles, which only an epilogue or another product can follow."""
@@ -164,6 +178,8 @@ class _Grouper:
             return "a product shares a kernel only with its epilogue and its siblings"
         if node.op == "update" and len(node.args) > 2:
             return "a write through an index keeps its order, which a product's threads would not"
+        if node.op == "dot" and any(map(self._attends, (*space.stages, stage))):
+            return "attention shares a kernel only with its epilogue"
         if node.op == "dot" and not self.memory.reads[stage].isdisjoint(space.stages):
             return "it is a product of what that kernel computes"
         return "the kernel would be too large" if node.op == "dot" and dots >= _MAX_DOTS else None

@@ -40,7 +40,8 @@ def _split_to_avoid_division(draft: Draft, space: Space) -> Space | None:
     body, live = draft.body, draft.live()
     rights = [body[p].args[1] for p in live if body[p].op == "reduce" and body[p].attr == "dot"]
     # A product reads its right operand in place only along one loop. The left is copied anyway.
-    in_right = set(live_positions(body, rights)) if rights else None
+    # Attention keeps its keys in one loop.
+    in_right = set(live_positions(body, [] if draft.nested else rights)) if rights else None
     for position in live:
         op, _, args, divisor = body[position]
         if op != "quotient":
@@ -86,6 +87,7 @@ def describe(nodes: list[Node]) -> Description:
         node.op for node in nodes if node.op not in VIEWS and node.op not in ("copy", "cast")
     ]
     name = "_".join(list(dict.fromkeys(telling))[:_MAX_NAMED_OPS]) or "copy"
+    name = "attention" if "nested_dot" in telling else name
     header = [f"{', '.join(ops)}: {source.comment}" for source, ops in ops_by_line.items()]
     if len(header) > _MAX_HEADER_LINES:
         header[_MAX_HEADER_LINES:] = [f"and {len(header) - _MAX_HEADER_LINES} more lines"]

@@ -73,6 +73,7 @@ class StageLowering:
             evaluator.run(self._update(stage, point))
             return
         if node.op in REDUCE or node.op == "cumsum":
+            evaluator.row = point[-1]
             operands = [evaluator.run(evaluator.fetch(arg, point)) for arg in node.args]
             op, kind = ("scan", "sum") if node.op == "cumsum" else ("reduce", node.op)
             value = self.draft.add(op, type, *operands, attr=kind)

@@ -3,6 +3,7 @@ read. A stage's value reaches memory only if something outside its kernel reads 
 
 from math import inf
 
+from codegen.fuse.attention import nested_values
 from codegen.fuse.products import epilogue_ends
 from concretize.concrete.ir import VIEWS, ConcreteGraph, Node
 from concretize.graph.ir import INTEGERS
@@ -96,7 +97,11 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
     held = [0] * len(nodes)
     """Bytes for each element that stay allocated only so that the value can be computed."""
 
+    nested = nested_values(graph)
+
     def store(position: int, reason: str) -> None:
+        if position in nested:
+            return
         stages.setdefault(position, reason)
         costs[position], moves_only[position], checks[position] = LOAD, True, False
         widens[position] = nodes[position].dtype in INTEGERS
@@ -113,12 +118,13 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
             for arg in operands:
                 if costs[arg] > _MAX_BROADCAST and _long_axes(nodes[arg]) < _long_axes(node):
                     store(arg, "it is costly and is broadcast")
-        for arg in (_beneath_views(graph, a) for a in operands if node.op == "dot"):
+        is_product = node.op in ("dot", "nested_dot")
+        for arg in (_beneath_views(graph, a) for a in operands if is_product or position in nested):
             if checks[arg]:
                 store(arg, "a product reads it, and computing it may fail")
-            elif costs[arg] > _MAX_BROADCAST and not widens[arg]:
+            elif is_product and costs[arg] > _MAX_BROADCAST and not widens[arg]:
                 store(arg, "it is costly, and each thread of a product would compute it")
-        for arg in reversed(operands if node.op != "dot" else ()):
+        for arg in reversed(() if is_product or position in nested else operands):
             if (
                 costs[arg] > LOAD
                 and sum(costs[a] for a in operands) + own_cost(node) > MAX_STAGE_COST

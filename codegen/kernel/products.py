@@ -44,6 +44,7 @@ class Products:
     batch: Axes
     rows: Axes
     columns: Axes
+    summed: Axes
 
     @staticmethod
     def of(analysis: Analysis) -> "Products | None":
@@ -64,25 +65,26 @@ class Products:
         batch, rows, columns = (
             tuple(groups.get(sides, ())) for sides in ((True, True), (True, False), (False, True))
         )
-        products = Products(analysis, dots, batch, rows, columns)
+        products = Products(analysis, dots, batch, rows, columns, kernel.inner_axes)
         if not rows and not columns:
             return None
         return products.transposed() if rows[-1:] > columns[-1:] else products
 
     def transposed(self) -> "Products":
         dots = tuple(Dot(position, right, left) for position, left, right in self.dots)
-        return Products(self.analysis, dots, self.batch, self.columns, self.rows)
+        return replace(self, dots=dots, rows=self.columns, columns=self.rows)
 
     def contiguity(self, value: int, axis: int) -> int:
         """Of the loads that an operand makes at each point of the depth."""
         analysis = self.analysis
         loads = [p for p in analysis.needed([value]) if analysis.kernel.body[p].op == "load"]
-        return analysis.contiguity(filter(analysis.per_element, loads), axis)
+        summed = bit_set(self.summed)
+        return analysis.contiguity((p for p in loads if analysis.axes[p] & summed), axis)
 
     @cached_property
     def depth(self) -> Axes:
-        """The inner axes, in an order that ends with the one that the right operands lie along."""
-        inner = self.analysis.kernel.inner_axes
+        """The summed axes, in an order that ends with the one that the right operands lie along."""
+        inner = self.summed
         last = max(inner[::-1], key=lambda a: sum(self.contiguity(d.right, a) for d in self.dots))
         return (*(axis for axis in inner if axis != last), last)
 

@@ -33,7 +33,11 @@ Where kernels are to compute a matmul, code generation puts this in its place:
 
     dot        a, b                axes, keepdim
 
-It is the float32 sum of `a * b` over their last axis, and they broadcast as for `mul`.
+It is the float32 sum of `a * b` over their last axis, and they broadcast as for `mul`. For
+attention, two more are computed inside the kernel of the `dot` that reads them:
+
+    nested_dot a, b                axes, keepdim
+    row_reduce x                   kind; it reduces the last axis, and keeps it
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,7 @@
 
 from fuser.aten import (  # noqa: F401  (each adds its rows to the table)
     activations,
+    attention,
     composites,
     creation,
     indexing,

@@ -8,6 +8,7 @@ import torch
 
 from concretize.graph.ir import CPU, OPAQUE, Device, device_name
 from concretize.graph.pointwise import POINTWISE
+from fuser.aten.attention import TAKE_DEVICE
 from fuser.aten.table import LOWERINGS, Decide, Unsupported, lower
 from fuser.builder.ops import Ops
 from fuser.builder.values import Tensor
@@ -96,6 +97,8 @@ class Devices:
             args = [self._joined(op, n, args, device) for n in range(len(args))]
         if device != self.own and device.type not in ("cpu", "cuda") and not op.is_view:
             raise Unsupported(f"kernels do not run on {device}")
+        if op in TAKE_DEVICE:
+            kwargs = {**kwargs, "on": device}
         with self._ops.recorder.on(self.in_graph(device)):
             return lower(self._ops, op, args, kwargs, decide)
 

@@ -138,7 +138,7 @@ def _log_softmax(ops: Ops, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 
 @lowers("_safe_softmax")
-def _safe_softmax(ops: Ops, x: Tensor, dim: int, dtype: Type) -> Tensor:
+def safe_softmax(ops: Ops, x: Tensor, dim: int, dtype: Type) -> Tensor:
     hidden = ops.all(x == -math.inf, dim, keepdim=True)
     return ops.contiguous(ops.where(hidden, 0, ops.softmax(x, dim, dtype)))
 

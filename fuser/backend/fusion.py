@@ -14,6 +14,7 @@ from concretize.graph.calls import Returns
 from concretize.graph.ir import OPAQUE, Device
 from concretize.symbolic.operations import SCALAR_OPS
 from fuser.aten import Unsupported, library, lower
+from fuser.aten.attention import FLASH_ON_CPU
 from fuser.aten.devices import Devices
 from fuser.aten.matrices import is_library_call
 from fuser.aten.normalization import takes_moments
@@ -171,6 +172,8 @@ class Fusion:
             return lower(self.ops, op, args, kwargs, self._decide)
         if takes_moments(op, node.meta.get("original_aten"), partial(reads_dense, node)):
             kwargs = {**kwargs, "of_norm": True}
+        if op is FLASH_ON_CPU and not any(n and pick.users for pick, n in picks(node)):
+            kwargs = {**kwargs, "order": dense_order(result)}
         return self.devices.lower(op, args, kwargs, self._decide, result.device)
 
     def add_lowered(self, node: Node) -> None:

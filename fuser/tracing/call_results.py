@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from concretize.graph.ops import OPS
 from fuser.aten import library
+from fuser.aten.attention import guessed_order
 from fuser.aten.corrections import SHAPE_RULES
 from fuser.builder.recorder import Recorder
 from fuser.builder.values import GraphValue, Tensor
@@ -100,18 +100,6 @@ def _is_channels_last(x: Any) -> bool:
     return getattr(x, "ndim", None) in CHANNELS_LAST and has_channels_inside(x.stride())
 
 
-def _guessed_order(query: Tensor) -> Sequence[int]:
-    """Attention lays its result out as its query. A wrong guess costs a copy."""
-    nodes, node = query.owner.nodes, query.node
-    while OPS[node.op].family in ("pointwise", "cast", "slice"):
-        operands = [nodes[arg] for arg in node.args if nodes[arg].rank == node.rank]
-        if not operands:
-            break
-        node = operands[0]
-    axes = range(query.ndim)
-    return [node.attrs.order.index(axis) for axis in axes] if node.op == "permute" else axes
-
-
 class CallResults:
     def __init__(self, recorder: Recorder, sizes: Sizes, layouts: Layouts) -> None:
         self._recorder, self._layouts = recorder, layouts
@@ -177,7 +165,7 @@ class CallResults:
 
     def _order_by_rule(self, name: str, args: Sequence[Any], rank: int) -> Sequence[int]:
         if "attention" in name and args[0].ndim == rank == 4:
-            return _guessed_order(args[0])
+            return guessed_order(args[0])
         if name == "convolution" and any(map(self._layouts.is_channels_last, args[:2])):
             return channels_last(rank)
         return range(rank)

@@ -45,6 +45,7 @@ _PACKAGES = {
     Role.SEALED: (
         *("logging", "warnings", "_py_warnings", "traceback", "linecache", "abc", "pdb", "bdb"),
         *("importlib", "_frozen_importlib", "_frozen_importlib_external"),
+        "fuser.service.products",
         *names.COMPILER_MODULES,
     ),
 }

@@ -81,7 +81,7 @@ class Tracer(ViewRecording):
             return [self._dispatch(aten.expand.default, (x, shape), {}) for x in args[0]]
         op, args = self._stand_in(op, args)
         schema = schemas.schema_of(op)
-        if op not in LOWERINGS and op is not aten.scaled_dot_product_attention.default:
+        if op not in LOWERINGS:
             result = self._decompose(op, args, kwargs)
             if result is not NotImplemented:
                 return result

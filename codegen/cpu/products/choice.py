@@ -1,9 +1,13 @@
 """Which way a call's products are multiplied."""
 
-from codegen.cpu.products.blocks import Blocked, Rows
+from codegen.cpu.products.attention import Attend
+from codegen.cpu.products.blocks import Rows
 from codegen.cpu.products.inner import Inner
 from codegen.cpu.products.outer import Outer
+from codegen.cpu.products.schedule import Multiply
 from codegen.cpu.products.tiles import Machine
+from codegen.kernel.analysis import Analysis
+from codegen.kernel.attention import Attention
 from codegen.kernel.ir import Axes
 from codegen.kernel.products import Products
 from codegen.target import Arguments, Fact
@@ -13,7 +17,17 @@ _FEW_ROWS, _SOME_ROWS = 8, 64
 _SHORT_DEPTH = 128
 """Below this, summing the lanes of an inner tile takes as long as filling them."""
 _FEW_COLUMNS = 24
-GENERAL = (Rows.MANY.value, 0)
+_FEW_QUERIES = 16
+
+Tiled = Products | Attention
+
+
+def tiled(analysis: Analysis) -> Tiled | None:
+    return Attention.of(analysis) if analysis.nested else Products.of(analysis)
+
+
+def general_variant(kernel: Tiled) -> tuple[int, ...]:
+    return (0,) if isinstance(kernel, Attention) else (Rows.MANY.value, 0)
 
 
 def _lies_along_depth(products: Products) -> bool:
@@ -28,10 +42,12 @@ def _rows_fact(products: Products, rows: Expr, depth: Expr) -> Expr:
     return where(rows <= _FEW_ROWS, Rows.FEW.value, where(some, Rows.SOME.value, Rows.MANY.value))
 
 
-def product_facts(products: Products, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
+def product_facts(products: Tiled, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
     def extent(axes: Axes) -> Expr:
         return product(arguments.sizes[axis] for axis in axes)
 
+    if isinstance(products, Attention):
+        return (Fact("few queries", extent(products.mix.rows) <= _FEW_QUERIES),)
     rows, columns, depth = map(extent, (products.rows, products.columns, products.depth))
     narrow = (columns < _FEW_COLUMNS) & (rows >= 2 * _FEW_COLUMNS) if products.rows else FALSE
     swapped = _rows_fact(products.transposed(), columns, depth)
@@ -39,9 +55,13 @@ def product_facts(products: Products, arguments: Arguments[Expr]) -> tuple[Fact,
     return Fact("row count bucket", bucket), Fact("few columns", narrow)
 
 
-def product_schedule(products: Products, variant: tuple[int, ...], machine: Machine) -> Blocked:
+def product_schedule(
+    products: Tiled, variant: tuple[int, ...], machine: Machine
+) -> Multiply | Attend:
     """Each is right for every call. With few columns, those take the place of the rows."""
+    if isinstance(products, Attention):
+        return Attend(products, machine, Rows.FEW if variant[0] else Rows.MANY)
     rows, narrow = Rows(variant[0]), variant[1]
     products = products.transposed() if narrow else products
     form = Inner if rows is not Rows.MANY and _lies_along_depth(products) else Outer
-    return form(products, machine, rows)
+    return Multiply(form(products, machine, rows))

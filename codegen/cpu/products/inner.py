@@ -3,9 +3,9 @@
 from codegen.cpu.frame import ZERO, Frame
 from codegen.cpu.llvm import Register
 from codegen.cpu.primitives import IN_MEMORY
-from codegen.cpu.products.blocks import Block, Blocked, Blocking, Rows
+from codegen.cpu.products.blocks import Block, Blocked, Blocking, Rows, extent
 from codegen.cpu.products.packing import Matrix, Range, pack
-from codegen.cpu.products.tiles import InnerTile, Machine
+from codegen.cpu.products.tiles import LINE, InnerTile, Machine
 from codegen.kernel.ir import Instr, Type
 from codegen.kernel.products import Dot, Products
 
@@ -13,19 +13,21 @@ from codegen.kernel.products import Dot, Products
 class Inner(Blocked):
     """For a right operand that lies along the depth, as the weight of `nn.Linear` does."""
 
-    def __init__(self, products: Products, machine: Machine, rows: Rows) -> None:
-        height, self._width = machine.inner_tile
-        super().__init__(products, machine, rows, Blocking(96, 192, 1024, height))
+    def __init__(
+        self, products: Products, machine: Machine, rows: Rows, blocking: Blocking | None = None
+    ) -> None:
+        self.tile_rows, self._width = machine.inner_tile
+        super().__init__(products, machine, rows, blocking or Blocking(96, 192, 1024))
 
     def right_room(self) -> int:
-        return self._width * self.left_pitch  # or a pointer to each column, which takes less
+        return max(self._width * self.left_pitch, 2 * self.totals_pitch + 2 * LINE)  # or pointers
 
     def _list_columns(self, frame: Frame, load: Instr, block: Block) -> Register:
         """A table of where each starts, for this block and a tile beyond. Gives its last entry."""
         f, (axes, start, count) = frame.f, block.columns
         pointer, element = frame.tensor(load.pointer)
         stop = f.intrinsic(
-            "smin", f.add(f.add(start, count), self._width), self.extent(frame, axes)
+            "smin", f.add(f.add(start, count), self._width), extent(f, frame.sizes, axes)
         )
         entry = f.variable(frame.own_scratch(0), "entry")
         with frame.count([frame.sizes[axis] for axis in axes], start, stop) as positions:
@@ -36,7 +38,7 @@ class Inner(Blocked):
         return f.sub(f.sub(stop, start), 1)
 
     def multiply(self, frame: Frame, dot: Dot, block: Block) -> None:
-        f, width, height = frame.f, self._width, self.blocking.tile_rows
+        f, width, height = frame.f, self._width, self.tile_rows
         load, scratch = self.in_place(dot, self.depth), frame.own_scratch(0)
         element = frame.kernel.pointers[load.pointer] if load else Type.FLOAT32
         last = self._list_columns(frame, load, block) if load else None
@@ -60,7 +62,7 @@ class Inner(Blocked):
                     ahead = [listed(f.add(later, n)) for n in range(fetched)]
                     turn.set(f.intrinsic("smin", f.add(turn.get(), fetched), width - fetched))
                     rows = f.intrinsic("smin", f.sub(block.rows, row), height)
-                    corner = self.corner(f, block, left, row, depth).moved(f, column)
+                    corner = self.corner(f, block.totals, left, row, depth).moved(f, column)
                     for count in range(1, height + 1):
                         tile = InnerTile(
                             count, self.machine.lanes, element, self.left_pitch, self.totals_pitch

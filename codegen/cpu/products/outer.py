@@ -15,15 +15,21 @@ from codegen.kernel.products import Dot, Products
 class Outer(Blocked):
     """For any right operand. A piece of it serves every row: in place, or else packed."""
 
-    def __init__(self, products: Products, machine: Machine, rows: Rows) -> None:
-        height, self._vectors = machine.outer_tile
+    def __init__(
+        self, products: Products, machine: Machine, rows: Rows, blocking: Blocking | None = None
+    ) -> None:
+        self.tile_rows, self._vectors = machine.outer_tile
         # With fewer rows memory is the limit, and that is read best in long runs.
-        most, columns, self._piece = (528, 96, 384) if rows is Rows.MANY else (96, 768, 32)
-        super().__init__(products, machine, rows, Blocking(most, columns, 384, height))
-        self._right_pitch = columns + LINE
+        usual = Blocking(528, 96, 384) if rows is Rows.MANY else Blocking(96, 768, 384)
+        super().__init__(products, machine, rows, blocking or usual)
+        self._piece = self.blocking.depth if blocking or rows is Rows.MANY else 32
+        self._right_pitch = self.blocking.columns + LINE
+        self._has_subtotals = self._piece < self.blocking.depth
+        self._origin = ZERO
+        """The depth at which the subtotals start from nothing."""
 
     def right_room(self) -> int:
-        subtotals = 0 if self.rows is Rows.MANY else self.blocking.rows * self.totals_pitch
+        subtotals = self._has_subtotals * self.blocking.rows * self.totals_pitch
         return self._piece * self._right_pitch + subtotals
 
     def _tile(self, shape: tuple[int, int], element: Type, pitch: int | None) -> OuterTile:
@@ -43,20 +49,24 @@ class Outer(Blocked):
     ) -> None:
         """`call` takes a tile's rows and vectors, its corner, and its column in `span`."""
         f = frame.f
-        cursor, height, lanes = f.variable(ZERO, "row"), self.blocking.tile_rows, self.machine.lanes
+        cursor, height, lanes = f.variable(ZERO, "row"), self.tile_rows, self.machine.lanes
         with f.loop(0, block.rows, height, "strip") as top:
             bottom = f.intrinsic("smin", f.add(top, height), block.rows)
             for rows in (height, height // 2, 1):
                 with f.advancing(cursor, f.sub(bottom, rows - 1), "rows") as row:
                     cursor.set(f.add(row, rows))
-                    corner, across = self.corner(f, block, left, row, depth), f.variable(span[0])
+                    corner = self.corner(f, block.totals, left, row, depth)
+                    if self._has_subtotals:
+                        corner = corner._replace(
+                            is_first=f.compare("eq", depth.start, self._origin)
+                        )
+                    across = f.variable(span[0])
                     for vectors in (self._vectors, 1) if wide else (1,):
                         with f.advancing(across, f.sub(span[1], (vectors - 1) * lanes)) as column:
                             across.set(f.add(column, vectors * lanes))
                             call((rows, vectors), corner.moved(f, column), column)
             if self.rows is Rows.MANY:  # while these totals are in the nearest cache
-                end = self.extent(frame, self.depth)
-                with f.when(f.compare("eq", f.add(depth.start, depth.length), end)):
+                with f.when(f.compare("eq", f.add(depth.start, depth.length), self.stop)):
                     block.finish(top, f.sub(bottom, top))
 
     def _from_memory(
@@ -124,22 +134,24 @@ class Outer(Blocked):
         with f.when(f.compare("slt", whole, columns.length)):
             self._from_scratch(frame, dot, block, left, depth, whole)
 
+    def _multiply_in_pieces(
+        self, frame: Frame, dot: Dot, block: Block, left: Register, depth: Range
+    ) -> None:
+        """Short pieces meet in subtotals: thousands in one chain would lose accuracy."""
+        f, self._origin = frame.f, depth.start
+        is_later = f.compare("ne", depth.start, self.first)
+        subtotals = frame.own_scratch(4 * self._piece * self._right_pitch)
+        own = block._replace(totals=f.select(is_later, subtotals, block.totals))
+        with f.loop(0, depth.length, self._piece, "piece") as first:
+            count = f.intrinsic("smin", f.sub(depth.length, first), self._piece)
+            piece = Range(depth.axes, f.add(depth.start, first), count)
+            self._multiply_piece(frame, dot, own, f.offset(left, "float", first), piece)
+        with f.when(is_later):
+            self._add_subtotals(f, block, subtotals)
+
     def multiply(self, frame: Frame, dot: Dot, block: Block) -> None:
-        f = frame.f
         with self.depths(frame, block.left) as (depth, left):
-            if self.rows is Rows.MANY:
-                self._multiply_piece(frame, dot, block, left, depth)
-                return
-            # Short pieces meet in subtotals: thousands in one chain would lose accuracy.
-            is_later = f.compare("ne", depth.start, 0)
-            subtotals = frame.own_scratch(4 * self._piece * self._right_pitch)
-            own = block._replace(
-                totals=f.select(is_later, subtotals, block.totals), origin=depth.start
-            )
-            with f.loop(0, depth.length, self._piece, "piece") as first:
-                count = f.intrinsic("smin", f.sub(depth.length, first), self._piece)
-                piece = Range(depth.axes, f.add(depth.start, first), count)
-                self._multiply_piece(frame, dot, own, f.offset(left, "float", first), piece)
-            with f.when(is_later):
-                self._add_subtotals(f, block, subtotals)
-        block.finish(ZERO, block.rows)
+            multiply = self._multiply_in_pieces if self._has_subtotals else self._multiply_piece
+            multiply(frame, dot, block, left, depth)
+        if self.rows is not Rows.MANY:
+            block.finish(ZERO, block.rows)

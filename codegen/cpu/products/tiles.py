@@ -187,6 +187,7 @@ class OuterTile(NamedTuple):
         read in place, and otherwise the next rows of the left."""
         source = "packed" if self.right_pitch else self.element.value
         name = f"outer_tile.{self.rows}x{self.vectors}.{source}"
+        name += f".{self.left_pitch}.{self.totals_pitch}"
         _call(f, name, corner, [right, pitch, ahead], self._write)
 
     def _write(

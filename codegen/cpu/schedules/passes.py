@@ -1,6 +1,6 @@
 """The sweep of one pass of a reduction, with the values that it keeps or reads back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from codegen.cpu.access import Linear, Step
@@ -18,7 +18,9 @@ class PassSweep:
         number: int,
         kept: Mapping[int, Kept],
         scratch_rows: Mapping[int, Register],
+        roots: Sequence[int] | None = None,
     ) -> None:
+        """`roots` stand in for what the pass reduces and stores."""
         self.frame, self.kept, self.scratch_rows = frame, kept, scratch_rows
         self.saved = [value for value, how in kept.items() if how.saved_in == number]
         self.leaves: dict[int, Hook] = {
@@ -28,7 +30,7 @@ class PassSweep:
         }
         stores = (kept[value].store for value in (*self.saved, *self.leaves))
         addresses = [frame.body[store].args[0] for store in stores if store is not None]
-        self.roots = [*pass_roots(frame.analysis, number), *self.saved, *addresses]
+        self.roots = [*(roots or pass_roots(frame.analysis, number)), *self.saved, *addresses]
 
     def _place(self, value: int, step: Step) -> tuple[Register, Register | Linear, Type]:
         frame, store = self.frame, self.kept[value].store

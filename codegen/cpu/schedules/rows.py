@@ -12,6 +12,24 @@ from codegen.cpu.schedules.passes import PassSweep
 from codegen.kernel.analysis import Analysis
 
 
+def joined(frame: Frame, folds: Sequence[Fold], totals: Sequence[Register]) -> list[Register]:
+    """Where the threads split a row, each combines all their totals, in one order. Those pass
+    through the start of scratch memory."""
+    f = frame.f
+    results = [f.variable(total, "joined") for total in totals]
+    with f.when(SPLIT, rarely=True):
+        for slot, (fold, total) in enumerate(zip(folds, totals)):
+            f.store(frame.own_scratch(8 * slot), total)
+            results[slot].set(fold.identity())
+        frame.barrier()
+        with f.loop(0, THREADS, hint="thread") as thread:
+            for slot, fold in enumerate(folds):
+                part = f.load(frame.own_scratch(8 * slot, thread), fold.element)
+                results[slot].set(fold.combine(part, results[slot].get()))
+        frame.barrier()
+    return [variable.get() for variable in results]
+
+
 class Rows:
     def __init__(self, analysis: Analysis) -> None:
         kernel = analysis.kernel
@@ -28,28 +46,11 @@ class Rows:
         """Where the scratch row after the first `count` begins."""
         body = self.analysis.kernel.body
         bytes = sum(body[value].type.dtype.itemsize for value in self.in_scratch[:count])
-        return f.add(f.mul(f.binary("and", f.add(extents[-1], 63), -64), bytes), self.partials)
+        length = f.binary("and", f.add(extents[self.inner[-1]], 63), -64)
+        return f.add(f.mul(length, bytes), self.partials)
 
     def room(self, f: Function, extents: Sequence[Register]) -> Register | int:
         return self._scratch_row(f, extents, len(self.in_scratch))
-
-    def _join(
-        self, frame: Frame, folds: Sequence[Fold], totals: Sequence[Register]
-    ) -> list[Register]:
-        """Every thread combines the threads' totals, in one order."""
-        f = frame.f
-        joined = [f.variable(total, "joined") for total in totals]
-        with f.when(SPLIT, rarely=True):
-            for slot, (fold, total) in enumerate(zip(folds, totals)):
-                f.store(frame.own_scratch(8 * slot), total)
-                joined[slot].set(fold.identity())
-            frame.barrier()
-            with f.loop(0, THREADS, hint="thread") as thread:
-                for slot, fold in enumerate(folds):
-                    part = f.load(frame.own_scratch(8 * slot, thread), fold.element)
-                    joined[slot].set(fold.combine(part, joined[slot].get()))
-            frame.barrier()
-        return [variable.get() for variable in joined]
 
     def _pass(
         self,
@@ -80,7 +81,7 @@ class Rows:
         with frame.spans(scope, self.inner, *span) as (inner, low, high):
             sweep.sweep(inner, self.inner[-1], {}, scans).run(low, high, visit, longest, after_run)
         if reductions:
-            totals = self._join(frame, folds, [accumulator.total() for accumulator in accumulators])
+            totals = joined(frame, folds, [accumulator.total() for accumulator in accumulators])
             scope |= {p: fold.result(total) for p, fold, total in zip(reductions, folds, totals)}
 
     def write(self, frame: Frame) -> None:

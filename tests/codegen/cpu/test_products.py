@@ -174,9 +174,10 @@ def test_a_product_and_its_neighbours_are_one_kernel(name):
 
 def test_a_product_is_written_straight_into_a_cache(fresh):
     def append(cache, x, w, start):
-        cache[:, start : start + x.shape[1]] = F.linear(x, w)
+        heads = F.linear(x, w).unflatten(-1, (cache.shape[1], -1)).transpose(1, 2)
+        cache[:, :, start : start + x.shape[1]] = heads
 
-    cache, x, w = whole(2, 9, 30), whole(2, 3, 40), whole(30, 40)
+    cache, x, w = whole(2, 5, 9, 6), whole(2, 3, 40), whole(30, 40)
     expected = cache.clone()
     append(expected, x, w, 4)
     fuser.jit(append)(cache, x, w, 4)
