@@ -82,6 +82,8 @@ class _Search:
             if (
                 len(inside) <= _MOST_NESTED
                 and weights in inside
+                # A nested loop cannot be skipped, as a launch with no points is.
+                and not self.graph.symbols.may_be_empty(nodes[nodes[scores].args[0]].shape[-1])
                 and values not in inside
                 and nodes[scores].shape[-1:] == nodes[weights].shape[-1:]
                 and any(_reduces_rows(nodes[position]) for position in inside)

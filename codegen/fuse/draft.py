@@ -131,6 +131,7 @@ class Draft:
         whole, rest = self.algebra.split_multiples(index, divisor)
         if self.algebra.below(rest, divisor):
             return whole
+        divisor = self.symbols.at_least_one(divisor)  # masked lanes divide too
         if not rest.terms:
             return self.algebra.shifted(
                 whole, self.symbols.apply("floor_divide", rest.offset, divisor)

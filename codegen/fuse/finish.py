@@ -26,6 +26,10 @@ class Bound:
     """The `Argument.node` of each scalar."""
     failures: tuple[Failure, ...]
 
+    @property
+    def extents(self) -> tuple[Poly, ...]:
+        return self.sizes[: self.kernel.rank]
+
 
 def _merge(draft: Draft, loops: dict[int, Poly], indices: list[dict[int, Poly]]) -> dict[int, Poly]:
     """Where every index runs straight on from one loop into the next, the inner one takes over.

@@ -166,7 +166,9 @@ class _Grouper:
                 yield space.fit(stage, as_made, [n for n in space.loops if n not in space.inner])
         # Such as the count beside a masked sum: it is cheaper to repeat than to launch.
         if node.op in REDUCE and self.memory.costs[stage] <= _MAX_REPEATED_COST:
-            yield space.repeat(stage, domain)
+            rows = (extent for loop, extent in space.loops.items() if loop not in space.inner)
+            if not any(map(self.graph.symbols.may_be_empty, rows)):  # or it might never run
+                yield space.repeat(stage, domain)
 
     def _attends(self, stage: int) -> bool:
         return not self.nested.isdisjoint(self.nodes[stage].args)

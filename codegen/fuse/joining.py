@@ -141,6 +141,8 @@ def _join(rows: Bound, columns: Bound) -> Bound | None:
 
 def join_rows_and_columns(graph: ConcreteGraph, first: Launch, second: Launch) -> Launch | None:
     """One launch for two that follow each other, in either order, if they are such a pair."""
+    if any(map(graph.symbols.may_be_empty, first.bound.extents)):  # one might run without the other
+        return None
     bound = _join(first.bound, second.bound) or _join(second.bound, first.bound)
     if bound is None:
         return None

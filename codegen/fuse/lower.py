@@ -33,6 +33,8 @@ class Launch:
     covered: tuple[int, ...]
     """Every node that it computes."""
     source: Source
+    over_nothing: Bound | None = None
+    """What runs instead in the calls where there is nothing to reduce."""
 
 
 def _split_to_avoid_division(draft: Draft, space: Space) -> Space | None:

@@ -8,6 +8,7 @@ from codegen.fuse.grouping import Refusal, Segment, Segmentation
 from codegen.fuse.joining import join_rows_and_columns
 from codegen.fuse.lower import Launch
 from codegen.fuse.memory import Memory
+from codegen.fuse.nothing import lower_over_nothing
 from codegen.fuse.repeats import lower_each
 from concretize.concrete.ir import ConcreteGraph
 
@@ -53,6 +54,10 @@ def lower_all(segments: Segmentation, device: torch.device | None = None) -> Low
     """`device` is the fusion's own, if it is known."""
     memory = segments.memory
     spaces = [step.space for step in segments.steps if isinstance(step, Segment)]
-    launches = iter(lower_each(memory, spaces, segments.kept()))
+    kept = segments.kept()
+    launches = (
+        replace(launch, over_nothing=lower_over_nothing(memory, space, kept))
+        for space, launch in zip(spaces, lower_each(memory, spaces, kept))
+    )
     steps = tuple(next(launches) if isinstance(s, Segment) else s for s in segments.steps)
     return _joined(Lowered(memory.graph, memory, steps, tuple(segments.refusals)), device)

@@ -7,7 +7,7 @@ from codegen.fuse.evaluate import Evaluator, Passed, Point, Steps
 from codegen.fuse.index import ORIGIN, Index
 from codegen.fuse.memory import Location, Memory
 from codegen.fuse.space import Space
-from codegen.kernel.ir import Type
+from codegen.kernel.ir import Type, identity
 from concretize.graph.pointwise import POINTWISE
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ONE, Poly
@@ -79,7 +79,16 @@ class StageLowering:
             value = self.draft.add(op, type, *operands, attr=kind)
         else:
             value = evaluator.run(evaluator.compute(stage, point, None))
-        address = self._own_address(stage)
+        self._keep(stage, value, kept)
+
+    def produce_identity(self, stage: int, kept: bool) -> None:
+        """Of a reduction over nothing."""
+        node = self.nodes[stage]
+        type = Type.of(node.dtype)
+        self._keep(stage, self.draft.const(identity(node.op, type), type), kept)
+
+    def _keep(self, stage: int, value: int, kept: bool) -> None:
+        address, type = self._own_address(stage), Type.of(self.nodes[stage].dtype)
         self._produced[stage] = address, value
         if kept:
             write = Write(Buffer(stage, address.offset, type), self._per_element(stage))

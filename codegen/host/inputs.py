@@ -83,9 +83,9 @@ def check_inputs(plan: Plan, names: Names, strided: Container[int]) -> list[str]
 
 
 def check_memory(plan: Plan) -> list[str]:
-    """It comes after the guard, which tells the calls with empty inputs apart."""
+    """It comes after the guard, whose tests say more of a call that it refuses."""
     return [
-        _refuse_if(f"not {measure_name(number, 'address')}")
+        _refuse_if(f"not {measure_name(number, 'address')} and {input_name(number)}.numel()")
         for number, spec in enumerate(plan.inputs)
         if isinstance(spec, TensorInput) and spec.read
     ]

@@ -27,7 +27,7 @@ from codegen.plan.ir import (
 from codegen.plan.memory import needed_as_tensors
 from codegen.plan.tuning import Tuned
 from codegen.target import Arguments, Target
-from concretize.symbolic.expr import Expr
+from concretize.symbolic.expr import TRUE, Expr
 from concretize.symbolic.printing import as_tuple
 
 _RESULT_FACTS = ("shape", "stride()", "dtype", "device", "data_ptr() % 16")
@@ -166,9 +166,9 @@ class StepWriter:
         loaded, _ = self.loaded.setdefault(wanted, (f"kernel{len(self.loaded)}", launch.about.name))
         call = target.launch(launch.kernel, loaded, Arguments(pointers, sizes, scalars))
         failures = self._names.bind("failures", launch.failures) if launch.failures else "()"
-        self.lines.append(
-            f"if failed := {call}: raise failure({failures}, failed)  # {launch.about.name}"
-        )
+        test = f"failed := {call}"
+        test = test if launch.when is TRUE else f"{number(launch.when)} and ({test})"
+        self.lines.append(f"if {test}: raise failure({failures}, failed)  # {launch.about.name}")
 
     def _operand(self, operand: Operand, view: str = "reinterpret") -> str:
         if isinstance(operand, Number):

@@ -122,7 +122,7 @@ def to_float32(number: int | float) -> float:
 
 def identity(reduction: str, type: Type) -> int | float:
     """What a reduction starts from."""
-    if reduction in ("sum", "exp_sum", "prod"):
+    if reduction in ("sum", "exp_sum", "dot", "prod"):
         return int(reduction == "prod")
     if type.is_float:
         return -math.inf if reduction == "amax" else math.inf

@@ -3,6 +3,7 @@
 import torch
 
 from codegen.fuse import lower
+from codegen.fuse.finish import Bound
 from codegen.fuse.lowered import Lowered
 from codegen.plan.ir import (
     Allocate,
@@ -27,6 +28,7 @@ from concretize.concrete.concretization import Concretization
 from concretize.concrete.ir import Layout, Node, Output
 from concretize.concrete.layout import dense, same_layout
 from concretize.graph.ir import OPAQUE, Device
+from concretize.symbolic.expr import Expr, all_of
 from concretize.symbolic.poly import Shape
 
 
@@ -97,17 +99,29 @@ class _Assembler:
             return Number(self._expr(node.params[0]), node.dtype)
         return self._tensor(position)
 
-    def _launch(self, launch: lower.Launch) -> list[Step]:
-        bound, expr = launch.bound, self._expr
+    def _have_points(self, extents: Shape) -> Expr:
+        return all_of(self._expr(n) > 0 for n in extents if self._symbols.may_be_empty(n))
+
+    def _bound(self, bound: Bound, launch: lower.Launch) -> Launch:
+        expr = self._expr
         pointers = tuple(
             Pointer(self._buffer(p.storage), expr(p.offset * p.element.dtype.itemsize))
             for p in bound.pointers
         )
         device = self.buffers[pointers[0].buffer].device or self._own
         arguments = pointers, tuple(map(expr, bound.sizes)), tuple(map(expr, bound.scalars))
+        about = launch.about, launch.source, self._have_points(bound.extents)
+        return Launch(bound.kernel, device, *arguments, bound.failures, *about)
+
+    def _launch(self, launch: lower.Launch) -> list[Step]:
+        made = [self._bound(launch.bound, launch)]
+        if launch.over_nothing:
+            other, name = self._bound(launch.over_nothing, launch), launch.about.name
+            reduces = self._have_points(launch.bound.extents[launch.bound.kernel.outer :])
+            about = launch.about._replace(name=f"{name}_of_nothing")
+            made.append(other._replace(about=about, when=~reduces & other.when))
         fresh = [stage for stage in launch.stored if self._locations[stage].storage == stage]
-        made = Launch(bound.kernel, device, *arguments, bound.failures, launch.about, launch.source)
-        return [*(Allocate(self._buffer(stage)) for stage in fresh), made]
+        return [*(Allocate(self._buffer(stage)) for stage in fresh), *made]
 
     def _matmul(self, position: int) -> Matmul:
         args = self._nodes[position].args

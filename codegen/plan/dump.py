@@ -20,7 +20,7 @@ from codegen.plan.ir import (
     View,
 )
 from concretize.graph.ir import dtype_name
-from concretize.symbolic.expr import Expr
+from concretize.symbolic.expr import TRUE, Expr
 from concretize.symbolic.printing import Printer, Text
 
 _LONGEST_INLINE = 40
@@ -73,7 +73,8 @@ class _Dump(Printer):
         ]
         scalars = f" scalars {self._list(launch.scalars)}" if launch.scalars else ""
         arguments = f"({', '.join(pointers)}) sizes {self._list(launch.sizes)}{scalars}"
-        return f"launch {launch.about.name}{arguments}"
+        when = "" if launch.when is TRUE else f" if {self.text(launch.when)}"
+        return f"launch {launch.about.name}{arguments}{when}"
 
     def step(self, step: Step) -> str:
         match step:

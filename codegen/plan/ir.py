@@ -32,7 +32,7 @@ from codegen.kernel.ir import Kernel
 from codegen.target import Description
 from concretize.errors import Source
 from concretize.graph.calls import Call
-from concretize.symbolic.expr import Expr
+from concretize.symbolic.expr import TRUE, Expr
 
 
 class NumberInput(NamedTuple):
@@ -131,6 +131,8 @@ class Launch(NamedTuple):
     """What to raise for each of the kernel's checks."""
     about: Description
     source: Source
+    when: Expr = TRUE
+    """It is skipped in the calls where this is false: those where an open extent is 0."""
 
 
 class Matmul(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from codegen.plan.ir import Launch, Plan
 from codegen.target import Arguments, Fact, Target, TargetFor, Variant
 from concretize.collector import collector_paused
-from concretize.symbolic.expr import Expr, evaluate, read
+from concretize.symbolic.expr import TRUE, Expr, evaluate, read, where
 
 
 def _arguments(plan: Plan, launch: Launch) -> Arguments[Expr]:
@@ -16,7 +16,10 @@ def _arguments(plan: Plan, launch: Launch) -> Arguments[Expr]:
     for buffer, offset in launch.pointers:
         number = plan.buffers[buffer].input
         addresses.append(offset if number is None else read("address", number) + offset)
-    return Arguments(tuple(addresses), launch.sizes, launch.scalars)
+    sizes, rank = launch.sizes, launch.kernel.rank
+    if launch.when is not TRUE:  # a launch that is skipped still asks for a variant that exists
+        sizes = (*(where(n > 0, n, 1) for n in sizes[:rank]), *sizes[rank:])
+    return Arguments(tuple(addresses), sizes, launch.scalars)
 
 
 class Tuned(NamedTuple):

@@ -1,6 +1,9 @@
 """The concrete graph: every branch is decided, and every extent is a polynomial that is either
 the constant 0 or at least 1. Pointwise ops broadcast where an extent is the constant 1.
 
+In a general plan's graph an extent may also be 0 in some calls only (`Symbols.may_be_empty`), and
+a broadcast that is left open is a `slice` whose step the host makes 0 or 1.
+
     op         args                attrs                        params
     input                          number                       strides
     scalar                                                      value

@@ -29,6 +29,18 @@ class Kind(Enum):
     DETERMINISM = "deterministic algorithms"
 
 
+Question = tuple[int, Kind]
+"""All of one op's decisions of a kind, by the op's position in the dynamic graph."""
+
+OPENS_AS = {
+    **{kind: kind for kind in (Kind.EMPTY, Kind.STEP, Kind.INDEX, Kind.SIZE)},
+    **{kind: kind for kind in (Kind.BROADCAST, Kind.REDUCED)},
+    **dict.fromkeys((Kind.START, Kind.STOP, Kind.RESIZE, Kind.LENGTH), Kind.LENGTH),
+    **dict.fromkeys((Kind.GROUPING, Kind.VIEW), Kind.VIEW),
+}
+"""The kinds that can be left open, each with the kind of the `Question` that opens it."""
+
+
 @dataclass(frozen=True)
 class Field:
     """One decision. Given the fields before it, a call has this outcome exactly when the
@@ -54,6 +66,8 @@ class Key:
     guard: Condition = field(compare=False, repr=False)
     """The fields' conditions and the ops' requirements, in the order that is safe to test."""
     symbols: Symbols = field(compare=False, repr=False)
+    left_open: tuple[Field, ...] = ()
+    """What a general plan leaves to the host. These have no condition."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -69,7 +83,9 @@ class Key:
             f"   ({format_condition(f.condition, self.symbols.text, flags)})"
             for f in self.fields
         ]
+        lines += [f"{f.source.place}  {f.op}, {f.subject}: open" for f in self.left_open]
         return "\n".join(lines) or "no decisions"
 
     def __repr__(self) -> str:
-        return f"Key({'; '.join(f'{f.op} {f.subject}: {f.outcome}' for f in self.fields)})"
+        fields = (*self.fields, *self.left_open)
+        return f"Key({'; '.join(f'{f.op} {f.subject}: {f.outcome}' for f in fields)})"

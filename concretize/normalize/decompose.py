@@ -81,7 +81,7 @@ class _Reducer:
         """A mean that cannot overflow, and is exact where all the elements are equal. Scaling by
         a power of two does not change how the sum rounds."""
         symbols = self.out.graph.symbols
-        bits = symbols.apply("ceil", symbols.apply("log2", self.count))
+        bits = symbols.apply("ceil", symbols.apply("log2", symbols.at_least_one(self.count)))
         share = symbols.apply("pow", symbols.number(0.5), bits)
         total = self.reduce("sum", self.apply("mul", x, self.scalar(share, torch.float64)), final)
         count = self.scalar(symbols.apply("mul", self.count, share), torch.float64)

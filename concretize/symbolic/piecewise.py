@@ -11,6 +11,7 @@ import sympy
 
 from concretize.symbolic.conditions import Clause, Test, eq, ge, gt, le, lt
 from concretize.symbolic.poly import Poly
+from concretize.symbolic.symbols import Symbols
 
 _RELATIONS = {"==": eq, ">=": ge, ">": gt, "<=": le, "<": lt}
 
@@ -47,6 +48,8 @@ class Rule:
         self.conditions = {name: sympy.And(*tests) for name, (_, *tests) in branches.items()}
         pieces = [(value, self.conditions[name]) for name, (value, *_) in branches.items()]
         self.expression: Expression = sympy.Piecewise(*pieces, evaluate=False)
+        self._over = over
+        self._values: dict[str, Poly] = {}
         self._clauses = {
             name: [over.clause(test) for test in tests] for name, (_, *tests) in branches.items()
         }
@@ -55,6 +58,21 @@ class Rule:
         """The expression, where that branch is known to hold."""
         truth = {test: sympy.S(name == branch) for name, test in self.conditions.items()}
         return self.expression.xreplace(truth)
+
+    def value(self, branch: str, arguments: Sequence[Poly]) -> Poly:
+        if branch not in self._values:
+            self._values[branch] = self._over.template(self.decided(branch))
+        return self._values[branch].filled(arguments)
+
+    def undecided(self, arguments: Sequence[Poly], symbols: Symbols) -> Poly:
+        """The `Piecewise` itself, for the host to compute, less the branches that cannot hold."""
+        tests = {name: symbols.truth(self.clauses(name, arguments)) for name in self._clauses}
+        *others, last = (name for name, test in tests.items() if test.constant != 0)
+        result = self.value(last, arguments)
+        for name in reversed(others):
+            value = self.value(name, arguments)
+            result = symbols.apply_to_integers("where", tests[name], value, result)
+        return result
 
     def choose(self, values: Sequence[int]) -> str:
         """The branch that these values of the parameters take."""

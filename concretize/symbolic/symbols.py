@@ -71,6 +71,8 @@ class Symbols:
         self.values: list[Any] = []
         self.names: list[str] = []
         self.facts = Facts()
+        self.has_open_extents = False
+        """Otherwise every extent is the constant 0 or at least 1, whatever `facts` can prove."""
         self._numbers: dict[Definition, int] = {}
         self._symbol_exprs: dict[int, Expr] = {}
         self._exprs: dict[Poly, Expr] = {}
@@ -78,7 +80,9 @@ class Symbols:
     def copy(self) -> "Symbols":
         """The same symbols, to which more can be added without changing these."""
         twin = Symbols()
-        vars(twin).update({name: table.copy() for name, table in vars(self).items()})
+        tables = (item for item in vars(self).items() if item[0] != "has_open_extents")
+        vars(twin).update({name: table.copy() for name, table in tables})
+        twin.has_open_extents = self.has_open_extents
         return twin
 
     def define(self, definition: Definition, value: object, name: str) -> Poly:
@@ -95,6 +99,28 @@ class Symbols:
             return poly.constant
         symbol = poly.as_symbol
         return poly.at(self.values) if symbol is None else self.values[symbol]
+
+    def may_be_empty(self, extent: Poly) -> bool:
+        """Whether it is 0 in some calls only."""
+        is_open = self.has_open_extents and extent.constant is None
+        return is_open and not self.facts.nonnegative(extent - 1)
+
+    def at_least_one(self, extent: Poly) -> Poly:
+        """The extent itself, in every call where it is not empty."""
+        return (
+            self.apply_to_integers("maximum", extent, ONE) if self.may_be_empty(extent) else extent
+        )
+
+    def truth(self, condition: Iterable[Clause]) -> Poly:
+        """A bool that the host computes, or a constant where the facts settle it."""
+        apply, every = self.apply_to_integers, ONE
+        for clause in condition:
+            some = ZERO
+            for test in clause:
+                left, op, right = Test(self.facts.resolve(test.poly), test.relation).sides()
+                some = apply("logical_or", some, apply(op, left, right))
+            every = apply("logical_and", every, some)
+        return every
 
     def needed(self, polys: Iterable[Poly]) -> list[int]:
         """Those in `polys` and those that these are computed from, each after its operands."""

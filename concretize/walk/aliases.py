@@ -32,7 +32,7 @@ def _order(x: Tensor, axes: tuple[int, ...], also: int | None) -> Order:
     return tuple(sorted(range(len(axes)), key=places.__getitem__))
 
 
-@rule("aliased")
+@rule("aliased", needs_emptiness=True)
 def _aliased(walk: Walk, node: Node, values: Tensor, x: Tensor, *numbers: Number) -> Tensor:
     if values.is_empty:
         return values

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from concretize.concrete.key import Kind
-from concretize.concrete.layout import Order
+from concretize.concrete.layout import Order, row_major
 from concretize.errors import ArgumentError, DivisionError, FuserError, ShapeError
 from concretize.graph.attributes import OfType
 from concretize.graph.ir import Node, kind_of
 from concretize.symbolic import shapes
-from concretize.symbolic.conditions import eq, ge, ne
+from concretize.symbolic.conditions import either, eq, ge, ne
 from concretize.symbolic.poly import ONE, Poly, Shape
 from concretize.walk.fills import check_int
 from concretize.walk.orders import pointwise_order, preserved_order
+from concretize.walk.reshapes import stretched
 from concretize.walk.state import Number, Tensor, Walk, rule
 
 _DIVISIONS = ("div", "floor_divide", "remainder")
@@ -57,13 +58,31 @@ def _require(walk: Walk, node: Node, condition: Number) -> Number:
     return walk.number(True)
 
 
+def _open_broadcast(walk: Walk, axis: int, left: Poly, right: Poly) -> Poly:
+    symbols = walk.symbols
+    if symbols.truth([eq(right, 1)]).constant == 0:
+        left, right = right, left
+    wider = symbols.apply_to_integers("where", symbols.truth([eq(left, 1)]), right, left)
+    if wider.constant is None:
+        symbols.facts.narrow(wider, 0 if any(map(symbols.may_be_empty, (left, right))) else 1)
+    walk.leave_open(Kind.BROADCAST, axis, wider)
+    return wider
+
+
 def broadcast_shapes(
-    walk: Walk, given: Sequence[Shape], failure: type[FuserError] = ShapeError
+    walk: Walk,
+    given: Sequence[Shape],
+    failure: type[FuserError] = ShapeError,
+    is_open: bool = False,
 ) -> Shape:
+    """If it `is_open`, the caller must stretch each operand to the result."""
+
     def wider(axis: int, left: Poly, right: Poly) -> Poly:
         left, right = walk.resolve(left), walk.resolve(right)
         if left == ONE or right in (left, ONE):
             return right if left == ONE else left
+        if is_open and walk.requires(either(eq(left, right), eq(left, 1), eq(right, 1))):
+            return _open_broadcast(walk, axis, walk.resolve(left), walk.resolve(right))
         branches = {
             "equal": [eq(left, right)],
             "left is 1": [eq(left, 1), ne(right, 1)],
@@ -101,9 +120,15 @@ def pointwise(
 ) -> Tensor:
     """`dtype` is what the operands are converted to."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    shape = broadcast_shapes(walk, [x.shape for x in tensors])
+    # In any other order, the result's would depend on which operand is broadcast.
+    is_open = walk.leaves_open(Kind.BROADCAST) and all(
+        x.order == row_major(len(x.order)) for x in tensors
+    )
+    shape = broadcast_shapes(walk, [x.shape for x in tensors], is_open=is_open)
     if order is None:
         order = _decide_order(walk, shape, tensors)
+    if is_open:
+        operands = [stretched(walk, x, shape) if isinstance(x, Tensor) else x for x in operands]
     args = [walk.operand(x) for x in operands]
     return walk.fresh(op, args, result or dtype, shape, order, OfType(dtype))
 
@@ -127,11 +152,11 @@ def _cast(walk: Walk, node: Node, x: Tensor) -> Tensor:
 
 @rule("full")
 def _full(walk: Walk, node: Node, value: Number, *sizes: Number) -> Tensor:
-    shape = [walk.settle(size.poly, axis) for axis, size in enumerate(sizes)]
+    shape = [walk.size(size.poly, axis) for axis, size in enumerate(sizes)]
     return walk.full(value, node.dtype, shape)
 
 
 @rule("iota")
 def _iota(walk: Walk, node: Node, length: Number, start: Number, step: Number) -> Tensor:
-    shape = [walk.settle(length.poly, 0)]
+    shape = [walk.size(length.poly, 0)]
     return walk.fresh("iota", [walk.operand(start), walk.operand(step)], node.dtype, shape)

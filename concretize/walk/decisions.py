@@ -9,7 +9,7 @@ from concretize.concrete.key import Field, Key, Kind
 from concretize.errors import FuserError, ShapeError, located
 from concretize.graph.ir import Graph
 from concretize.symbolic.conditions import Clause, Condition, Test, eq, ge
-from concretize.symbolic.poly import ONE, ZERO, Poly
+from concretize.symbolic.poly import ZERO, Poly
 from concretize.symbolic.symbols import Symbols
 
 if TYPE_CHECKING:
@@ -127,13 +127,6 @@ class Decisions:
         if outcome is None:
             raise self.error(f"a size cannot be negative, but one is {self.value(extent)}")
         return ZERO if outcome == "zero" else self.resolve(extent)
-
-    def is_one(self, extent: Poly, axis: int) -> bool:
-        """Decides whether a positive extent is 1."""
-        if extent == ONE:
-            return True
-        branches = {"one": [eq(extent, 1)], "above one": [ge(extent, 2)]}
-        return self.choose(Kind.SIZE, axis, branches) == "one"
 
     def sizes(self, shape: Sequence[Poly]) -> list[int]:
         return [self.value(extent) for extent in shape]

@@ -20,6 +20,8 @@ Picks = tuple[Pick, ...]
 
 
 def _check_pickable(walk: Walk, x: Tensor, axes: Sequence[int], index_shape: Shape) -> None:
+    picked = [x.shape[axis] for axis in axes]
+    walk.decide_emptiness([*picked, *(index_shape if ZERO in picked else ())])
     for axis in axes:
         if x.shape[axis] == ZERO and ZERO not in index_shape:
             raise walk.error(
@@ -82,7 +84,7 @@ def _index(walk: Walk, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
     return walk.fresh("gather", args, x.dtype, shape, order, Gathered(picks, wraps))
 
 
-@rule("gather")
+@rule("gather", needs_emptiness=True)
 def _gather(walk: Walk, node: Node, x: Tensor, index: Tensor) -> Tensor:
     picks = _along(walk, x, index, node.attrs.axis)
     attrs = Gathered(picks, wraps=False)
@@ -100,7 +102,7 @@ def _index_put(walk: Walk, node: Node, x: Tensor, values: Tensor, *indices: Tens
     return _update(walk, x, operands, preserved_order(x), Updated(picks, wraps, accumulate))
 
 
-@rule("scatter")
+@rule("scatter", needs_emptiness=True)
 def _scatter(walk: Walk, node: Node, x: Tensor, values: Tensor, index: Tensor) -> Tensor:
     axis, accumulate = node.attrs
     picks, order = _along(walk, x, index, axis), row_major(len(x.shape))
@@ -121,7 +123,7 @@ def _slice_scatter(
     walk: Walk, node: Node, x: Tensor, values: Tensor, *bounds: Number | None
 ) -> Tensor:
     windows = decide_windows(walk, x, bounds, node.attrs.axes)
-    values = expand_to(walk, values, [window.length for window in windows])
+    values = expand_to(walk, values, [window.length for window in windows], may_open=True)
     if keeps_everything(walk, x, windows):
         return walk.copy(values, preserved_order(x))
     return _update(walk, x, [values], preserved_order(x), Updated.block(len(x.shape)), windows)

@@ -131,19 +131,26 @@ def _measure(walk: Walk, what: str, number: int, axis: int, value: int) -> Poly:
     return symbol
 
 
+def _decide_empty_axes(walk: Walk, given: torch.Tensor, sizes: Sequence[Poly]) -> Shape:
+    """An empty tensor is contiguous, and overlaps nothing that is written."""
+    if walk.leaves_open(Kind.EMPTY) and given.is_contiguous() and not walk.dynamic.writes:
+        return tuple(walk.open_extent(Kind.EMPTY, axis, n) for axis, n in enumerate(sizes))
+    empty = [axis for axis, actual in enumerate(given.shape) if not actual]
+    condition = [eq(n, 0) if axis in empty else ge(n, 1) for axis, n in enumerate(sizes)]
+    walk.record(Kind.EMPTY, None, f"empty on axes {empty}" if empty else "not empty", condition)
+    return walk.resolved(sizes)
+
+
 def bind_tensor(walk: Walk, number: int) -> Tensor:
     spec, given = walk.dynamic.inputs[number], walk.inputs[number]
     sizes = [
         _measure(walk, "size", number, axis, actual) if size < 0 else Poly.of(size)
         for axis, (size, actual) in enumerate(zip(spec.shape or (), given.shape))
     ]
-    empty = [axis for axis, actual in enumerate(given.shape) if not actual]
-    condition = [eq(n, 0) if axis in empty else ge(n, 1) for axis, n in enumerate(sizes)]
-    walk.record(Kind.EMPTY, None, f"empty on axes {empty}" if empty else "not empty", condition)
-    shape = walk.resolved(sizes)
+    shape = _decide_empty_axes(walk, given, sizes)
     order = row_major(len(shape))
     strides = dense(shape, order, walk.symbols).strides
-    if not empty and any(extent != ONE for extent in shape):
+    if ZERO not in shape and any(extent != ONE for extent in shape):
         name = f"{spec.name}.is_contiguous()"
         flag = walk.symbols.define(
             Definition("contiguous", (), number), given.is_contiguous(), name

@@ -20,6 +20,10 @@ from concretize.walk.state import Number, Tensor, Walk, rule
 
 
 def _is_single(walk: Walk, extents: Sequence[Poly]) -> bool:
+    if any(extent != ONE for extent in extents) and walk.leaves_open(Kind.REDUCED, *extents):
+        walk.leave_open(Kind.REDUCED, None)
+        return False
+    walk.decide_emptiness(extents)
     branches = {
         "one": [eq(extent, 1) for extent in extents],
         "general": [either(*(gt(extent, 1) for extent in extents))],
@@ -60,8 +64,10 @@ def _reduction(walk: Walk, node: Node, x: Tensor, *rest: Number) -> Tensor:
     axes, keepdim = node.attrs
     extents = [x.shape[axis] for axis in axes]
     shape = shapes.reduced(x.shape, axes, keepdim)
+    value = REDUCTIONS[node.op].of_nothing
+    if value is None:
+        walk.decide_emptiness(extents)
     if x.is_empty:
-        value = REDUCTIONS[node.op].of_nothing
         if value is None and ZERO in extents:
             message = f"axes {list(axes)} of {walk.sizes(x.shape)} hold nothing to choose from"
             raise walk.error(message, OutOfRangeError)
@@ -120,5 +126,5 @@ def _call(walk: Walk, node: Node, *operands: Tensor | Number) -> Tensor:
 @rule("result")
 def _result(walk: Walk, node: Node, call: Tensor, *sizes: Number) -> Tensor:
     position, dtype, order = node.attrs
-    shape = [walk.settle(size.poly, axis) for axis, size in enumerate(sizes)]
+    shape = [walk.size(size.poly, axis) for axis, size in enumerate(sizes)]
     return walk.fresh("result", [call.node], dtype, shape, order, Returned(position))

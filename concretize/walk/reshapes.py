@@ -5,9 +5,16 @@ A reshape's decision is which axes merge and split, and where -1 is, never the f
 
 from collections.abc import Sequence
 
-from concretize.concrete.attributes import Group, Regrouped
+from concretize.concrete.attributes import Group, Regrouped, Taken
 from concretize.concrete.key import Kind
-from concretize.concrete.layout import Order, complete_order, dense, merged_strides, same_layout
+from concretize.concrete.layout import (
+    Order,
+    complete_order,
+    dense,
+    merged_strides,
+    row_major,
+    same_layout,
+)
 from concretize.errors import FuserError
 from concretize.graph.ir import Node
 from concretize.symbolic import shapes
@@ -63,7 +70,9 @@ def _decide_shape(walk: Walk, x: Tensor, sizes: Sequence[Poly]) -> Shape:
         if ZERO not in shape:
             raise _impossible(walk, x, sizes, "the counts differ")
         return shape
-    if not walk.requires(*(ge(size, 1) for size in given.values())):
+    may_be_empty = any(map(walk.symbols.may_be_empty, x.shape))
+    least = 0 if may_be_empty and not inferred else 1
+    if not walk.requires(*(ge(size, least) for size in given.values())):
         raise _impossible(
             walk, x, sizes, "-1 could be any size" if inferred else "the counts differ"
         )
@@ -71,11 +80,12 @@ def _decide_shape(walk: Walk, x: Tensor, sizes: Sequence[Poly]) -> Shape:
     count, known = shapes.unshared_counts(old, new, walk.symbols)
     missing = walk.symbols.floor_divide(count, known) if inferred else ONE
     if not walk.requires(eq(count, missing * known)):
+        walk.decide_emptiness(x.shape)  # any shape of no elements will do for an empty tensor
         total, divisor = (walk.value(walk.symbols.product(s)) for s in (x.shape, given.values()))
         why = f"{total} is not a multiple of {divisor}" if inferred else "the counts differ"
         raise _impossible(walk, x, sizes, why)
     if not x.is_empty:
-        walk.symbols.facts.narrow(walk.resolve(missing), 1)
+        walk.symbols.facts.narrow(walk.resolve(missing), 0 if may_be_empty else 1)
     return walk.resolved([given.get(axis, missing) for axis in range(len(sizes))])
 
 
@@ -101,7 +111,7 @@ def _match_groups(
     return groups
 
 
-def _decide_groups(walk: Walk, x: Tensor, shape: Shape) -> tuple[Group, ...]:
+def _decide_groups(walk: Walk, x: Tensor, shape: Shape, may_copy: bool) -> tuple[Group, ...]:
     old = [axis for axis, extent in enumerate(x.shape) if extent != ONE]
     new = [axis for axis, extent in enumerate(shape) if extent != ONE]
     groups: list[Group] = []
@@ -111,6 +121,9 @@ def _decide_groups(walk: Walk, x: Tensor, shape: Shape) -> tuple[Group, ...]:
     rest: Group = (tuple(old), tuple(new))
     pairs = merged_strides([rest], x.shape, walk.layout(x), walk.symbols)
     if min(len(old), len(new)) == 1 and all(walk.symbols.facts.equal(a, b) for a, b in pairs):
+        groups.append(rest)
+    elif may_copy and old and new:
+        walk.leave_open(Kind.GROUPING, None)
         groups.append(rest)
     else:
         old = [axis for axis in old if not walk.is_one(x.shape[axis], axis)]
@@ -124,7 +137,11 @@ def _reshape(walk: Walk, node: Node, x: Tensor, *sizes: Number) -> Tensor:
     shape = _decide_shape(walk, x, [size.poly for size in sizes])
     if x.is_empty:
         return walk.full(0, x.dtype, shape)
-    groups = _decide_groups(walk, walk.current(x), shape)
+    x = walk.current(x)
+    # Then a view would have its axes in the order of a copy's.
+    is_plain = x.order == row_major(len(x.shape)) and ZERO not in walk.layout(x).strides
+    may_copy = is_plain and walk.may_always_copy([*x.shape, *shape])
+    groups = _decide_groups(walk, x, shape, may_copy)
     x, shape = walk.current(x), walk.resolved(shape)
     if x.shape == shape or (
         len(x.shape) == len(shape) and all(a == b and len(a) == 1 for a, b in groups)
@@ -135,7 +152,9 @@ def _reshape(walk: Walk, node: Node, x: Tensor, *sizes: Number) -> Tensor:
         "view": [eq(a, b) for a, b in pairs],
         "copy": [either(*(ne(a, b) for a, b in pairs))],
     }
-    if walk.choose(Kind.VIEW, None, branches) == "view":
+    if may_copy and not all(walk.symbols.facts.equal(a, b) for a, b in pairs):
+        walk.leave_open(Kind.VIEW, None)
+    elif walk.choose(Kind.VIEW, None, branches) == "view":
         return _regroup(walk, x, shape, groups)
     return walk.fresh("reshape", [x.node], x.dtype, shape, None, Regrouped(False, groups))
 
@@ -162,18 +181,44 @@ def _permute(walk: Walk, node: Node, x: Tensor) -> Tensor:
     return walk.view("permute", x, shapes.permuted(x.shape, axes), order, node.attrs)
 
 
-def expand_to(walk: Walk, x: Tensor, shape: Sequence[Poly]) -> Tensor:
-    """Broadcasts `x`. As in an assignment, extra leading axes of extent 1 are dropped."""
+def stretched(walk: Walk, x: Tensor, shape: Sequence[Poly]) -> Tensor:
+    """An open broadcast. Each extent of `x` is that of `shape` or 1, and the host makes its stride
+    the real one or 0. Those that are the constant 1 stay as they are."""
+    x, symbols = walk.current(x), walk.symbols
+    wanted = walk.resolved(shape[len(shape) - len(x.shape) :])
+    extents = tuple(old if old == ONE else new for old, new in zip(x.shape, wanted))
+    if extents == x.shape:
+        return x
+    steps = [
+        ONE
+        if old == new
+        else symbols.apply_to_integers("where", symbols.truth([eq(old, 1)]), ZERO, ONE)
+        for old, new in zip(x.shape, extents)
+    ]
+    for step in steps:
+        if step.constant is None:
+            symbols.facts.narrow(step, 0, 1)
+    return walk.view("slice", x, extents, x.order, Taken(True), [*[ZERO] * len(steps), *steps])
+
+
+def expand_to(walk: Walk, x: Tensor, shape: Sequence[Poly], may_open: bool = False) -> Tensor:
+    """Broadcasts `x`. As in an assignment, extra leading axes of extent 1 are dropped. With
+    `may_open`, the caller does not depend on the result's layout."""
+    is_open = may_open and walk.leaves_open(Kind.BROADCAST)
     extra = max(len(x.shape) - len(shape), 0)
     fits = walk.requires(*(eq(extent, 1) for extent in x.shape[:extra]))
     for axis in range(-(len(x.shape) - extra), 0):
         old, new = walk.resolve(x.shape[axis]), walk.resolve(shape[axis])
-        if fits and old not in (new, ONE):
+        if fits and old not in (new, ONE) and is_open:
+            walk.leave_open(Kind.BROADCAST, len(shape) + axis)
+            fits = walk.requires(either(eq(old, new), eq(old, 1)))
+        elif fits and old not in (new, ONE):
             branches = {"equal": [eq(old, new)], "expanded": [eq(old, 1), ne(new, 1)]}
             fits = walk.choose(Kind.BROADCAST, len(shape) + axis, branches) is not None
     if not fits:
         raise walk.error(f"{walk.sizes(x.shape)} does not broadcast to {walk.sizes(shape)}")
     x = walk.current(drop_axes(walk, x, range(extra)))
+    x = walk.current(stretched(walk, x, shape)) if is_open else x
     if x.shape == walk.resolved(shape):
         return x
     added = len(shape) - len(x.shape)
@@ -188,7 +233,7 @@ def _expand(walk: Walk, node: Node, x: Tensor, *sizes: Number) -> Tensor:
     for axis, (size, _) in enumerate(sizes):
         branches = {"given": [ne(size, -1)], "kept": [eq(size, -1)]}
         kept = axis >= added and walk.choose(Kind.SIZE, axis, branches) == "kept"
-        shape.append(x.shape[axis - added] if kept else walk.settle(size, axis))
+        shape.append(x.shape[axis - added] if kept else walk.size(size, axis))
     result = expand_to(walk, x, shape)
     return walk.alias(result) if result.node == x.node else result
 
@@ -201,6 +246,10 @@ def _set(walk: Walk, node: Node, x: Tensor) -> Tensor:
         return walk.copy(x, order)
     wanted, actual = dense(x.shape, order, walk.symbols), walk.layout(x)._replace(offset=ZERO)
     if not same_layout(x.shape, wanted, actual, walk.symbols):
+        if walk.may_always_copy(x.shape):
+            walk.leave_open(Kind.VIEW, None)
+            return walk.copy(x, order)
+        walk.decide_emptiness(x.shape)
         pairs = [
             (a, b)
             for axis, (a, b) in enumerate(zip(wanted.strides, actual.strides))

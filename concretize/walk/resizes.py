@@ -1,23 +1,31 @@
 """Resizes: `pad`, with negative widths too, and `cat`."""
 
+from collections.abc import Sequence
+
 from concretize.concrete.key import Kind
+from concretize.concrete.layout import Order, row_major
+from concretize.errors import ArgumentError
 from concretize.graph.ir import Node
 from concretize.symbolic import shapes
-from concretize.symbolic.conditions import eq, gt
+from concretize.symbolic.conditions import either, eq, gt, le
 from concretize.symbolic.poly import ONE, ZERO, Poly
-from concretize.walk.orders import suggested_order
+from concretize.walk.orders import preserved_order, suggested_order
 from concretize.walk.slices import Window, take_windows
 from concretize.walk.state import Number, Tensor, Walk, rule
 
 
 def _decide_resize(walk: Walk, axis: int, n: Poly, left: Poly, right: Poly) -> tuple[str, Poly]:
-    """The branch of one axis, and its new extent."""
+    """The branch of one axis, or "open", and its new extent."""
     from concretize.walk.bounds import PAD_FITS, PADDED, decided_pad
 
     arguments = left, right, n
     if not walk.requires(*PAD_FITS.clauses("fits", arguments)):
         widths = f"({walk.value(left)}, {walk.value(right)})"
         raise walk.error(f"widths {widths} crop more than axis {axis} of size {walk.value(n)} has")
+    if (left, right) != (ZERO, ZERO) and walk.leaves_open(Kind.LENGTH, *arguments):
+        walk.leave_open(Kind.RESIZE, axis, left, right)
+        total = walk.symbols.compact(decided_pad("general").filled(arguments))  # in every branch
+        return "open", walk.open_extent(Kind.LENGTH, axis, total)
     branch = walk.branch(Kind.RESIZE, axis, PADDED, arguments)
     total = decided_pad(branch).filled(arguments)
     if branch == "identity":
@@ -26,6 +34,33 @@ def _decide_resize(walk: Walk, axis: int, n: Poly, left: Poly, right: Poly) -> t
     length = walk.choose(Kind.LENGTH, axis, lengths)
     extent = ZERO if length == "empty" else ONE if length == "one" else walk.resolve(total)
     return branch, walk.symbols.compact(extent)
+
+
+def _suggested_order(walk: Walk, operands: Sequence[Tensor]) -> Order:
+    """Whether an image counts as channels-last depends on which of its axes are 0 or 1 long."""
+    if any(len(x.shape) in (4, 5) and x.order != row_major(len(x.shape)) for x in operands):
+        for x in operands:
+            for axis, extent in enumerate(x.shape):
+                if walk.leaves_open(Kind.SIZE, extent):
+                    walk.is_one(extent, axis)
+    return suggested_order([walk.current(x) for x in operands])
+
+
+def _only_crops(walk: Walk, x: Tensor, value: Number, widths: Sequence[Number]) -> bool:
+    """For open widths. Eager's crop ignores the value and keeps the order of the axes, so it is
+    told from a pad where either would show."""
+    crops = [le(width.poly, 0) for width in widths]
+    if walk.symbols.truth(crops) == ONE:
+        return True
+    if _suggested_order(walk, [x]) == preserved_order(walk.current(x)):
+        try:
+            walk.fill(value, x.dtype, (ZERO,))
+        except ArgumentError:
+            walk.unusable = ()
+        else:
+            return False
+    branches = {"crop": crops, "general": [either(*(gt(width.poly, 0) for width in widths))]}
+    return walk.choose(Kind.RESIZE, None, branches) == "crop"
 
 
 @rule("pad")
@@ -37,10 +72,11 @@ def _pad(walk: Walk, node: Node, x: Tensor, value: Number, *widths: Number) -> T
         lefts[axis] = left.poly
         branches.add(branch)
     x = walk.current(x)
-    if branches <= {"identity", "crop"}:
+    crops = branches <= {"identity", "crop", "open"}
+    if crops and ("open" not in branches or _only_crops(walk, x, value, widths)):
         windows = [Window(-left, ONE, extent) for left, extent in zip(lefts, shape)]
         return take_windows(walk, x, windows, copies=True)
-    order = suggested_order([x])
+    order = _suggested_order(walk, [x])
     if "all fill" in branches or x.is_empty:
         return walk.full(value, x.dtype, shape, order)
     fill = walk.fill(value, x.dtype, shape)
@@ -55,6 +91,7 @@ def _is_placeholder(x: Tensor) -> bool:
 @rule("cat")
 def _cat(walk: Walk, node: Node, *operands: Tensor) -> Tensor:
     axis = node.attrs.axis
+    walk.decide_emptiness(x.shape[0] for x in operands if len(x.shape) != node.rank)
     parts = [x for x in operands if not _is_placeholder(x)] or list(operands)
     first = parts[0]
     for part in parts:
@@ -66,7 +103,7 @@ def _cat(walk: Walk, node: Node, *operands: Tensor) -> Tensor:
     filled = [walk.current(part) for part in parts if not part.is_empty]
     if not filled:
         return walk.full(0, node.dtype, shape)
-    order = suggested_order([walk.current(x) for x in operands])
+    order = _suggested_order(walk, [walk.current(x) for x in operands])
     if len(filled) > 1:
         return walk.fresh(
             "cat", [part.node for part in filled], node.dtype, shape, order, node.attrs

@@ -14,6 +14,8 @@ from concretize.walk.orders import preserved_order
 from concretize.walk.reshapes import drop_axes
 from concretize.walk.state import Number, Tensor, Walk, rule
 
+_LONG_STEP = 2**16
+
 
 class Window(NamedTuple):
     """The positions `start + step * i` of one axis, for `i < length`."""
@@ -26,8 +28,6 @@ class Window(NamedTuple):
 
 def _is_empty(walk: Walk, axis: int, n: Poly, a: Poly | None, b: Poly | None, step: Poly) -> bool:
     """All empty slices are one branch. The other branches imply that the slice is not empty."""
-    if n == ZERO or (a is not None and a == b):
-        return True
     bounds = [None if bound is None else walk.value(bound) for bound in (a, b, step)]
     if range(walk.value(n))[slice(*bounds)]:
         return False
@@ -36,15 +36,54 @@ def _is_empty(walk: Walk, axis: int, n: Poly, a: Poly | None, b: Poly | None, st
     return True
 
 
+def _open_window(
+    walk: Walk, axis: int, n: Poly, a: Poly | None, b: Poly | None, step: Poly
+) -> Window:
+    """The host takes the branches of the bounds. The sign of the step changes the code."""
+    from concretize.walk.bounds import STEP, direction_of
+
+    symbols, arguments = walk.symbols, (a or ZERO, b or ZERO, step, n)
+    if walk.leaves_open(Kind.STEP):
+        walk.leave_open(Kind.STEP, axis)
+        pacing = walk.choose(
+            Kind.STEP, axis, {"positive": [gt(step, 0)], "negative": [lt(step, 0)]}
+        )
+    else:
+        pacing = walk.branch(Kind.STEP, axis, STEP, arguments)
+    rules = direction_of(str(pacing))
+    start, stop = (
+        rule.value(missing, arguments) if bound is None else rule.undecided(arguments, symbols)
+        for rule, bound, missing in zip((rules.start, rules.stop), (a, b), rules.missing)
+    )
+    symbols.facts.narrow(start, min(rules.sign, 0))
+    pace = walk.resolve(step) * rules.sign
+    if (pace.constant or _LONG_STEP) >= _LONG_STEP:  # so that a stride cannot overflow
+        pace = symbols.apply_to_integers("minimum", pace, symbols.at_least_one(n))
+        symbols.facts.narrow(pace, 1)
+    span = symbols.apply_to_integers("maximum", (stop - start) * rules.sign, ZERO)
+    length = symbols.compact(symbols.floor_divide(span + pace - 1, pace))
+    symbols.facts.narrow(length, 0)
+    varying = [bound for bound in (a, b) if bound is not None and bound.constant is None]
+    walk.leave_open(Kind.LENGTH, axis, *(varying or [n]))
+    length = walk.open_extent(Kind.LENGTH, axis, length)
+    return Window(symbols.compact(start), pace * rules.sign, length, rules.sign < 0)
+
+
 def decide_window(walk: Walk, axis: int, n: Poly, bounds: Sequence[Number | None]) -> Window:
     a, b, step = (None if bound is None else walk.resolve(bound.poly) for bound in bounds)
     step, n = ONE if step is None else step, walk.resolve(n)
     if not walk.requires(ne(step, 0)):
         raise walk.error(f"the step of axis {axis} cannot be zero", ArgumentError)
-    if _is_empty(walk, axis, n, a, b, step):
-        return Window(ZERO, ONE, ZERO)
     if a is None and b is None and step == ONE:
         return Window(ZERO, ONE, n)
+    if n == ZERO or (a is not None and a == b):
+        return Window(ZERO, ONE, ZERO)
+    operands = (n, a or ZERO, b or ZERO)
+    if walk.leaves_open(Kind.LENGTH, *operands) or walk.leaves_open(Kind.STEP):
+        return _open_window(walk, axis, n, a, b, step)
+    if _is_empty(walk, axis, n, a, b, step):
+        return Window(ZERO, ONE, ZERO)
+    walk.decide_emptiness([n])
     from concretize.walk.bounds import STEP, decided_slice, direction_of
 
     arguments = (a or ZERO, b or ZERO, step, n)
@@ -101,6 +140,17 @@ def _slice(walk: Walk, node: Node, x: Tensor, *bounds: Number | None) -> Tensor:
     return take_windows(walk, x, decide_windows(walk, x, bounds, node.attrs.axes))
 
 
+def _from_the_front(walk: Walk, axis: int, i: Poly, n: Poly) -> Poly:
+    symbols = walk.symbols
+    if walk.leaves_open(Kind.INDEX, i):
+        walk.leave_open(Kind.INDEX, axis, i)
+        position = symbols.apply_to_integers("where", symbols.truth([lt(i, 0)]), n + i, i)
+        symbols.facts.narrow(position, 0)
+        return position
+    sign = walk.choose(Kind.INDEX, axis, {"not negative": [ge(i, 0)], "negative": [lt(i, 0)]})
+    return n + i if sign == "negative" else i
+
+
 @rule("select")
 def _select(walk: Walk, node: Node, x: Tensor, index: Number) -> Tensor:
     axis = node.attrs.axis
@@ -108,7 +158,6 @@ def _select(walk: Walk, node: Node, x: Tensor, index: Number) -> Tensor:
     if not walk.requires(ge(i, -n), lt(i, n)):
         message = f"index {walk.value(i)} is out of range for axis {axis} of size {walk.value(n)}"
         raise walk.error(message, OutOfRangeError)
-    sign = walk.choose(Kind.INDEX, axis, {"not negative": [ge(i, 0)], "negative": [lt(i, 0)]})
     windows = [Window(ZERO, ONE, extent) for extent in x.shape]
-    windows[axis] = Window(n + i if sign == "negative" else i, ONE, ONE)
+    windows[axis] = Window(_from_the_front(walk, axis, i, n), ONE, ONE)
     return drop_axes(walk, take_windows(walk, x, windows), (axis,))

@@ -7,12 +7,13 @@ import torch
 
 from concretize.concrete.attributes import Taken
 from concretize.concrete.ir import Node
+from concretize.concrete.key import Question
 from concretize.concrete.layout import Layout, Order, dense, row_major, view_layout
 from concretize.graph.ir import Device, Graph, kind_of
 from concretize.graph.ops import NUMBER_TYPES
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
-from concretize.walk.decisions import Decisions
 from concretize.walk.fills import check_int, checked_fill
+from concretize.walk.openings import Openings, Origin
 
 
 class Tensor(NamedTuple):
@@ -46,19 +47,28 @@ class Number(NamedTuple):
 Rule = Callable[..., Tensor | Number | None]
 """Takes the walk, the dynamic node, and its operands' values."""
 RULES: dict[str, Rule] = {}
+NEED_EMPTINESS: set[str] = set()
+"""The families whose operands must be known to be empty or not, even in a general plan."""
 
 
-def rule(*families: str) -> Callable[[Rule], Rule]:
+def rule(*families: str, needs_emptiness: bool = False) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
+        NEED_EMPTINESS.update(families if needs_emptiness else ())
         RULES.update(dict.fromkeys(families, function))
         return function
 
     return register
 
 
-class Walk(Decisions):
-    def __init__(self, graph: Graph, inputs: Sequence[object]) -> None:
-        super().__init__(graph, inputs)
+class Walk(Openings):
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[object],
+        opened: frozenset[Question] = frozenset(),
+        decided: frozenset[Origin] = frozenset(),
+    ) -> None:
+        super().__init__(graph, inputs, opened, decided)
         self.nodes: list[Node] = []
         self.own_device: torch.device | None = None
         self.repeated: dict[tuple[int, Device], int] = {}

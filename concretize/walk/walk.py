@@ -1,6 +1,6 @@
 """The walk. Each op needs its producers concretized, so all kinds go in one topological order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ import torch
 from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.ir import ConcreteGraph, Output
+from concretize.concrete.key import Question
 from concretize.concrete.rewriter import remove_dead_code
-from concretize.errors import ShapeError, located
+from concretize.errors import FuserError, ShapeError, located
 from concretize.graph.ir import Graph, Write
 from concretize.graph.ops import OPS
 from concretize.symbolic.conditions import eq
@@ -32,24 +33,51 @@ from concretize.walk.inputs import (
     decide_overlap,
     plain_inputs,
 )
-from concretize.walk.state import RULES, Number, Tensor, Walk
+from concretize.walk.openings import MustDecide, Origin
+from concretize.walk.state import NEED_EMPTINESS, RULES, Number, Tensor, Walk
 
 Walked = Tensor | Number | None
+_CAREFUL_RESTARTS = 4
+"""After so many, a walk decides every extent that is 0, so that the time stays linear."""
 
 
 @collector_paused()
 def concretize(
-    graph: Graph, inputs: Sequence[object], device: torch.device | None = None
+    graph: Graph,
+    inputs: Sequence[object],
+    device: torch.device | None = None,
+    opened: frozenset[Question] = frozenset(),
 ) -> Concretization:
-    """`device` is the fusion's own, where the inputs do not tell."""
+    """`device` is the fusion's own, where the inputs do not tell. `opened` are the decisions to
+    leave to the host, and with them go those that follow from them."""
     inputs = plain_inputs(graph, inputs)
     found = check_inputs(graph, inputs)
     tells = found is not None and found.type != "meta"
-    return run_walk(Walk(graph, inputs), found if tells else device or found)
+    return run_walk(graph, inputs, found if tells else device or found, opened)
 
 
-def run_walk(walk: Walk, device: torch.device | None) -> Concretization:
-    """If this raises, `walk` still says which calls fail in the same way."""
+def run_walk(
+    graph: Graph,
+    inputs: Sequence[object],
+    device: torch.device | None,
+    opened: frozenset[Question],
+    on_failure: Callable[[Walk], object] = id,
+) -> Concretization:
+    """`on_failure` gets the walk that raises, which says which calls fail in the same way."""
+    decided, restarts = frozenset[Origin](), 0
+    while True:
+        walk = Walk(graph, inputs, opened, decided)
+        try:
+            return _visit_all(walk, device)
+        except MustDecide as needed:
+            restarts += 1
+            decided |= needed.origins if restarts <= _CAREFUL_RESTARTS else set(walk.empty_now)
+        except FuserError:
+            on_failure(walk)
+            raise
+
+
+def _visit_all(walk: Walk, device: torch.device | None) -> Concretization:
     graph, walk.own_device = walk.dynamic, device
     numbers = {spec.node: number for number, spec in enumerate(graph.inputs)}
     values: list[Any] = []
@@ -59,7 +87,10 @@ def run_walk(walk: Walk, device: torch.device | None) -> Concretization:
             values.append(bind(walk, numbers[walk.position]))
         else:
             operands = [_current(walk, values[arg]) for arg in node.args]
-            values.append(RULES[OPS[node.op].family](walk, node, *operands))
+            family = OPS[node.op].family
+            if family in NEED_EMPTINESS:
+                walk.decide_emptiness(n for x in operands if isinstance(x, Tensor) for n in x.shape)
+            values.append(RULES[family](walk, node, *operands))
     tensors = {n: values[node] for node, n in numbers.items() if isinstance(values[node], Tensor)}
     writes = tuple(_write(walk, w, tensors[w.input], values[w.node]) for w in graph.writes)
     overlapping = decide_overlap(walk, tensors)
@@ -69,6 +100,8 @@ def run_walk(walk: Walk, device: torch.device | None) -> Concretization:
         node._replace(shape=walk.resolved(node.shape), params=walk.resolved(node.params))
         for node in walk.nodes
     )
+    if walk.empty_now and any(new.is_empty != old.is_empty for new, old in zip(nodes, walk.nodes)):
+        raise walk.must_decide(())
     concrete = ConcreteGraph(nodes, outputs, writes, overlapping, walk.symbols)
     return Concretization(walk.key(), remove_dead_code(concrete), graph, device)
 

@@ -95,8 +95,8 @@ IN_AN_OBJECT = (
     "before traffic, or pass it as an argument of its own."
 )
 MULTIPLYING = (
-    "This graph's decisions multiply, so it may need more plans than `fuser.warm_up` will build. "
-    "Keep each bound to one sign and inside its axis, or compile independent slices apart."
+    "This graph's decisions multiply, and these cannot be left open, so it may need more plans "
+    "than `fuser.warm_up` will build. Keep each to one case, or compile independent parts apart."
 )
 BY_WARM_UP = {
     *(SOMETIMES_ONE, _BOUND, _SHAPES, VARIANT),

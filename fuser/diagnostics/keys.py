@@ -118,6 +118,16 @@ def _change(
     )
 
 
+def _what_is_open(record: PlanRecord) -> str:
+    subjects: dict[Source, dict[str, None]] = {}
+    for field in record.key.left_open:
+        subjects.setdefault(field.source, {})[f"{field.op}'s {field.subject}"] = None
+    lines = [f"{', '.join(named)} ({source})" for source, named in subjects.items()]
+    if len(lines) > _MAX_CHANGES:
+        lines[_MAX_CHANGES:] = [f"more, on {len(lines) - _MAX_CHANGES} other lines"]
+    return f"a general plan, which leaves open and computes on each call: {'; '.join(lines)}"
+
+
 def explain_plan(need: NewPlan) -> Cause:
     """Of equally close keys, the most recently used is taken."""
     new, earlier = need.record, need.earlier()
@@ -126,14 +136,19 @@ def explain_plan(need: NewPlan) -> Cause:
     if need.was_evicted:
         cause.note, cause.advice = "this plan was built before, and evicted", advice.EVICTED
         return cause
+    if new.key.left_open:
+        cause.note = _what_is_open(new)
+        # Against a key that decides more, what is now open would count as changes.
+        earlier = [record for record in earlier if record.key.left_open == new.key.left_open]
     if not earlier:
-        cause.note = "first call of this graph"
+        cause.note = cause.note or "first call of this graph"
         return cause
     old = min(earlier, key=lambda record: _distance(record, new))
     pairs = _differing(old, new)
     cause.changes = [_change(old, need, *pair, writer) for pair in pairs[:_MAX_CHANGES]]
     if len(pairs) > _MAX_CHANGES:
-        cause.note = f"{len(pairs)} decisions changed; these come first"
+        cut = f"{len(pairs)} decisions changed; these come first"
+        cause.note = f"{cause.note}. {cut}" if cause.note else cut
     if old.device != new.device:
         place = Place.of(source_of(new.graph))
         moved = Change(subject="device", old=str(old.device), new=str(new.device), source=place)

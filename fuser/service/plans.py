@@ -2,13 +2,15 @@
 
 Each plan's host function tests its own guard, so it can never run on the wrong inputs, however it
 was found. A call tries the most recent plan; the clause that fails leads to the plan that served
-such a call before; and only when that trail ends are all plans tried.
+such a call before; and only when that trail ends are all plans tried, the newest first, since a
+general plan serves the calls of the exact ones before it.
 """
 
 import itertools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ import torch
 from codegen.host.host import HostFunction
 from codegen.host.inputs import WRONG_INPUTS
 from concretize.concrete.concretization import Concretization
-from concretize.concrete.key import Key
+from concretize.concrete.key import Key, Question
 from concretize.errors import CompileError, InputError
 from concretize.graph.ir import Graph
 from concretize.walk.inputs import plain_inputs
@@ -26,6 +28,7 @@ from fuser.events.misses import Miss, stage
 from fuser.events.needs import NewPlan, PlanBuilt
 from fuser.events.notices import PlanEvicted
 from fuser.events.records import PlanRecord, remember
+from fuser.service.generality import Generality
 from fuser.service.products import plan_for
 from fuser.service.service import SERVICE, Tables
 from fuser.service.targets import targets_on
@@ -81,6 +84,7 @@ class PlanCache:
         """How many plans calls have built, which leaves out those of warm-up."""
         self._evicted: deque[int] = deque(maxlen=4 * MAX_PLANS)
         """The hashes of the latest keys to go."""
+        self.generality = Generality()
         with SERVICE.lock:
             SERVICE.caches.add(self)
 
@@ -90,6 +94,7 @@ class PlanCache:
         self.recent, self._latest, self._plans = _no_plan, None, {}
         self._missed = 0
         self._evicted.clear()
+        self.generality = Generality()
 
     def _use(self, plan: CachedPlan) -> None:
         if self._latest is not None:
@@ -122,7 +127,7 @@ class PlanCache:
                 return result
             trail.append((plan, result))
             plan = plan.alternatives.get(result)
-        for plan in list(self._plans.values()):
+        for plan in list(self._plans.values())[::-1]:
             result = plan.run(inputs)
             if not isinstance(result, int):
                 ends = [
@@ -134,11 +139,23 @@ class PlanCache:
                 return result
         return None
 
-    def warm(self, inputs: Sequence[object], device: torch.device) -> CachedPlan:
+    def warm(
+        self, inputs: Sequence[object], device: torch.device, opened: frozenset[Question]
+    ) -> CachedPlan:
         """Builds and pins the plan for inputs on `device` that are like these meta tensors."""
-        plan = self._plan_for(inputs, device)
+        plan = self._plan_for(inputs, device, opened)
         plan.pinned = True
         return plan
+
+    def prefer_warmed(self) -> None:
+        """Where plans are general, one that calls have built could take a call from one that was
+        warmed up, and then lack its kernels. So those are dropped."""
+        with SERVICE.lock:
+            if any(key.left_open for _, key in self._plans):
+                for plan in self._plans.values():
+                    plan.alternatives = {}
+                self._plans = {key: plan for key, plan in self._plans.items() if plan.pinned}
+                self.recent, self._latest = _no_plan, None
 
     def record_of(
         self, call: Concretization, inputs: Sequence[object], device: torch.device | None = None
@@ -160,14 +177,18 @@ class PlanCache:
         return NewPlan(record, number, self._recent_records, was_evicted)
 
     def _plan_for(
-        self, inputs: Sequence[object], warming: torch.device | None = None
+        self,
+        inputs: Sequence[object],
+        warming: torch.device | None = None,
+        opened: frozenset[Question] = frozenset(),
     ) -> CachedPlan:
+        walk = partial(concretize, self.graph, inputs, warming or self.device)
         with Miss(self.name) as miss:
             with (
                 stage("concretize"),
                 turn(miss),
             ):  # it may import SymPy, which no fork may interrupt
-                call = concretize(self.graph, inputs, warming or self.device)
+                call = walk(opened) if warming else self.generality.concretize(walk)
             record = self.record_of(call, inputs, warming)
             with turn((self, record.device, call.key)):
                 if plan := self.find(record):

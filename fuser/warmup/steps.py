@@ -64,8 +64,10 @@ def _build(survey: Survey, progress: Progress, task: TaskID) -> int:
     SERVICE.kernels.pin(requests, advance)
     progress.reset(task, total=len(plans), description="Linking plans")
     for found in plans:
-        found.plans.warm(found.example, found.device)
+        found.plans.warm(found.example, found.device, found.opened)
         advance()
+    for cache in {found.plans for found in plans}:
+        cache.prefer_warmed()
     return len(requests)
 
 

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 
 from concretize.concrete.concretization import Concretization
-from concretize.concrete.key import Key
+from concretize.concrete.key import Key, Question
 from concretize.errors import FuserError, LimitError, Source
 from concretize.graph.ir import Graph
 from concretize.symbolic.expr import Expr, all_of, evaluate
 from concretize.walk.inputs import check_inputs, plain_inputs
 from concretize.walk.state import Walk
 from concretize.walk.walk import run_walk
+from fuser.service.generality import Generality
 from fuser.service.plans import PlanCache
 from fuser.warmup.inputs import Input, RangedTensor, Reader, exists, on_meta
 from fuser.warmup.ranges import Point, Range, ranges_of
@@ -42,7 +43,12 @@ class Found:
     call: Concretization
     example: list[object]
     """Inputs that have its key, with meta tensors."""
+    opened: frozenset[Question]
     reaches: list[Reach] = field(default_factory=list)
+
+
+class _Widened(Exception):
+    """A fusion leaves more decisions open from now on, so what was found is out of date."""
 
 
 class _Decision(NamedTuple):
@@ -75,6 +81,9 @@ class Survey:
         """What the first call that fails raises."""
         self._succeeded = False
         self._failed_traces = 0
+        self._entered: list[tuple[ReachedFusion, Expr]] = []
+        """The fusions that routes lead to, each with the points at which it runs."""
+        self._generality = defaultdict[PlanCache, Generality](lambda: Generality(True))
 
     def cover(self, front_end: FrontEnd, within: Expr) -> None:
         """Follows the route of each point of `within`. Raises if every call would."""
@@ -88,14 +97,24 @@ class Survey:
             else:
                 search.exclude(route.region)
                 self._succeeded |= not route.fusions
-                pending = [(fusion, within & route.region) for fusion in route.fusions]
-                for fusion, region in pending:  # the list grows
-                    pending += self._explore(fusion, region)
+                self._enter([(fusion, within & route.region) for fusion in route.fusions])
             # Under Dynamo, ints that change together become symbolic in one trace.
             changed = all_of(r.expr.ne(value) for r, value in point.items())
             search.preferences = [changed & typical[0], *typical]
         if self._failure is not None and not self._succeeded:
             raise self._failure
+
+    def _enter(self, pending: list[tuple[ReachedFusion, Expr]]) -> None:
+        self._entered += pending
+        while True:
+            try:
+                for fusion, region in pending:  # the list grows
+                    pending += self._explore(fusion, region)
+            except _Widened:
+                self.found.clear()
+                pending = self._entered.copy()
+            else:
+                return
 
     def _note_failure(self, error: Exception, point: Point) -> None:
         if self._failure is None:
@@ -130,20 +149,23 @@ class Survey:
                 continue
             example = plain_inputs(graph, on_meta(inputs, point))
             check_inputs(graph, example)
-            walk = Walk(graph, example)
+            generality, failed = self._generality[plans], list[Walk]()
             try:
-                call = run_walk(walk, device)
+                call = run_walk(graph, example, device, generality.opened, failed.append)
             except FuserError as error:
                 self._note_failure(error, point)
-                search.exclude(self._failing_alike(walk, reader, point, why))
+                search.exclude(self._failing_alike(failed[0], reader, point, why))
                 continue
             self._succeeded = True
-            reader.settle(walk.symbols)
-            serves = fits & reader.condition(walk.symbols, call.key.guard)
+            if generality.widens(call.key):
+                raise _Widened
+            reader.settle(call.key.symbols)
+            serves = fits & reader.condition(call.key.symbols, call.key.guard)
             assert evaluate([serves], point)[0], "a guard must hold for the call that made it"
             region = space.region(serves, point, why)
             search.exclude(region)
-            self._add(Found(plans, device, call, example), Reach(within & region, point, reader))
+            found = Found(plans, device, call, example, generality.opened)
+            self._add(found, Reach(within & region, point, reader))
             if then is not None:
                 outputs = reader.outputs(call.graph)
                 followers += [(follower, within & region) for follower in then(outputs)]
@@ -195,7 +217,7 @@ class Survey:
                     f"these ranges reach more than {self._max_plans:,} plans, so warm_up stopped "
                     "before compiling. These inputs multiply the count:",
                     *(text for _, text in sorted(lines, key=lambda line: -line[0])),
-                    "Narrow a range, as by keeping a bound to one sign, or raise `max_plans`.",
+                    "Narrow a range, as by keeping a step to one sign, or raise `max_plans`.",
                 ]
             )
         )

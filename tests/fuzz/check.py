@@ -1,11 +1,14 @@
 """Runs one program several times, through fuser and through eager, and compares everything."""
 
 import collections
+import copy
 import random
 
 import torch
 
 import fuser
+from concretize.concrete.key import OPENS_AS
+from fuser.definition.fusion import plans_of
 from fuser.reference.memory import long_strides, sharing
 from fuser.reference.numerics import same
 from tests.fuzz.calls import Call, TooLarge
@@ -144,12 +147,28 @@ def calls(program, seed, large):
             continue
 
 
+def questions(graph, source):
+    """Decisions to leave open: all of them, or a share."""
+    kinds, share = dict.fromkeys(OPENS_AS.values()), source.choice((1, 1, 0.5, 0.2))
+    every = [(node, kind) for node in range(len(graph.nodes)) for kind in kinds]
+    return frozenset(question for question in every if source.random() < share)
+
+
+def _in_general(fd, seed, gpu=False):
+    """A twin whose first plan is general already."""
+    twin = copy.copy(fd)
+    plans = plans_of(twin, torch.device("cuda") if gpu else None)
+    plans.generality.opened = questions(plans.graph, random.Random(seed))
+    return twin
+
+
 def check(program, seed, large=0.05, gpu=False):
     """Gives counts of what the calls did. A share `large` of programs gets one large call."""
     counts, keys, earlier = collections.Counter(), set(), None
     fd = program.define()
+    general = _in_general(fd, seed, gpu)
     for number, expected in enumerate(calls(program, seed, large)):
-        used, inputs = fd, expected.inputs
+        used, inputs, plans = fd, expected.inputs, "exact"
         try:
             if expected.failure and gpu:
                 continue  # a device assert would end the process
@@ -160,6 +179,8 @@ def check(program, seed, large=0.05, gpu=False):
                 else:
                     used = program.ending_at(step).define()
                 check_failure(used, inputs, error)
+                plans = "general"
+                check_failure(general if used is fd else _in_general(used, seed), inputs, error)
                 counts["errors"] += 1
                 continue
             key, before = fd.concretize(inputs).key, fuser.stats().concretizations
@@ -168,10 +189,11 @@ def check(program, seed, large=0.05, gpu=False):
             assert built == (key not in keys), f"{built} plans were built for the key\n{key}"
             counts["new plans" if built else "reused plans"] += 1
             keys.add(key)
-            earlier = inputs
+            earlier, plans = inputs, "general"
+            check_success(program, on_gpu(general.execute) if gpu else general.execute, expected)
         except Exception as error:
             raise Disagreement(
-                f"call {number}: {type(error).__name__}: {error}\n\n"
+                f"call {number}, with {plans} plans: {type(error).__name__}: {error}\n\n"
                 f"{program}\n\n{used.repro_script(inputs)}"
             ) from error
     return counts

@@ -1,6 +1,7 @@
 """Runs a program through a front end, beside eager."""
 
 import collections
+import random
 import re
 import warnings
 from dataclasses import replace
@@ -10,6 +11,9 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 
 import fuser
 from concretize.errors import FuserError
+from fuser.service.plans import PlanCache
+from fuser.service.service import SERVICE
+from tests.fuzz.check import questions
 from tests.fuzz_source.generate import EAGER_ERRORS, KINDS, is_valid
 from tests.fuzz_source.program import observe
 
@@ -98,13 +102,24 @@ def _reason(error):
     return re.sub(r"`[xy]`|\d+", "_", (*lines, type(error).__name__)[0])[:90]
 
 
+def _calls(program):
+    """Each call, and then each again under general plans."""
+    older = set(SERVICE.caches)
+    yield from enumerate(program.calls)
+    for plans in set(SERVICE.caches) - older:
+        if isinstance(plans, PlanCache):
+            plans.clear()
+            plans.generality.opened = questions(plans.graph, random.Random(program.seed))
+    yield from enumerate(program.calls, len(program.calls))
+
+
 def check(program, front_end):
     """Raises `Disagreement`, or gives the counts of what was compared. A refusal ends a program."""
     counts = collections.Counter(programs=1)
     eager_scope, scope = program.load(), program.load()
     function = _compiled(program, front_end, scope["function"])
     with warnings.catch_warnings(action="ignore"):
-        for number, call in enumerate(program.calls):
+        for number, call in _calls(program):
             eager = observe(program, call, eager_scope, eager_scope["function"])
             try:
                 ours = observe(program, call, scope, function)

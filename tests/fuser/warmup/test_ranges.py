@@ -21,6 +21,7 @@ from fuser.service import kernels, plans
 from fuser.service.service import SERVICE
 from fuser.service.targets import target_named
 from fuser.warmup import space, steps, variants
+from fuser.warmup.warm_up import MAX_PLANS
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -75,7 +76,8 @@ BODIES = {
 
 
 @pytest.mark.parametrize("name", BODIES)
-def test_the_keys_found_are_exactly_those_that_some_call_has(name, found):
+def test_the_keys_found_are_exactly_those_that_some_call_has(name, found, monkeypatch):
+    monkeypatch.setattr("fuser.service.generality.EXACT_PLANS", MAX_PLANS)
     fd, ranges = define(BODIES[name]), (Range(0, 2), Range(0, 4), Range(-3, 4), Range(-3, 4))
     fuser.warm_up(fd, TensorSpec(ranges[:2]), *ranges[2:])
     assert set(found) == keys_by_trying(fd, *ranges)
