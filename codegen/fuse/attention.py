@@ -5,7 +5,7 @@ into weights, and a second `dot` sums the values by those. The first becomes a `
 reductions become `row_reduce`s. Neither is a stage, so the scores never reach a buffer.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from concretize.concrete.ir import ConcreteGraph, Node
@@ -50,6 +50,13 @@ def _row_wise_sources(graph: ConcreteGraph, weights: int) -> list[int]:
     return sorted(seen)
 
 
+def _looks_like_attention(inside: Sequence[Node], values: Node) -> bool:
+    """Threads share attention by its heads and queries. A norm between two layers is also work on
+    rows, but there they must share the columns of the weights."""
+    has_heads = any(extent != ONE for extent in values.shape[:-3])
+    return any(map(_reduces_rows, inside)) and (has_heads or any(n.op == "exp" for n in inside))
+
+
 class _Search:
     def __init__(self, graph: ConcreteGraph) -> None:
         self.graph, self.users, self.results = graph, graph.users(), set(graph.results())
@@ -86,7 +93,7 @@ class _Search:
                 and not self.graph.symbols.may_be_empty(nodes[nodes[scores].args[0]].shape[-1])
                 and values not in inside
                 and nodes[scores].shape[-1:] == nodes[weights].shape[-1:]
-                and any(_reduces_rows(nodes[position]) for position in inside)
+                and _looks_like_attention([nodes[position] for position in inside], nodes[values])
                 and all(self._may_move(inside, position, product) for position in inside)
             ):
                 return list(inside)

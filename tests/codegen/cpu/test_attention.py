@@ -178,6 +178,13 @@ def test_a_nan_behind_the_mask_shows_as_in_eager(operand):
     assert_close(fuser.jit(masked)(*inputs), expected, equal_nan=True)
 
 
+def test_a_norm_between_two_layers_is_not_attention():
+    def layers(x, first, second):
+        return F.rms_norm(x @ first, first.shape[1:]) @ second
+
+    assert len(steps(layers, r(1, 3, 8), r(8, 9), r(9, 10))) == 3
+
+
 def test_weights_that_are_returned_are_stored():
     def with_weights(q, k, v):
         weights = (q @ k.mT).softmax(-1)
