@@ -66,7 +66,9 @@ class Attention:
         return self.mix.analysis
 
     def _is(self, position: int, number: float) -> bool:
-        instr = self.analysis.kernel.body[position]
+        """`number` is one that a half type holds."""
+        body = self.analysis.kernel.body
+        instr = body[body[position].args[0] if body[position].op == "narrow" else position]
         return instr.op == "const" and instr.literal == number
 
     def _hiding_in(self, score: int) -> Hiding | None:

@@ -43,7 +43,7 @@ def takes_a_loop(analysis: Analysis, value: int) -> bool:
     return any(p in analysis.nested and analysis.per_element(p) for p in analysis.needed([value]))
 
 
-def _exponent(analysis: Analysis, position: int) -> tuple[int, int] | None:
+def exponent_of(analysis: Analysis, position: int) -> tuple[int, int] | None:
     """Of `exp(x - amax(x))`, the positions of `x` and of its maximum."""
     body = analysis.kernel.body
     if body[position].op != "exp" or body[body[position].args[0]].op != "sub":
@@ -59,7 +59,7 @@ def _as_online(analysis: Analysis, total: int, pays: Callable[[int], bool]) -> I
     term = instr.args[0]
     factors = body[term].args
     for power, *weight in (factors, factors[::-1]) if body[term].op == "mul" else [(term,)]:
-        if (found := _exponent(analysis, power)) and pays(found[1]):
+        if (found := exponent_of(analysis, power)) and pays(found[1]):
             value, peak = found
             # A weighted sum has a state of its own to rescale, which only costly elements repay.
             if not weight or (

@@ -2,6 +2,7 @@
 
 facts, schedule    which variant a call needs, and how that variant tiles the kernel
 module             the variant's Triton source, from `points`, `sweeps` and `writer`
+dots               the same for matrix products and attention
 compiler           source to binary, with no device
 launcher           binary to launch, on a GPU
 autotune           the fastest of a few schedules, on request

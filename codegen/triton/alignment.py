@@ -4,7 +4,9 @@ This only chooses what to test. Triton is told no more than what a call was test
 its own conclusions, so a mistake here can cost speed but not correctness.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from codegen.kernel.analysis import Analysis, Stride
@@ -65,6 +67,32 @@ def alignment_levels(analysis: Analysis, lanes: Sequence[int]) -> list[Alignment
             {p: min(VECTOR_BYTES, length * kernel.pointers[p].dtype.itemsize) for p, _ in accesses},
             {size: length for _, needs in accesses for size in sorted(needs)},
         )
+        if level != levels[-1]:
+            levels.append(level)
+    return levels
+
+
+def operand_alignments(
+    analysis: Analysis, lanes: Sequence[int], operands: Sequence[int], others: Sequence[int]
+) -> list[Alignment]:
+    """The same for a kernel that multiplies tiles, where each access has vectors of its own length.
+
+    The middle level covers the loads of the `operands` alone, since they are most of the traffic.
+    """
+    body, pointers = analysis.kernel.body, analysis.kernel.pointers
+    vectors_of = cache(partial(_Vectors, analysis))
+    levels = [Alignment({}, {})]
+    for accesses, takes_cut in ((operands, False), ([*operands, *others], True)):
+        level = Alignment({}, {})
+        for access, axis in itertools.product(accesses, lanes):
+            instr = body[access]
+            length = VECTOR_BYTES // pointers[instr.pointer].dtype.itemsize
+            vectors, masks = vectors_of(axis, length), instr.args[1 if instr.op == "load" else 2 :]
+            needs = _union([vectors.run[instr.args[0]], *(vectors.uniform[m] for m in masks)])
+            if needs is not None and (takes_cut or not any(map(vectors.varies, masks))):
+                level.pointers[instr.pointer] = VECTOR_BYTES
+                for size in sorted(needs | {axis}):
+                    level.sizes[size] = max(length, level.sizes.get(size, 1))
         if level != levels[-1]:
             levels.append(level)
     return levels

@@ -58,6 +58,13 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
             source = TensorHandle(widened, tl.float32)
         return super().cast_impl(source, type)
 
+    def create_dot(
+        self, left: TensorHandle, right: TensorHandle, total: TensorHandle, *options: object
+    ) -> TensorHandle:
+        """Takes bfloat16 too, whose bits Triton would multiply as integers."""
+        left, right = (self.cast_impl(x, tl.float32) for x in (left, right))
+        return super().create_dot(left, right, total, *options)
+
     def create_atomic_rmw(
         self,
         op: object,

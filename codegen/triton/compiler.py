@@ -14,14 +14,13 @@ from codegen.triton.loading import define
 from codegen.triton.module import TritonModule
 from codegen.triton.schedule import Device
 
-OPTIONS = {
+OPTIONS: dict[str, object] = {
     # Contracting a * b + c in one pass and not in another would give one value two roundings.
     "enable_fp_fusion": False,
     "enable_reflect_ftz": False,
     # Keeps the device asserts, without adding any for integers that wrap.
     "debug": True,
     "sanitize_overflow": False,
-    "num_stages": 1,
 }
 
 
@@ -48,10 +47,13 @@ def ast_source(module: TritonModule) -> ASTSource:
 
 
 def build(module: TritonModule, device: Device) -> Binary:
+    options = {**OPTIONS, "num_warps": module.warps, "num_stages": module.stages}
+    if device.backend == "cuda":
+        options["maxnreg"] = module.registers
     compiled = triton.compile(
         ast_source(module),
         target=GPUTarget(device.backend, device.arch, device.warp_size),
-        options={**OPTIONS, "num_warps": module.warps},
+        options=options,
     )
     return Binary(
         compiled.asm[binary_suffix(device)],

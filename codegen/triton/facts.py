@@ -41,11 +41,7 @@ def facts(family: Family, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
     nested = arguments.sizes[len(extents) : kernel.rank]
 
     long = [extents[axis] > SHORT for axis in family.lanes]
-    tests = [all_of([*long, *_aligned(level, arguments)]) for level in family.alignments[1:]]
-    alignment = constant(0)
-    for level, test in enumerate(tests, 1):
-        alignment = where(test, level, alignment)
-
+    tests = [all_of([*long, *_aligned(level, arguments)]) for level in family.alignments[1:2]]
     measures = {extent(axis): size for axis, size in enumerate(extents)}
     measures |= {outer_points: outer, inner_points: inner, ALIGNED: tests[0] if tests else FALSE}
     if family.peel:
@@ -54,9 +50,24 @@ def facts(family: Family, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
         )
     return (
         Fact(family.fact, *substitute([family.label], measures)),
-        Fact("16-byte alignment", alignment),
-        Fact("64-bit indices", _wide(kernel, arguments.sizes, [outer, inner, *nested])),
+        alignment_fact(family.alignments, arguments, long),
+        index_fact(kernel, arguments.sizes, [outer, inner, *nested]),
     )
+
+
+def alignment_fact(
+    levels: Sequence[Alignment], arguments: Arguments[Expr], also: Sequence[Expr] = ()
+) -> Fact:
+    """The highest level that a call meets. All but the first `also` need these tests to hold."""
+    highest = constant(0)
+    for number, level in enumerate(levels[1:], 1):
+        highest = where(all_of([*also, *_aligned(level, arguments)]), number, highest)
+    return Fact("16-byte alignment", highest)
+
+
+def index_fact(kernel: Kernel, sizes: Sequence[Expr], counts: list[Expr]) -> Fact:
+    """`counts` are the numbers of points in the kernel's loops."""
+    return Fact("64-bit indices", _wide(kernel, sizes, counts))
 
 
 def _aligned(level: Alignment, arguments: Arguments[Expr]) -> list[Expr]:

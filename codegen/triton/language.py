@@ -153,7 +153,7 @@ def _math(name: str) -> Callable[..., Tile]:
 _BUILTINS = (
     *("program_id", "arange", "full", "broadcast", "broadcast_to", "reshape", "where"),
     *("load", "store", "atomic_add", "atomic_xor", "device_assert", "debug_barrier"),
-    *("abs", "maximum", "minimum", "div_rn", "exp", "sqrt", "sqrt_rn"),
+    *("abs", "maximum", "minimum", "div_rn", "exp", "sqrt", "sqrt_rn", "dot"),
 )
 _TYPES = (
     *("int1", "uint8", "int8", "int16", "int32", "int64"),

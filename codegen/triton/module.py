@@ -11,6 +11,7 @@ from codegen.triton.points import product, tiles
 from codegen.triton.primitives import FUNCTIONS, SIGNATURE_TYPES
 from codegen.triton.schedule import PROGRAMS_PER_PROCESSOR, Device, Family, Schedule, Sweep
 from codegen.triton.sweeps import Sweeps
+from codegen.triton.writer import Writer
 
 IMPORTS = """\
 import triton
@@ -36,9 +37,13 @@ class TritonModule(NamedTuple):
     """Arrays of scratch memory. The count `results` is the length of each."""
     grids: list[list[str]]
     """Python for the width and the height of each stage's grid."""
+    stages: int = 1
+    """Triton's `num_stages`: how many turns of a loop have their loads in flight at once."""
+    registers: int | None = None
+    """What a thread may use. Left to itself, NVIDIA's assembler spills to fit more programs in."""
 
 
-class _Code(NamedTuple):
+class Code(NamedTuple):
     """What differs between the ways to launch. `extra` follows the kernel's own parameters."""
 
     lines: list[str]
@@ -48,10 +53,10 @@ class _Code(NamedTuple):
     functions: list[str]
 
 
-def _signature(layout: Sweeps) -> dict[str, str]:
-    names, kernel = layout.writer.parameters, layout.analysis.kernel
+def _signature(writer: Writer) -> dict[str, str]:
+    names, kernel = writer.parameters, writer.analysis.kernel
     signature = {name: "*" + SIGNATURE_TYPES[t] for name, t in zip(names.pointers, kernel.pointers)}
-    signature |= dict.fromkeys(names.sizes, SIGNATURE_TYPES[layout.writer.index_type])
+    signature |= dict.fromkeys(names.sizes, SIGNATURE_TYPES[writer.index_type])
     return signature | {name: SIGNATURE_TYPES[t] for name, t in zip(names.scalars, kernel.scalars)}
 
 
@@ -60,7 +65,7 @@ def _function(name: str, signature: dict[str, str], lines: list[str]) -> str:
     return "\n".join(["@triton.jit", f"def {name}(", *parameters, "):", *lines, ""])
 
 
-def _split(layout: Sweeps, device: Device) -> _Code:
+def _split(layout: Sweeps, device: Device) -> Code:
     """Each pass is a stage, in which several programs share a row."""
     points, schedule = layout.points, layout.schedule
     wanted = PROGRAMS_PER_PROCESSOR * device.processors
@@ -72,10 +77,10 @@ def _split(layout: Sweeps, device: Device) -> _Code:
     ]
     extra = {f"{state.name}_parts": "*" + SIGNATURE_TYPES[state.type] for state in layout.partials}
     grids = [["tiles", "splits" if shared else "1"] for shared in layout.stages]
-    return _Code(layout.writer.lines, grids, extra | {"splits": "i32", "stage": "i32"}, counts, [])
+    return Code(layout.writer.lines, grids, extra | {"splits": "i32", "stage": "i32"}, counts, [])
 
 
-def _in_parts(rows: Sweeps, pieces: Partition, device: Device) -> _Code:
+def _in_parts(rows: Sweeps, pieces: Partition, device: Device) -> Code:
     """Each piece of a kernel with column reductions is a function, and a stage calls it."""
     names, points, outputs = rows.writer.parameters, rows.points, rows.schedule.outputs
     programs = f"min({points.tile_count}, {PROGRAMS_PER_PROCESSOR * device.processors})"
@@ -85,20 +90,20 @@ def _in_parts(rows: Sweeps, pieces: Partition, device: Device) -> _Code:
     ]
     partials = names.pointers[-len(pieces.partials) :]
     extra = {name: "*" + SIGNATURE_TYPES[type] for name, type in zip(partials, pieces.partials)}
-    code = _Code([], [], extra | {"parts": "i32", "stage": "i32"}, counts, [])
+    code = Code([], [], extra | {"parts": "i32", "stage": "i32"}, counts, [])
     roles = {"clear_parts": pieces.clear, "sweep_rows": pieces.rows, "merge_parts": pieces.merge}
     for stage, (role, piece) in enumerate(roles.items()):
         sizes = ["parts" if size is None else names.sizes[size] for size in piece.sizes]
         arguments = [*names.pointers, *sizes, *names.scalars]
         if piece is pieces.rows:
-            layout, signature = rows, _signature(rows) | {"parts": "i32"}
+            layout, signature = rows, _signature(rows.writer) | {"parts": "i32"}
             arguments.append("parts")
             grid = f"parts // {outputs}"
         else:
             schedule = Family(piece.kernel, device).buckets[-1].schedule
             layout = Sweeps(piece.kernel, schedule, Type.INT64, 1)
             layout.write()
-            signature = _signature(layout)
+            signature = _signature(layout.writer)
             arguments[len(names.pointers) : len(names.pointers) + len(sizes)] = (
                 f"{size}.to(tl.int64)" for size in sizes
             )
@@ -126,20 +131,26 @@ def emit(
     elif schedule.sweep is Sweep.SPLIT:
         code = _split(layout, device)
     else:
-        code = _Code(layout.writer.lines, [[layout.points.tile_count, "1"]], {}, [], [])
-    own = {name: type for name, type in _signature(layout).items() if name not in code.extra}
-    signature, partials, names = own | code.extra, list(code.extra)[:-2], layout.writer.parameters
+        code = Code(layout.writer.lines, [[layout.points.tile_count, "1"]], {}, [], [])
+    warps = max(1, schedule.threads // device.warp_size)
+    return as_module(layout.writer, code, alignment, schedule.name, warps, about)
+
+
+def as_module(
+    writer: Writer, code: Code, alignment: Alignment, schedule: str, warps: int, about: Description
+) -> TritonModule:
+    own = {name: type for name, type in _signature(writer).items() if name not in code.extra}
+    signature, partials, names = own | code.extra, list(code.extra)[:-2], writer.parameters
     tested = {names.pointers[number]: n for number, n in alignment.pointers.items()}
     tested |= {names.sizes[number]: n for number, n in alignment.sizes.items()}
     divisors = tested | dict.fromkeys(partials, VECTOR_BYTES)
 
     stem = re.sub(r"[^A-Za-z0-9]+", "_", about.name)[:80].lstrip("_0123456789").rstrip("_")
-    name = f"{stem or 'fused'}_{schedule.name}"
-    warps = max(1, schedule.threads // device.warp_size)
+    name = f"{stem or 'fused'}_{schedule}"
     aligned = ", ".join(f"{parameter} % {n}" for parameter, n in tested.items())
     header = [
         *about.header,
-        f"Schedule: {schedule.name}, tile {list(layout.writer.tile)}, {warps} warps.",
+        f"Schedule: {schedule}, tile {list(writer.tile)}, {warps} warps.",
         *([f"Known to be 0: {aligned}."] if aligned else []),
     ]
     # Nothing but printable characters, so that no text can end its comment.

@@ -18,6 +18,16 @@ def tiles(count: str, block: int) -> str:
     return count if block == 1 else f"(({count} + {block - 1}) // {block})"
 
 
+def unravel(writer: Writer, point: TileCode, axes: Sequence[int]) -> None:
+    """Places these axes, given the number of a point of them all."""
+    for axis in reversed(axes[1:]):
+        extent = writer.parameters.sizes[axis]
+        writer.axes[axis] = writer.define(f"i{axis}", f"{point.code} % {extent}", point.shape)
+        name = f"i{axes[0]}" if axis == axes[1] else f"before{axis}"
+        point = writer.define(name, f"{point.code} // {extent}", point.shape)
+    writer.axes[axes[0]] = point
+
+
 class Points:
     def __init__(self, writer: Writer, schedule: Schedule) -> None:
         self._writer, self._schedule = writer, schedule
@@ -59,7 +69,7 @@ class Points:
                 writer.assign("program", f"program // {name}_tiles")
             chosen.append(tile)
             if group.block == 1:
-                self._unravel(writer.assign(name, tile), group.axes)
+                unravel(writer, writer.assign(name, tile), group.axes)
             elif not (peel and peel.axis in group.axes):
                 self._place(name, f"{tile} * {group.block}", group, dimensions.pop())
         return chosen[0]
@@ -79,16 +89,7 @@ class Points:
         count = count or TileCode(self.count(group.axes), ())
         shape = broadcast([lanes.shape, count.shape])
         writer.in_range[dimension] = writer.assign(f"{name}_mask", f"{name} < {count.code}", shape)
-        self._unravel(point, group.axes)
-
-    def _unravel(self, point: TileCode, axes: Sequence[int]) -> None:
-        writer = self._writer
-        for axis in reversed(axes[1:]):
-            extent = writer.parameters.sizes[axis]
-            writer.axes[axis] = writer.assign(f"i{axis}", f"{point.code} % {extent}", point.shape)
-            name = f"i{axes[0]}" if axis == axes[1] else f"before{axis}"
-            point = writer.assign(name, f"{point.code} // {extent}", point.shape)
-        writer.axes[axes[0]] = point
+        unravel(writer, point, group.axes)
 
     def find_ends(self, peel: Peel) -> None:
         """Assigns `head`, the elements before this row's first whole vector, and `middle`, those

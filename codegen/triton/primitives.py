@@ -59,6 +59,10 @@ FUNCTIONS = {
     "gap": """(a, b):
     # a - b, except that equal infinities are no distance apart.
     return tl.where(a == b, 0.0, a - b)""",
+    "round_to_tf32": """(x):
+    # Tensor cores would cut off the last 13 bits, and so make every product too small.
+    bits = (x.to(tl.int32, bitcast=True) + 4096) & -8192
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), float("nan"))""",
     "power": """(base, exponent, BITS: tl.constexpr):
     base, exponent = tl.broadcast(base, exponent)
     result = base * 0 + 1

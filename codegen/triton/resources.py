@@ -14,12 +14,14 @@ class Resources(NamedTuple):
     local_bytes: int
     """Each thread's stack and local memory, which is where spills go."""
     load_bits: int
-    """The widest global load, or 0 if there is none."""
+    """The widest global load, copies to shared memory included, or 0 if there is none."""
     store_bits: int
     barriers: int
     instructions: tuple[int, ...] = ()
     """In each loop that accesses global memory, or in all of a kernel that has none. Only for
     NVIDIA: AMD's listing jumps backwards for more than loops."""
+    matrix_instructions: int = 0
+    """Those that run on tensor cores, or on AMD's matrix cores."""
 
 
 _SASS_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128, "256": 256}
@@ -61,8 +63,10 @@ def _of_cubin(binary: bytes) -> Resources:
     # What follows the last exit is padding, and the slow paths of division and the like.
     code = re.sub(r"/\*[0-9a-f]+\*/", "", sass[: sass.rindex("EXIT")])
     lines = [line.strip() for line in code.splitlines() if line.endswith((";", ":"))]
-    counts = code.count("BAR.SYNC"), _instructions(lines)
-    return Resources(_number(r"REG:(\d+)", usage), local, widest("LDG"), widest("STG"), *counts)
+    counts = code.count("BAR.SYNC"), _instructions(lines), len(re.findall(r"\bHG?MMA\b", code))
+    return Resources(
+        _number(r"REG:(\d+)", usage), local, widest("LDG(?:STS)?"), widest("STG"), *counts
+    )
 
 
 def _instructions(lines: list[str]) -> tuple[int, ...]:
@@ -92,4 +96,5 @@ def _of_amdgcn(assembly: str) -> Resources:
         widest("load"),
         widest("store"),
         assembly.count("s_barrier"),
+        matrix_instructions=len(re.findall(r"\bv_(mfma|wmma)_", assembly)),
     )

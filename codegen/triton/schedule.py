@@ -60,6 +60,22 @@ class Device(NamedTuple):
     def name(self) -> str:
         return f"cuda:sm_{self.arch}" if self.backend == "cuda" else f"hip:{self.arch}"
 
+    @property
+    def multiplies_halves(self) -> bool:
+        """Whether its matrix instructions take both float16 and bfloat16."""
+        return not isinstance(self.arch, int) or self.arch >= 80
+
+    @property
+    def multiplies_tf32(self) -> bool:
+        return self.arch >= 80 if isinstance(self.arch, int) else self.arch == "gfx942"
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one program can have, or a little less."""
+        if not isinstance(self.arch, int) or self.arch < 80:
+            return 64 * 1024
+        return {80: 163, 90: 227, 100: 227}.get(self.arch, 99) * 1024
+
 
 class Sweep(Enum):
     """How a program covers the inner axes."""

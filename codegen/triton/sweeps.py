@@ -25,7 +25,7 @@ class Sweeps:
         """`vector` is the number of elements in one access."""
         self.schedule, self._vector = schedule, vector
         self.analysis = analysis = _analyze(kernel, schedule.sweep)
-        self.writer = writer = Writer(analysis, schedule, index_type)
+        self.writer = writer = Writer(analysis, schedule.tile, schedule.inner_dimension, index_type)
         self.points = Points(writer, schedule)
         self._scans = analysis.find("scan")
         online = online_sums(analysis)

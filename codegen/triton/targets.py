@@ -22,6 +22,9 @@ from codegen.target import (
     Variant,
 )
 from codegen.triton.autotune import Tuner, tunable
+from codegen.triton.dots.family import DotFamily, lighter, other_tilings
+from codegen.triton.dots.tiles import Tiling
+from codegen.triton.dots.tilings import dot_family
 from codegen.triton.facts import Choice, facts
 from codegen.triton.module import TritonModule, emit
 from codegen.triton.schedule import Device, Family, Schedule, alternatives
@@ -33,8 +36,8 @@ _PROCESSORS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, "gfx90a": 104, "gfx9
 
 
 @lru_cache(maxsize=256)
-def _family(kernel: Kernel, device: Device) -> Family:
-    return Family(as_sums(kernel), device)
+def _family(kernel: Kernel, device: Device) -> Family | DotFamily:
+    return dot_family(kernel, device) or Family(as_sums(kernel), device)
 
 
 class _TritonTarget:
@@ -51,23 +54,38 @@ class _TritonTarget:
         return f"{self.name} {self.device.processors} processors, triton {triton.__version__}"
 
     def facts(self, kernel: Kernel, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
-        return facts(_family(kernel, self.device), arguments)
+        family = _family(kernel, self.device)
+        return (
+            family.facts(arguments) if isinstance(family, DotFamily) else facts(family, arguments)
+        )
 
     def general(self, kernel: Kernel) -> Variant:
-        return tuple(Choice(_family(kernel, self.device).buckets[-1].label, alignment=0, wide=1))
+        family = _family(kernel, self.device)
+        if isinstance(family, DotFamily):
+            return family.general
+        return tuple(Choice(family.buckets[-1].label, alignment=0, wide=1))
 
     def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:
         listed = ", ".join(["stream", *arguments.pointers, *arguments.sizes, *arguments.scalars])
         return f"{loaded}({listed})"
 
-    def schedule(self, kernel: Kernel, variant: Variant) -> Schedule:
-        return _family(kernel, self.device).schedule(Choice(*variant).bucket)
+    def schedule(self, kernel: Kernel, variant: Variant) -> Schedule | Tiling:
+        family = _family(kernel, self.device)
+        return (
+            family.schedule(variant)
+            if isinstance(family, DotFamily)
+            else family.schedule(Choice(*variant).bucket)
+        )
 
     def _emit(
-        self, kernel: Kernel, variant: Variant, schedule: Schedule, about: Description
+        self, kernel: Kernel, variant: Variant, schedule: Schedule | Tiling, about: Description
     ) -> TritonModule:
-        choice = Choice(*variant)
         family = _family(verify(kernel), self.device)
+        if isinstance(family, DotFamily):
+            assert isinstance(schedule, Tiling)
+            return family.emit(variant, schedule, about)
+        assert isinstance(schedule, Schedule)
+        choice = Choice(*variant)
         alignment = family.alignments[choice.alignment]
         return emit(family, schedule, alignment, bool(choice.wide), self.device, about)
 
@@ -115,7 +133,19 @@ class GpuTarget(_TritonTarget):
         return self._index
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
-        return self._build(self._emit(kernel, variant, self.schedule(kernel, variant), about))
+        return self._fitted(kernel, variant, self.schedule(kernel, variant), about)
+
+    def _fitted(
+        self, kernel: Kernel, variant: Variant, schedule: Schedule | Tiling, about: Description
+    ) -> CompiledKernel:
+        """Only the compiler knows how much shared memory the tiles of a `tl.dot` take."""
+        if isinstance(schedule, Schedule):
+            return self._build(self._emit(kernel, variant, schedule, about))
+        for tiling in lighter(schedule):
+            compiled = self._build(self._emit(kernel, variant, tiling, about))
+            if compiled.metadata["triton"]["shared"] <= self.device.shared_bytes:
+                return compiled
+        raise CompileError(f"even its smallest tiles need more shared memory than {self.name} has")
 
     def _build(self, module: TritonModule) -> CompiledKernel:
         from codegen.triton import compiler
@@ -151,8 +181,9 @@ class AutotuningTarget(GpuTarget):
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
         first = super().compile(kernel, variant, about)
-        schedules = alternatives(self.schedule(kernel, variant)) if tunable(kernel) else []
-        others = [self._build(self._emit(kernel, variant, other, about)) for other in schedules]
+        usual = self.schedule(kernel, variant)
+        schedules = other_tilings(usual) if isinstance(usual, Tiling) else alternatives(usual)
+        others = [self._fitted(kernel, variant, s, about) for s in schedules if tunable(kernel)]
         stored = [[c.source, base64.b64encode(c.binary).decode(), c.metadata] for c in others]
         return replace(first, metadata={**first.metadata, "alternatives": stored})
 

@@ -9,7 +9,6 @@ from codegen.kernel.ir import Instr, Loop, Type, identity
 from codegen.triton import primitives
 from codegen.triton.alignment import pointer_of
 from codegen.triton.primitives import COMBINERS, constant, literal, type_name
-from codegen.triton.schedule import Schedule
 
 Shape = tuple[int, ...]
 """Empty for a scalar; otherwise each dimension is the tile's or 1."""
@@ -59,12 +58,14 @@ def widened(code: str, shape: Shape, wanted: Shape) -> str:
 class Writer:
     """The statements so far, and the values that they leave in scope."""
 
-    def __init__(self, analysis: Analysis, schedule: Schedule, index_type: Type) -> None:
+    def __init__(
+        self, analysis: Analysis, tile: Shape, inner_dimension: int, index_type: Type
+    ) -> None:
         self.analysis = analysis
         self.body = analysis.kernel.body
         self.parameters = Parameters.of(analysis)
-        self.tile = schedule.tile
-        self.inner_dimension = schedule.inner_dimension
+        self.tile = tile
+        self.inner_dimension = inner_dimension
         self.reduced = tuple(1 if d == self.inner_dimension else n for d, n in enumerate(self.tile))
         """The shape of a reduction's result."""
         self.index_type = index_type
@@ -239,19 +240,27 @@ class Writer:
         masks = [mask for d, mask in self.in_range.items() if shape and shape[d] > 1]
         return masks + (self._guards or []) if shape else masks
 
-    def _load(self, position: int, shape: Shape, ranges: list[TileCode]) -> str:
+    def load_unconverted(self, position: int) -> str:
+        """A whole tile in the type of its memory, with zeros where it is out of range."""
+        self.compute(self.body[position].args)
+        return self._fetch(position, self.tile, self._masks(self.tile), zeros=True)
+
+    def _fetch(self, position: int, shape: Shape, ranges: list[TileCode], zeros: bool) -> str:
         instr = self.body[position]
         address, *given = instr.args
         masks = ranges + [self.values[mask] for mask in given]
         arguments = [self._pointer(position, shape)]
         if masks:
             arguments.append("mask=" + " & ".join(mask.code for mask in masks))
-        if given:
+        if given or zeros:
             arguments.append("other=0")
         if self.eviction and self.analysis.per_element(address) and self._guards is None:
             arguments.append(f'eviction_policy="{self.eviction}"')
-        code = f"tl.load({', '.join(arguments)})"
-        stored = self.analysis.kernel.pointers[instr.pointer]
+        return f"tl.load({', '.join(arguments)})"
+
+    def _load(self, position: int, shape: Shape, ranges: list[TileCode]) -> str:
+        code = self._fetch(position, shape, ranges, zeros=False)
+        stored = self.analysis.kernel.pointers[self.body[position].pointer]
         if stored is Type.BOOL:
             return f"{code} != 0"
         return f"{code}.to(tl.float32)" if stored.is_half else code

@@ -9,6 +9,7 @@ guards and tuning facts. Most are integers; floats, bools and tuples use the sam
     address         an input                           of its first element, in bytes
     item            an input                           its one element
     deterministic                                      whether torch's deterministic mode is on
+    tf32                                               whether a GPU may multiply float32 as TF32
     overlap         addresses, spans, written          see `overlapping`
     tuple           the items
     at              a tuple           the position

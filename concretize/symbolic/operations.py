@@ -151,6 +151,12 @@ OPERATIONS = {
         (),
         "b",
     ),
+    "tf32": Operation(
+        lambda: torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "({torch}.backends.cuda.matmul.fp32_precision == 'tf32')",
+        (),
+        "b",
+    ),
     "overlap": _named(overlapping, 3, "i", may_raise=False),
     "at": Operation(operator.getitem, "{0}[{attr}]", (_ATOM,), None, _ATOM, True),
 }

@@ -44,6 +44,7 @@ ALIGNMENT = (
     "Vector loads need every row to start on a multiple of 16 bytes. Keep `{0}` to that, or build "
     "both variants before traffic with `fuser.warm_up`."
 )
+TF32 = "Choose the precision of float32 products once, before the first call."
 EVICTED = "More plans are in use than are kept. Those built by `fuser.warm_up` are never evicted."
 
 TENSOR_TYPE = "Each dtype, rank and device of `{0}` is traced apart. Convert it before the call."

@@ -41,6 +41,12 @@ def _bucket(label: int) -> str:
     return names.get(label, str(label))
 
 
+def _product_shape(label: int) -> str:
+    from codegen.triton.dots.family import ProductShape
+
+    return ProductShape(label).name.lower().replace("_", " ")
+
+
 FACTS: dict[str, tuple[Callable[[int], str], str]] = {
     "many short rows": (_yes_or_no, advice.VARIANT),
     "columns swept apart": (_yes_or_no, advice.VARIANT),
@@ -49,6 +55,7 @@ FACTS: dict[str, tuple[Callable[[int], str], str]] = {
     "column length bucket": (_bucket, advice.VARIANT),
     "16-byte alignment": (_alignment, advice.ALIGNMENT),
     "64-bit indices": (_yes_or_no, advice.VARIANT),
+    "product shape": (_product_shape, advice.VARIANT),
 }
 """For each tuning fact, the words for its values and its advice."""
 
@@ -124,9 +131,14 @@ def explain_variant(record: PlanRecord, launch: Launch, facts: Sequence[Fact], c
                 advice=advice.about(template, values[0].name),
             )
             changes.append(change)
-    note = "" if changes else f"the general {launch.about.name} has stood in for this variant"
     reuse = Reuse(clauses=list(dict.fromkeys(clauses)), where=writer.where)
-    return Cause(changes=changes, note=note, reuse=reuse)
+    if changes:
+        return Cause(changes=changes, reuse=reuse)
+    # Earlier calls are remembered by their inputs, so a setting cannot be compared.
+    if any(fact.expression.op == "tf32" for fact in facts):
+        note = f"{launch.about.name} has not been compiled for this setting of TF32"
+        return Cause(note=note, advice=advice.TF32, reuse=reuse)
+    return Cause(note=f"the general {launch.about.name} has stood in for this variant", reuse=reuse)
 
 
 def explain_missing_variant(need: NewVariant) -> Cause:
