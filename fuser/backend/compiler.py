@@ -25,6 +25,7 @@ from fuser.storage.version import code_version
 from fuser.torch_private.compiler import aot, dynamo
 from fuser.torch_private.compiler.eager import eager_forward
 from fuser.torch_private.compiler.frames import intercept_frames
+from fuser.torch_private.compiler.subscripts import select_first
 from fuser.torch_private.compiler.untraceable import Untraceable
 
 log = logging.getLogger("fuser.backend")
@@ -62,6 +63,7 @@ def compile_graph(
     definition = dynamo.frame_source()
     overlapping = RanInEager(name, "its inputs share memory otherwise than when traced", definition)
     slices.expect_moving_bounds(module.graph)
+    select_first(module)
     # The cache's own key leaves out shared memory, and the names and lines of a program's messages.
     lines, shared = [source_of(n) for n in module.graph.nodes], aliasing.sharing(example_inputs)
     tag = _digest(repr((code_version(*_CODE), chosen, name, input_names, lines, shared)).encode())

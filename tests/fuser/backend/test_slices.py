@@ -77,3 +77,24 @@ def test_other_backends_still_guard_on_each_branch():
         return graphs_traced()
 
     assert [count("fuser"), count("eager")] == [1, 4]
+
+
+def at_position(cache, key, position):
+    cache[:, position] = key
+    return cache[None, ..., position, :] * 2
+
+
+def in_a_ring(cache, key, position):
+    cache[:, position % 64] = key
+    return cache[[1, 0], position % 64]
+
+
+@pytest.mark.parametrize("function", [at_position, in_a_ring])
+def test_an_int_among_several_indices_stays_symbolic(function):
+    before = counters["stats"]["unique_graphs"]
+    compiled, ours, eager = torch.compile(function, backend="fuser"), *torch.zeros(2, 2, 64, 8)
+    for position in (*range(10), 63, -1, -64):
+        key = torch.randn(2, 8)
+        torch.testing.assert_close(compiled(ours, key, position), function(eager, key, position))
+        assert torch.equal(ours, eager)
+    assert counters["stats"]["unique_graphs"] - before <= 3
