@@ -39,7 +39,9 @@ def plan_of(fd, inputs):
 @pytest.fixture(scope="module")
 def attention():
     inputs = arguments(20, 2, 11)
-    return plan_of(fuser.jit(attend).definition(*inputs), inputs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSER_MATMUL", "library")
+        return plan_of(fuser.jit(attend).definition(*inputs), inputs)
 
 
 ELSEWHERE = """

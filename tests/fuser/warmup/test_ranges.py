@@ -109,7 +109,7 @@ def test_a_formula_gives_what_its_op_does(op, data):
         operands[data.draw(st.integers(0, 2))] = constant(None)
     if op == "slice_length":
         operands[3] = apply("abs", operands[3])
-    result, ranges = apply(op, *operands), space.Space(dict.fromkeys(point, ""))
+    result, ranges = apply(op, *operands), space.SearchSpace(dict.fromkeys(point, ""))
     try:
         (value,) = evaluate([result], point)
     except (ArithmeticError, ValueError):
