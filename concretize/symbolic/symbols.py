@@ -54,8 +54,9 @@ def _defined(definition: Definition, args: tuple[Expr, ...]) -> Expr:
         case "expr":
             return cast(Expr, attr)
         case "overlap":
-            starts = Expr("tuple", tuple(expr.read("address", number) for number in attr[0]))
-            return Expr(op, (starts, Expr("tuple", args), expr.constant(attr[1])))
+            numbers, written = attr
+            starts = Expr("tuple", tuple(expr.read("address", number) for number in numbers))
+            return Expr(op, (starts, Expr("tuple", args), expr.constant(written)))
     return Expr(op, args, attr)
 
 

@@ -1,7 +1,6 @@
 """Matrix products, which the plan hands to the library."""
 
 import re
-from typing import Any
 
 from fuser.aten.table import Unsupported, lowers
 from fuser.builder.ops import Ops
@@ -13,7 +12,7 @@ _LIBRARY = re.compile(
 )
 
 
-def is_library_call(target: Any) -> bool:
+def is_library_call(target: object) -> bool:
     """Matmul, convolution or attention, forward or backward."""
     return bool(_LIBRARY.match(str(target)))
 

@@ -2,16 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from concretize.errors import FuserError, MismatchError, Source, located
 from concretize.graph.ir import dtype_name
-from fuser.checking.copies import Copies, default_generators, is_ordinary, memory_of, restoring
+from fuser.checking.copies import (
+    Copies,
+    Storage,
+    default_generators,
+    is_ordinary,
+    memory_of,
+    restoring,
+)
 from fuser.checking.modes import Lines, Rounding
 from fuser.events.callers import call_site
 from fuser.reference.numerics import same
@@ -28,9 +35,9 @@ _WARNED: dict[str | tuple[str, type[Warning], int], int] = {}
 
 
 class Ran(NamedTuple):
-    outputs: dict[str, Any]
+    outputs: dict[str, object]
     """Each tensor and value that it returned, by a name for messages."""
-    written: dict[str, Any]
+    written: Mapping[str, object]
     """Those that it may have changed or stored."""
 
 
@@ -40,7 +47,7 @@ class Checked:
 
     name: str
     source: Source
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     """Its tensors and values, by name."""
     held: dict[str, torch.Tensor]
     """The tensors that it takes from elsewhere, and so cannot be given copies of."""
@@ -52,13 +59,13 @@ class Checked:
 
 
 class _Outcome(NamedTuple):
-    values: dict[str, Any]
+    values: dict[str, object]
     facts: dict[str, str]
     """What must be just the same: the type of each value, and which input it is a view of."""
     lines: dict[str, Source | None]
 
 
-def _fact(item: Any, inputs: dict[Any, str]) -> str:
+def _fact(item: object, inputs: dict[Storage, str]) -> str:
     if not isinstance(item, torch.Tensor):
         return "a float" if isinstance(item, float) else f"of type {type(item).__name__}"
     fact = f"{dtype_name(item.dtype)}{list(item.shape)} on {item.device}"
@@ -66,7 +73,7 @@ def _fact(item: Any, inputs: dict[Any, str]) -> str:
     return fact + ", requiring grad" * item.requires_grad + (f", a view of {base}" if base else "")
 
 
-def _gradients(call: Checked, copies: Copies, outputs: dict[str, Any]) -> dict[str, Any]:
+def _gradients(call: Checked, copies: Copies, outputs: dict[str, object]) -> dict[str, object]:
     """Of a random sum of the outputs. A tensor with hooks is left out, since they would run."""
     leaves = {n: copies.leaves[id(x)] for n, x in call.arguments.items() if id(x) in copies.leaves}
     leaves |= {
@@ -133,7 +140,8 @@ class _Trials:
         inputs = {memory_of(x): f"`{n}`" for n, x in reversed(given.items()) if is_ordinary(x)}
         with _under(watcher):
             outputs, written = call.run(copies, watcher is not None)
-        found = outputs | written | {f"`{n}` after the call": x for n, x in call.held.items()}
+        found = {**outputs, **written}
+        found |= {f"`{n}` after the call": x for n, x in call.held.items()}
         facts = {name: _fact(item, inputs) for name, item in found.items()}
         lines = {n: watcher.of(x) for n, x in found.items()} if isinstance(watcher, Lines) else {}
         values = {n: x.detach().clone() if is_ordinary(x) else x for n, x in found.items()}
@@ -145,13 +153,16 @@ class _Trials:
         return _Outcome(values, facts, lines)
 
 
-def _under(watcher: Lines | Rounding | None) -> Any:
+def _under(watcher: Lines | Rounding | None) -> AbstractContextManager[object]:
     if watcher is None:
         return nullcontext()
 
-    def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_aten = isinstance(op, schemas.OpOverload)  # rather than, say, `torch.cond`
-        return watcher.dispatch(op, args, kwargs) if is_aten else op(*args, **kwargs)
+    def dispatch(
+        op: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
+        if isinstance(op, schemas.OpOverload):  # rather than, say, `torch.cond`
+            return watcher.dispatch(op, args, kwargs)
+        return op(*args, **kwargs)
 
     mode = modes.dispatch_mode(dispatch)
     mode.supports_higher_order_operators = True
@@ -166,7 +177,7 @@ def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a != b).cpu().to(wide)
 
 
-def _wrong(got: torch.Tensor, want: torch.Tensor, samples: list[Any]) -> torch.Tensor:
+def _wrong(got: torch.Tensor, want: torch.Tensor, samples: list[object]) -> torch.Tensor:
     """Which elements differ by more than rounding explains."""
     distance = _distance(got, want)
     moves = [_distance(x, want) for x in samples if is_ordinary(x) and x.shape == want.shape]
@@ -183,7 +194,7 @@ def _wrong(got: torch.Tensor, want: torch.Tensor, samples: list[Any]) -> torch.T
     return wrong
 
 
-def _difference(got: Any, want: Any, samples: list[Any]) -> str | None:
+def _difference(got: object, want: object, samples: list[object]) -> str | None:
     if is_ordinary(want) and is_ordinary(got):
         wrong = _wrong(got, want, samples)
         if not wrong.any():
@@ -193,7 +204,7 @@ def _difference(got: Any, want: Any, samples: list[Any]) -> str | None:
             f"{int(wrong.sum())} of {wrong.numel()} elements differ. At {list(index)} it is "
             f"{got[index].item()}, and eager's is {want[index].item()}"
         )
-    if isinstance(want, float):
+    if isinstance(want, float) and isinstance(got, float):
         close = math.isclose(got, want, rel_tol=1e-6) or repr(got) == repr(want)
         return None if close else f"it is {got!r}, and eager's is {want!r}"
     if isinstance(want, torch.Tensor) or got == want:
@@ -202,7 +213,7 @@ def _difference(got: Any, want: Any, samples: list[Any]) -> str | None:
     return "it has drawn other numbers" if is_state else f"it is {got!r}, and eager's is {want!r}"
 
 
-def _shown(item: Any) -> str:
+def _shown(item: object) -> str:
     if isinstance(item, torch.Tensor):
         return f"{dtype_name(item.dtype)}{list(item.shape)}"
     return repr(item) if isinstance(item, int | float | str | None) else type(item).__name__

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from fuser.torch_private.tensors import base_of, version_of
 
+Storage = tuple[torch.device, int]
+"""A piece of memory, by its device and address."""
 
-def memory_of(tensor: torch.Tensor) -> tuple[torch.device, int]:
+
+def memory_of(tensor: torch.Tensor) -> Storage:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
-def is_ordinary(item: Any) -> bool:
+def is_ordinary(item: object) -> TypeGuard[torch.Tensor]:
+    if not isinstance(item, torch.Tensor):
+        return False
     plain = type(item) in (torch.Tensor, torch.nn.Parameter)
     return plain and item.layout is torch.strided and not (item.is_nested or item.is_quantized)
 
@@ -22,11 +27,11 @@ class _Computed(torch.autograd.Function):
     """Gives the same memory as a tensor that is no leaf, and so may be written in place."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: object, x: torch.Tensor) -> torch.Tensor:
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+    def backward(ctx: object, grad: torch.Tensor) -> torch.Tensor:
         return grad
 
 
@@ -50,7 +55,7 @@ class Copies:
         return self._copies[id(item)]
 
     def _can_view(self, base: torch.Tensor, view: torch.Tensor) -> bool:
-        def facts(x: torch.Tensor) -> tuple[Any, ...]:
+        def facts(x: torch.Tensor) -> tuple[object, ...]:
             return x.dtype, x.requires_grad, x.is_conj(), x.is_neg()
 
         is_bare = is_ordinary(base) and type(view) is torch.Tensor and not vars(view)

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from concretize.errors import Source
 from fuser.builder.source import users_line
-from fuser.checking.copies import is_ordinary, memory_of
+from fuser.checking.copies import Storage, is_ordinary, memory_of
 from fuser.torch_private import schemas
 from fuser.torch_private.pytree import tree_leaves, tree_map
 
@@ -19,11 +18,13 @@ class Lines:
     """Notes the user's line that last made or wrote each piece of memory."""
 
     def __init__(self) -> None:
-        self._lines: dict[Any, Source] = {}
+        self._lines: dict[Storage, Source] = {}
         self.draws = False
         """Whether any op may have drawn random numbers."""
 
-    def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def dispatch(
+        self, op: schemas.OpOverload, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         result = op(*args, **kwargs)
         self.draws |= torch.Tag.nondeterministic_seeded in op.tags
         is_view = schemas.schema_of(op).views
@@ -32,7 +33,7 @@ class Lines:
                 self._lines[memory_of(tensor)] = users_line()
         return result
 
-    def of(self, item: Any) -> Source | None:
+    def of(self, item: object) -> Source | None:
         return self._lines.get(memory_of(item)) if is_ordinary(item) else None
 
 
@@ -44,7 +45,9 @@ class Rounding:
         self._seed = seed
         self._generator = torch.Generator().manual_seed(seed)
 
-    def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def dispatch(
+        self, op: schemas.OpOverload, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         schema = schemas.schema_of(op)
         if not schema.views and torch.Tag.inplace_view not in op.tags:
             # Batch norm's schema does not admit that it writes its statistics.
@@ -60,7 +63,7 @@ class Rounding:
             )
         return result
 
-    def _moved(self, item: Any) -> Any:
+    def _moved(self, item: object) -> object:
         if not is_ordinary(item) or not (item.is_floating_point() or item.is_complex()):
             return item
         if item.element_size() < 2:  # torch has no arithmetic for these
