@@ -14,7 +14,7 @@ Mask = int | None
 """A bool value, or None where every lane is active."""
 
 
-class Buffer(NamedTuple):
+class Pointee(NamedTuple):
     """What a pointer points at. It is the `attr` of a draft's load."""
 
     storage: int
@@ -22,10 +22,10 @@ class Buffer(NamedTuple):
     element: Type
 
 
-class Write(NamedTuple):
+class DraftStore(NamedTuple):
     """The `attr` of a draft's store. The flags are those of `Store`."""
 
-    buffer: Buffer
+    buffer: Pointee
     per_element: bool
     """Runs at each point of the inner loops too."""
     accumulate: bool = False
@@ -50,7 +50,7 @@ class Failure(NamedTuple):
 
 
 DraftAttribute = (
-    int | str | Float | Type | Poly | Index | Buffer | Write | Argument | Failure | None
+    int | str | Float | Type | Poly | Index | Pointee | DraftStore | Argument | Failure | None
 )
 
 
@@ -159,10 +159,10 @@ class Draft:
     def load(self, storage: int, element: Type, address: Index, mask: Mask) -> int:
         args = [self.index(address._replace(offset=ZERO)), *([] if mask is None else [mask])]
         return self.add(
-            "load", element.computed, *args, attr=Buffer(storage, address.offset, element)
+            "load", element.computed, *args, attr=Pointee(storage, address.offset, element)
         )
 
-    def store(self, write: Write, address: Index, value: int, mask: Mask) -> None:
+    def store(self, write: DraftStore, address: Index, value: int, mask: Mask) -> None:
         """`write.buffer` holds the address's offset."""
         args = [self.index(address._replace(offset=ZERO)), value, *([] if mask is None else [mask])]
         self.add("store", write.buffer.element.computed, *args, attr=write)

@@ -4,7 +4,7 @@ makes a parameter of everything that the host computes."""
 from dataclasses import dataclass
 from functools import partial
 
-from codegen.fuse.draft import Argument, Buffer, Draft, DraftInstr, Failure, Write
+from codegen.fuse.draft import Argument, Draft, DraftInstr, DraftStore, Failure, Pointee
 from codegen.fuse.index import Index
 from codegen.fuse.space import Space
 from codegen.kernel.builder import BodyBuilder
@@ -19,7 +19,7 @@ class Bound:
     """A kernel, with what one launch passes to it."""
 
     kernel: Kernel
-    pointers: tuple[Buffer, ...]
+    pointers: tuple[Pointee, ...]
     sizes: tuple[Poly, ...]
     scalars: tuple[Poly, ...]
     passed: tuple[int | None, ...]
@@ -60,7 +60,7 @@ class _Finisher:
         )
         self.builder = BodyBuilder()
         self.new: dict[int, int] = {}
-        self.pointers: dict[Buffer, int] = {}
+        self.pointers: dict[Pointee, int] = {}
         self.scalars: dict[tuple[Argument, Type], int] = {}
         self.failures: dict[Failure, int] = {}
         self._parameters: dict[Poly, int] = {}
@@ -84,7 +84,7 @@ class _Finisher:
             args += [term, self.size(factor, _LARGEST_LITERAL_STEP if axis == last_axis else 1)]
         return self.builder.add("affine", Type.INDEX, *args)
 
-    def _pointer(self, buffer: Buffer) -> int:
+    def _pointer(self, buffer: Pointee) -> int:
         return self.pointers.setdefault(buffer, len(self.pointers))
 
     def translate(self, instr: DraftInstr) -> int:
@@ -99,9 +99,9 @@ class _Finisher:
                 return add(attr=self.scalars.setdefault((attr, type), len(self.scalars)))
             case Failure():
                 return add(attr=self.failures.setdefault(attr, len(self.failures) + 1))
-            case Buffer():
+            case Pointee():
                 return add(attr=self._pointer(attr))
-            case Write(buffer, per_element, accumulate, scattered, in_place):
+            case DraftStore(buffer, per_element, accumulate, scattered, in_place):
                 axes = self.outer + self.inner * per_element
                 return add(attr=Store(self._pointer(buffer), axes, accumulate, scattered, in_place))
             case "nested_dot":

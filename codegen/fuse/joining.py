@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from codegen.fuse.finish import Bound
 from codegen.fuse.grouping import MAX_KERNEL_COST
-from codegen.fuse.lower import Launch, describe
+from codegen.fuse.lower import LoweredSegment, describe
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.builder import BodyBuilder
 from codegen.kernel.ir import Instr, Kernel
@@ -139,7 +139,9 @@ def _join(rows: Bound, columns: Bound) -> Bound | None:
     return joined if saves_a_pass and len(joined.kernel.body) <= MAX_KERNEL_COST else None
 
 
-def join_rows_and_columns(graph: ConcreteGraph, first: Launch, second: Launch) -> Launch | None:
+def join_rows_and_columns(
+    graph: ConcreteGraph, first: LoweredSegment, second: LoweredSegment
+) -> LoweredSegment | None:
     """One launch for two that follow each other, in either order, if they are such a pair."""
     if any(map(graph.symbols.may_be_empty, first.bound.extents)):  # one might run without the other
         return None
@@ -148,4 +150,4 @@ def join_rows_and_columns(graph: ConcreteGraph, first: Launch, second: Launch) -
         return None
     covered = tuple(sorted({*first.covered, *second.covered}))
     about = describe([graph.nodes[position] for position in covered])
-    return Launch(bound, about, first.stored + second.stored, covered, second.source)
+    return LoweredSegment(bound, about, first.stored + second.stored, covered, second.source)

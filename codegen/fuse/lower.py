@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from math import inf
 
-from codegen.fuse.draft import Draft, Write
+from codegen.fuse.draft import Draft, DraftStore
 from codegen.fuse.evaluate import Passed
 from codegen.fuse.finish import Bound, finish
 from codegen.fuse.index import Index
@@ -25,7 +25,7 @@ _MAX_HEADER_LINES = 12
 
 
 @dataclass(frozen=True)
-class Launch:
+class LoweredSegment:
     bound: Bound
     about: Description
     stored: tuple[int, ...]
@@ -75,7 +75,7 @@ def _worth_unrolling(draft: Draft, space: Space) -> int | None:
     if (space.loops[loop].constant or inf) > _MAX_UNROLLED:
         return None
     live = [body[position] for position in draft.live()]
-    if any(isinstance(instr.attr, Write) and instr.attr.scattered for instr in live):
+    if any(isinstance(instr.attr, DraftStore) and instr.attr.scattered for instr in live):
         return None  # its writes must keep their order
     tested = (term for i in live if i.op == "within" for term in body[i.args[0]].args)
     return loop if loop in map(draft.loops.get, tested) else None
@@ -96,7 +96,7 @@ def describe(nodes: list[Node]) -> Description:
     return Description("fused_" + name, tuple(header))
 
 
-def lower(memory: Memory, space: Space, kept: Container[int], passed: Passed) -> Launch:
+def lower(memory: Memory, space: Space, kept: Container[int], passed: Passed) -> LoweredSegment:
     """The stages in `kept` reach memory, and the scalars in `passed` become arguments."""
     lowering = lower_stages(memory, space, kept, passed)
     for _ in range(_MAX_SPLITS):
@@ -120,4 +120,4 @@ def lower(memory: Memory, space: Space, kept: Container[int], passed: Passed) ->
         )
     stored = tuple(stage for stage in space.stages if stage in kept)
     about = describe([nodes[position] for position in covered])
-    return Launch(finish(lowering.draft, space), about, stored, covered, source)
+    return LoweredSegment(finish(lowering.draft, space), about, stored, covered, source)

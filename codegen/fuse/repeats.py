@@ -9,7 +9,7 @@ values, as an unrolled loop's do, they are passed, so that the family shares a k
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
 
-from codegen.fuse.lower import Launch, lower
+from codegen.fuse.lower import LoweredSegment, lower
 from codegen.fuse.memory import Memory
 from codegen.fuse.space import Space
 from codegen.fuse.storing import computed_operands
@@ -103,7 +103,7 @@ class _Outline:
         )
 
 
-def _moved(launch: Launch, old: _Outline, new: _Outline) -> Launch:
+def _moved(launch: LoweredSegment, old: _Outline, new: _Outline) -> LoweredSegment:
     """The launch of `old`, with the arguments of its repeat `new`."""
     bound, compact = launch.bound, new.memory.graph.symbols.compact
     positions, storages = dict(zip(old.positions, new.positions)), dict(zip(old.starts, new.starts))
@@ -144,7 +144,9 @@ def _argument_types(memory: Memory, family: Sequence[_Outline]) -> list[Type | N
     return types
 
 
-def lower_each(memory: Memory, spaces: Sequence[Space], kept: Container[int]) -> list[Launch]:
+def lower_each(
+    memory: Memory, spaces: Sequence[Space], kept: Container[int]
+) -> list[LoweredSegment]:
     outlines = [_Outline(memory, space, kept) for space in spaces]
     by_pattern: dict[Hashable, list[_Outline]] = {}
     for outline in outlines:
@@ -152,7 +154,7 @@ def lower_each(memory: Memory, spaces: Sequence[Space], kept: Container[int]) ->
     families: dict[Hashable, list[list[_Outline]]] = {}
     for repeats in by_pattern.values():
         families.setdefault(repeats[0].family(), []).append(repeats)
-    launches: dict[_Outline, Launch] = {}
+    launches: dict[_Outline, LoweredSegment] = {}
     for family in families.values():
         types = _argument_types(memory, [outline for repeats in family for outline in repeats])
         for repeats in family:

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from codegen.fuse.draft import Buffer, Draft, Mask, Write
+from codegen.fuse.draft import Draft, DraftStore, Mask, Pointee
 from codegen.fuse.evaluate import Evaluator, Passed, Point, Steps
 from codegen.fuse.index import ORIGIN, Index
 from codegen.fuse.memory import Location, Memory
@@ -91,7 +91,7 @@ class StageLowering:
         address, type = self._own_address(stage), Type.of(self.nodes[stage].dtype)
         self._produced[stage] = address, value
         if kept:
-            write = Write(Buffer(stage, address.offset, type), self._per_element(stage))
+            write = DraftStore(Pointee(stage, address.offset, type), self._per_element(stage))
             self.draft.store(write, address, value, None)
 
     def _update(self, stage: int, point: Point) -> Steps:
@@ -107,8 +107,8 @@ class StageLowering:
         if self._loaded.get(location.storage, set()) - (set() if indices else {address}):
             self.conflict = "it overwrites elements that other points still have to read"
         in_place = self.nodes[location.storage].op == "input"
-        buffer = Buffer(location.storage, address.offset, Type.of(node.dtype))
-        write = Write(
+        buffer = Pointee(location.storage, address.offset, Type.of(node.dtype))
+        write = DraftStore(
             buffer, self._per_element(stage), node.attrs.accumulate, bool(indices), in_place
         )
         self.draft.store(write, address, value, valid)

@@ -20,7 +20,7 @@ def _is_literal(part: Expr) -> bool:
     return part.op == "constant" or (part.op == "tuple" and not part.args)
 
 
-class Arithmetic:
+class ArithmeticWriter:
     """`lines` return the code of the first test that fails. After them, each of `wanted` is in the
     variable that it names, and `text` can be used for each of `later`."""
 

@@ -7,7 +7,7 @@ nothing; otherwise it returns the list of outputs.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from codegen.host.arithmetic import Arithmetic
+from codegen.host.arithmetic import ArithmeticWriter
 from codegen.host.inputs import WRONG_INPUTS, check_inputs, check_memory
 from codegen.host.names import Names
 from codegen.host.runtime import Runtime, namespace
@@ -61,7 +61,7 @@ def write_host(plan: Plan, tuned: Sequence[Tuned], runtime: Runtime) -> Host:
     """`tuned` has an entry for each launch."""
     names = Names()
     steps = StepWriter(plan, tuned, names, runtime)
-    arithmetic = Arithmetic(plan.guard, names.wanted, [facts for _, _, facts in steps.loaded])
+    arithmetic = ArithmeticWriter(plan.guard, names.wanted, [facts for _, _, facts in steps.loaded])
     head = [*check_inputs(plan, names, arithmetic.strided), *arithmetic.lines, *check_memory(plan)]
     # The walk turns each of these into an error that names the input and the user's line.
     errors = "ValueError, RuntimeError, ArithmeticError"

@@ -102,7 +102,7 @@ class _Assembler:
     def _have_points(self, extents: Shape) -> Expr:
         return all_of(self._expr(n) > 0 for n in extents if self._symbols.may_be_empty(n))
 
-    def _bound(self, bound: Bound, launch: lower.Launch) -> Launch:
+    def _bound(self, bound: Bound, launch: lower.LoweredSegment) -> Launch:
         expr = self._expr
         pointers = tuple(
             Pointer(self._buffer(p.storage), expr(p.offset * p.element.dtype.itemsize))
@@ -113,7 +113,7 @@ class _Assembler:
         about = launch.about, launch.source, self._have_points(bound.extents)
         return Launch(bound.kernel, device, *arguments, bound.failures, *about)
 
-    def _launch(self, launch: lower.Launch) -> list[Step]:
+    def _launch(self, launch: lower.LoweredSegment) -> list[Step]:
         made = [self._bound(launch.bound, launch)]
         if launch.over_nothing:
             other, name = self._bound(launch.over_nothing, launch), launch.about.name
@@ -144,8 +144,8 @@ class _Assembler:
         )
         return Invoke(node.attrs.call, operands, results)
 
-    def steps(self, step: lower.Launch | int) -> list[Step]:
-        if isinstance(step, lower.Launch):
+    def steps(self, step: lower.LoweredSegment | int) -> list[Step]:
+        if isinstance(step, lower.LoweredSegment):
             return self._launch(step)
         node = self._nodes[step]
         match node.op:

@@ -10,7 +10,7 @@ from codegen.triton.schedule import (
     ALIGNED,
     PEELS,
     SHORT,
-    Family,
+    SweepFamily,
     extent,
     inner_points,
     outer_points,
@@ -23,7 +23,7 @@ _LARGEST_BOUND = 200
 """In operands, when written out. A chain of reshapes doubles it at each step."""
 
 
-class Choice(NamedTuple):
+class SweepChoice(NamedTuple):
     """A variant, by the names of its facts."""
 
     bucket: int
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
     wide: int
 
 
-def facts(family: Family, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
+def facts(family: SweepFamily, arguments: Arguments[Expr]) -> tuple[Fact, ...]:
     kernel = family.analysis.kernel
     partials = (constant(0),) * (len(kernel.pointers) - len(arguments.pointers))
     arguments = arguments._replace(pointers=arguments.pointers + partials)

@@ -9,7 +9,7 @@ from codegen.target import Description
 from codegen.triton.alignment import VECTOR_BYTES, Alignment
 from codegen.triton.points import product, tiles
 from codegen.triton.primitives import FUNCTIONS, SIGNATURE_TYPES
-from codegen.triton.schedule import PROGRAMS_PER_PROCESSOR, Device, Family, Schedule, Sweep
+from codegen.triton.schedule import PROGRAMS_PER_PROCESSOR, Device, Schedule, Sweep, SweepFamily
 from codegen.triton.sweeps import Sweeps
 from codegen.triton.writer import Writer
 
@@ -100,7 +100,7 @@ def _in_parts(rows: Sweeps, pieces: Partition, device: Device) -> Code:
             arguments.append("parts")
             grid = f"parts // {outputs}"
         else:
-            schedule = Family(piece.kernel, device).buckets[-1].schedule
+            schedule = SweepFamily(piece.kernel, device).buckets[-1].schedule
             layout = Sweeps(piece.kernel, schedule, Type.INT64, 1)
             layout.write()
             signature = _signature(layout.writer)
@@ -116,7 +116,7 @@ def _in_parts(rows: Sweeps, pieces: Partition, device: Device) -> Code:
 
 
 def emit(
-    family: Family,
+    family: SweepFamily,
     schedule: Schedule,
     alignment: Alignment,
     wide: bool,

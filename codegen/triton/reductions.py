@@ -13,13 +13,13 @@ from codegen.triton.primitives import COMBINERS, literal, type_name
 from codegen.triton.writer import Shape, TileCode, Writer, broadcast, widened
 
 
-class State(NamedTuple):
+class LoopState(NamedTuple):
     name: str
     type: Type
     initial: int | float
 
 
-class Fold(NamedTuple):
+class LaneLayout(NamedTuple):
     """How a loop's tile falls on its lanes, each of which keeps one state.
 
     The inner dimension is `repeats * lanes * vector`. That is how Triton deals a tile out to
@@ -70,22 +70,24 @@ class Reducer:
         self._is_bool = instr.type is Type.BOOL
         type = Type.INT32 if self._is_bool else writer.type_of(position)
         initial = identity(kind, Type.BOOL if self._is_bool else type)
-        self.states = [State(f"{kind}_{position}", type, initial)]
-        self.aids = [State(f"lost_{position}", type, 0)] if kind == "sum" and type.is_float else []
+        self.states = [LoopState(f"{kind}_{position}", type, initial)]
+        self.aids = (
+            [LoopState(f"lost_{position}", type, 0)] if kind == "sum" and type.is_float else []
+        )
         """What each lane of a loop keeps besides the states."""
 
     def element(self, tile: Shape) -> str:
         """A tile of the operand, with the identity in the lanes past the end."""
         return self._masked(self.operands[0], self.states[0], tile)
 
-    def _masked(self, position: int, state: State, tile: Shape) -> str:
+    def _masked(self, position: int, state: LoopState, tile: Shape) -> str:
         writer = self.writer
         operand, mask = writer.values[position], writer.in_range[writer.inner_dimension]
         code = operand.code + ".to(tl.int32)" * self._is_bool
         code = f"tl.where({mask.code}, {code}, {literal(state.initial, state.type)})"
         return widened(code, broadcast([operand.shape, mask.shape]), tile)
 
-    def update(self, lanes: list[str], fold: Fold) -> None:
+    def update(self, lanes: list[str], fold: LaneLayout) -> None:
         combiner, names = COMBINERS[self._kind], ", ".join(lanes)
         part = fold.combine(fold.spread(self.element(fold.tile)), combiner)
         part = self.writer.define(f"part_{self.positions[0]}", part).code
@@ -129,11 +131,11 @@ class OnlineSoftmax(Reducer):
         type = self.states[0].type
         self.positions += sums
         self.operands += [weight for total in sums for weight in writer.body[total].args[1:]]
-        self.states += [State(f"sum_{total}", type, 0) for total in sums]
-        self.aids = [State(f"lost_{total}", type, 0) for total in sums]
-        self.aids.append(State(f"base_{sums[0]}", type, -math.inf))
+        self.states += [LoopState(f"sum_{total}", type, 0) for total in sums]
+        self.aids = [LoopState(f"lost_{total}", type, 0) for total in sums]
+        self.aids.append(LoopState(f"base_{sums[0]}", type, -math.inf))
 
-    def update(self, lanes: list[str], fold: Fold) -> None:
+    def update(self, lanes: list[str], fold: LaneLayout) -> None:
         peak, *totals = lanes[: len(self.states)]
         *losses, base = lanes[len(self.states) :]
         assign = self.writer.assign

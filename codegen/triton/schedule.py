@@ -143,7 +143,7 @@ class Bucket(NamedTuple):
     schedule: Schedule
 
 
-class Family:
+class SweepFamily:
     """The variants of one kernel on one device."""
 
     def __init__(self, kernel: Kernel, device: Device) -> None:

@@ -6,7 +6,7 @@ from codegen.kernel.online import online_sums, with_online_softmax
 from codegen.kernel.verify import verify
 from codegen.triton.points import Points, tiles
 from codegen.triton.primitives import constant, literal
-from codegen.triton.reductions import Fold, OnlineSoftmax, Reducer, ScanTotal, State
+from codegen.triton.reductions import LaneLayout, LoopState, OnlineSoftmax, Reducer, ScanTotal
 from codegen.triton.schedule import Schedule, Sweep
 from codegen.triton.writer import TileCode, Writer, widened
 
@@ -125,15 +125,15 @@ class Sweeps:
         beside = max(1, schedule.outputs // self._vector)
         return max(1, min(schedule.inner_block, schedule.threads // beside))
 
-    def _fold(self, reduction: Reducer) -> Fold:
+    def _fold(self, reduction: Reducer) -> LaneLayout:
         schedule, analysis = self.schedule, self.analysis
         block, dimension = schedule.inner_block, schedule.inner_dimension
         across = bit_set(schedule.groups[-1].axes)
         varies = any(analysis.axes[position] & across for position in reduction.positions)
         if not (dimension or varies or analysis.depth[reduction.operands[0]]):
-            return Fold(1, dimension, 1, block, 1)  # it is the same in every column
+            return LaneLayout(1, dimension, 1, block, 1)  # it is the same in every column
         vector = self._vector if dimension else 1
-        return Fold(
+        return LaneLayout(
             schedule.outputs, dimension, block // vector // self._lanes, self._lanes, vector
         )
 
@@ -212,7 +212,7 @@ class Sweeps:
                 self._merge_partials([a for p in analysis.epilogue for a in writer.body[p].args])
                 writer.perform(analysis.epilogue)
 
-    def _partial(self, state: State, split: str) -> str:
+    def _partial(self, state: LoopState, split: str) -> str:
         """Its pointer. Neighbours in the tile's last dimension are neighbours in memory."""
         if self.schedule.inner_dimension:
             return f"{state.name}_parts + outer * splits + {split}"
@@ -234,7 +234,7 @@ class Sweeps:
         for reduction in reductions:
             reduction.finish_splits([self._load_partials(state) for state in reduction.states])
 
-    def _load_partials(self, state: State) -> str:
+    def _load_partials(self, state: LoopState) -> str:
         other = literal(state.initial, state.type)
         code = f"tl.load({self._partial(state, 'part')}, mask=part_mask, other={other})"
         return self.writer.assign(f"{state.name}_splits", code).code

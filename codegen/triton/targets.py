@@ -25,9 +25,9 @@ from codegen.triton.autotune import Tuner, tunable
 from codegen.triton.dots.family import DotFamily, lighter, other_tilings
 from codegen.triton.dots.tiles import Tiling
 from codegen.triton.dots.tilings import dot_family
-from codegen.triton.facts import Choice, facts
+from codegen.triton.facts import SweepChoice, facts
 from codegen.triton.module import TritonModule, emit
-from codegen.triton.schedule import Device, Family, Schedule, alternatives
+from codegen.triton.schedule import Device, Schedule, SweepFamily, alternatives
 from concretize.errors import CompileError
 from concretize.symbolic.expr import Expr
 
@@ -36,8 +36,8 @@ _PROCESSORS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, "gfx90a": 104, "gfx9
 
 
 @lru_cache(maxsize=256)
-def _family(kernel: Kernel, device: Device) -> Family | DotFamily:
-    return dot_family(kernel, device) or Family(as_sums(kernel), device)
+def _family(kernel: Kernel, device: Device) -> SweepFamily | DotFamily:
+    return dot_family(kernel, device) or SweepFamily(as_sums(kernel), device)
 
 
 class _TritonTarget:
@@ -63,7 +63,7 @@ class _TritonTarget:
         family = _family(kernel, self.device)
         if isinstance(family, DotFamily):
             return family.general
-        return tuple(Choice(family.buckets[-1].label, alignment=0, wide=1))
+        return tuple(SweepChoice(family.buckets[-1].label, alignment=0, wide=1))
 
     def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:
         listed = ", ".join(["stream", *arguments.pointers, *arguments.sizes, *arguments.scalars])
@@ -74,7 +74,7 @@ class _TritonTarget:
         return (
             family.schedule(variant)
             if isinstance(family, DotFamily)
-            else family.schedule(Choice(*variant).bucket)
+            else family.schedule(SweepChoice(*variant).bucket)
         )
 
     def _emit(
@@ -85,7 +85,7 @@ class _TritonTarget:
             assert isinstance(schedule, Tiling)
             return family.emit(variant, schedule, about)
         assert isinstance(schedule, Schedule)
-        choice = Choice(*variant)
+        choice = SweepChoice(*variant)
         alignment = family.alignments[choice.alignment]
         return emit(family, schedule, alignment, bool(choice.wide), self.device, about)
 

@@ -23,7 +23,7 @@ class TileCode(NamedTuple):
     shape: Shape
 
 
-class Parameters(NamedTuple):
+class ParameterNames(NamedTuple):
     """The names of a kernel's parameters."""
 
     pointers: list[str]
@@ -31,7 +31,7 @@ class Parameters(NamedTuple):
     scalars: list[str]
 
     @staticmethod
-    def of(analysis: Analysis) -> "Parameters":
+    def of(analysis: Analysis) -> "ParameterNames":
         kernel, body = analysis.kernel, analysis.kernel.body
         written = {store.pointer for store in kernel.stores}
         roles = {
@@ -40,7 +40,7 @@ class Parameters(NamedTuple):
             for number, arg in enumerate(body[position].args[::2])
             if body[arg].op == "size"
         } | dict.fromkeys(range(kernel.rank), "extent")
-        return Parameters(
+        return ParameterNames(
             [f"{'out' if n in written else 'in'}{n}" for n in range(len(kernel.pointers))],
             [f"{roles.get(n, 'size')}{n}" for n in range(kernel.sizes)],
             [f"scalar{n}" for n in range(len(kernel.scalars))],
@@ -63,7 +63,7 @@ class Writer:
     ) -> None:
         self.analysis = analysis
         self.body = analysis.kernel.body
-        self.parameters = Parameters.of(analysis)
+        self.parameters = ParameterNames.of(analysis)
         self.tile = tile
         self.inner_dimension = inner_dimension
         self.reduced = tuple(1 if d == self.inner_dimension else n for d, n in enumerate(self.tile))

@@ -298,7 +298,7 @@ def _truth(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.uint8 else torch.bool
 
 
-class Reduction(NamedTuple):
+class ReductionRule(NamedTuple):
     accepts: str
     result: Callable[[torch.dtype], torch.dtype]
     of_nothing: bool | int | float | None
@@ -306,17 +306,17 @@ class Reduction(NamedTuple):
 
 
 REDUCTIONS = {
-    "sum": Reduction("bif", _widened, 0),
-    "prod": Reduction("bif", _widened, 1),
-    "amax": Reduction("bif", lambda dtype: dtype, None),
-    "amin": Reduction("bif", lambda dtype: dtype, None),
-    "mean": Reduction("f", lambda dtype: dtype, float("nan")),
-    "var": Reduction("f", lambda dtype: dtype, float("nan")),
-    "std": Reduction("f", lambda dtype: dtype, float("nan")),
-    "argmax": Reduction("if", lambda dtype: torch.int64, None),
-    "argmin": Reduction("if", lambda dtype: torch.int64, None),
-    "any": Reduction("bif", _truth, False),
-    "all": Reduction("bif", _truth, True),
+    "sum": ReductionRule("bif", _widened, 0),
+    "prod": ReductionRule("bif", _widened, 1),
+    "amax": ReductionRule("bif", lambda dtype: dtype, None),
+    "amin": ReductionRule("bif", lambda dtype: dtype, None),
+    "mean": ReductionRule("f", lambda dtype: dtype, float("nan")),
+    "var": ReductionRule("f", lambda dtype: dtype, float("nan")),
+    "std": ReductionRule("f", lambda dtype: dtype, float("nan")),
+    "argmax": ReductionRule("if", lambda dtype: torch.int64, None),
+    "argmin": ReductionRule("if", lambda dtype: torch.int64, None),
+    "any": ReductionRule("bif", _truth, False),
+    "all": ReductionRule("bif", _truth, True),
 }
 
 

@@ -21,7 +21,7 @@ class Invocation(NamedTuple):
     """What the call's slots stand for."""
 
 
-class Declared(NamedTuple):
+class ExpectedTensor(NamedTuple):
     """A tensor that a call is expected to return. Each run checks it."""
 
     dtype: torch.dtype
@@ -79,7 +79,7 @@ def add_call(recorder: Recorder, invoked: Invocation) -> Scalar:
     return recorder.scalar("call", invoked.operands, invoked.call)
 
 
-def add_result(recorder: Recorder, call: Scalar, position: int, declared: Declared) -> Tensor:
+def add_result(recorder: Recorder, call: Scalar, position: int, declared: ExpectedTensor) -> Tensor:
     dtype, sizes, order, device = declared
     with recorder.on(device):
         return recorder.tensor("result", [call, *sizes], position, dtype, order)

@@ -202,10 +202,10 @@ class Fusion:
             value = library.add_result(self.ops.recorder, call, position, expected)
             self.defined[target] = self._note(value, example(target))
 
-    def _declared(self, node: Node) -> library.Declared:
+    def _declared(self, node: Node) -> library.ExpectedTensor:
         model = example(node)
         sizes = [self.extent(size) for size in model.shape]
-        return library.Declared(model.dtype, sizes, dense_order(model), self.device_of(node))
+        return library.ExpectedTensor(model.dtype, sizes, dense_order(model), self.device_of(node))
 
     def extent(self, size: int | torch.SymInt) -> Integer:
         if isinstance(size, int):

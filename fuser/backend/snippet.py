@@ -30,7 +30,7 @@ class Snippet:
         return function
 
 
-class Printer:
+class ArgumentPrinter:
     """Writes FX arguments as Python. What has no literal becomes a constant."""
 
     def __init__(self, name_of: Callable[[Node], str]) -> None:

@@ -36,7 +36,7 @@ from fuser.backend.nodes import (
 )
 from fuser.backend.program import FusionCall, Part, SplitGraph, Statement, write_source
 from fuser.backend.scalars import is_arithmetic
-from fuser.backend.snippet import Printer, Snippet
+from fuser.backend.snippet import ArgumentPrinter, Snippet
 from fuser.backend.strided import STRIDED, retyped
 from fuser.builder.values import GraphValue
 from fuser.events.notices import LeftToATen
@@ -81,7 +81,7 @@ class _Splitter:
         self._repeatable: set[Node] = set()
         self._open: Fusion | None = None
         self._origins: dict[sympy.Expr, list[tuple[Node, int | None]]] = defaultdict(list)
-        self._printer = Printer(_variable)
+        self._printer = ArgumentPrinter(_variable)
         self._steps: list[FusionCall | Statement] = []
         self._parts: list[Part] = []
         self._fallbacks: list[LeftToATen] = []

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from pydantic import Field
 
-from codegen.fuse.lower import Launch
+from codegen.fuse.lower import LoweredSegment
 from codegen.fuse.lowered import Lowered
 from codegen.plan.tuning import tune
 from concretize.concrete.concretization import Concretization
@@ -114,7 +114,7 @@ def _rewrites(call: Concretization) -> list[Item]:
 def _segments(lowered: Lowered) -> list[Item]:
     nodes, items = lowered.graph.nodes, []
     for number, step in enumerate(lowered.steps, 1):
-        if isinstance(step, Launch):
+        if isinstance(step, LoweredSegment):
             ops = dict.fromkeys(nodes[p].op for p in step.covered if nodes[p].op not in _NO_OPS)
             items.append(
                 _item(step.source, f"{number}. {step_name(lowered, step)}: {', '.join(ops)}")

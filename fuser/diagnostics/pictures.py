@@ -1,6 +1,6 @@
 """A plan's graph before and after concretization, with the steps that compute each node."""
 
-from codegen.fuse.lower import Launch
+from codegen.fuse.lower import LoweredSegment
 from codegen.fuse.lowered import Lowered
 from concretize.concrete.printing import node_lines
 from concretize.graph.ir import Graph
@@ -10,8 +10,8 @@ MAX_LINES = 400
 """For each graph in an event. `fd.explain` shows whole graphs."""
 
 
-def step_name(lowered: Lowered, step: Launch | int) -> str:
-    if isinstance(step, Launch):
+def step_name(lowered: Lowered, step: LoweredSegment | int) -> str:
+    if isinstance(step, LoweredSegment):
         return f"kernel {step.about.name}"
     node = lowered.graph.nodes[step]
     if node.op in ("matmul", "transfer", "call"):
@@ -24,7 +24,7 @@ def picture(graph: Graph, lowered: Lowered, limit: int | None = MAX_LINES) -> Gr
     texts, names = node_lines(concrete, [spec.name for spec in graph.inputs])
     steps: dict[int, list[int]] = {position: [] for position in texts}
     for number, step in enumerate(lowered.steps):
-        for position in step.covered if isinstance(step, Launch) else (step,):
+        for position in step.covered if isinstance(step, LoweredSegment) else (step,):
             steps[position].append(number)
     for position, node in enumerate(concrete.nodes):
         if node.op == "result":

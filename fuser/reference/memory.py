@@ -10,7 +10,7 @@ from concretize.symbolic.overlap import address_space
 _ALIGNMENT = 64
 
 
-class Block(NamedTuple):
+class MemoryBlock(NamedTuple):
     """Bytes that hold some of the inputs. Storages that overlap are one block."""
 
     size: int
@@ -22,16 +22,16 @@ def tensors_among(inputs: Sequence[object]) -> dict[int, torch.Tensor]:
     return {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
 
 
-def blocks(inputs: Sequence[object]) -> list[Block]:
+def blocks(inputs: Sequence[object]) -> list[MemoryBlock]:
     tensors = tensors_among(inputs)
     starts = {n: address_space(x) + x.untyped_storage().data_ptr() for n, x in tensors.items()}
-    found: list[Block] = []
+    found: list[MemoryBlock] = []
     base = end = 0
     for number in sorted(tensors, key=starts.__getitem__):
         x, start = tensors[number], starts[number]
         if start >= end:
             base = start - start % _ALIGNMENT
-            found.append(Block(0, {}))
+            found.append(MemoryBlock(0, {}))
         end = max(end, start + x.untyped_storage().nbytes())
         found[-1].offsets[number] = (start - base) // x.itemsize + int(x.storage_offset())
         found[-1] = found[-1]._replace(size=end - base + -(end - base) % _ALIGNMENT)

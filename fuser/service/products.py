@@ -17,31 +17,33 @@ _MATRIX_UNITS = {
 """Instructions that the library has and generated kernels do not use."""
 
 
-class Choice(NamedTuple):
+class ProductChoice(NamedTuple):
     generated: bool
     reason: str
 
 
-def choose_product(dtype: torch.dtype, device: torch.device) -> Choice:
+def choose_product(dtype: torch.dtype, device: torch.device) -> ProductChoice:
     """The library keeps what generated kernels have not been shown to win."""
     chosen = settings()
     if dtype is not torch.float32 and dtype not in HALVES:
-        return Choice(False, f"none is generated in {dtype_name(dtype)}")
+        return ProductChoice(False, f"none is generated in {dtype_name(dtype)}")
     if chosen.matmul != "auto":
-        return Choice(chosen.matmul == "generated", f"FUSER_MATMUL is {chosen.matmul}")
+        return ProductChoice(chosen.matmul == "generated", f"FUSER_MATMUL is {chosen.matmul}")
     if device.type != "cpu" or chosen.target == "triton":
-        return Choice(False, "Triton's products use no tensor cores")
+        return ProductChoice(False, "Triton's products use no tensor cores")
     from codegen.cpu.native import host_processor
 
     features = host_processor().features
     if not features >= {"avx2", "fma"}:
-        return Choice(False, "generated products have been timed only with AVX2 and AVX-512")
+        return ProductChoice(False, "generated products have been timed only with AVX2 and AVX-512")
     if features & _MATRIX_UNITS.get(dtype, set()):
-        return Choice(False, f"this processor has instructions of its own for {dtype_name(dtype)}")
-    return Choice(True, "on this processor a generated product is the faster")
+        return ProductChoice(
+            False, f"this processor has instructions of its own for {dtype_name(dtype)}"
+        )
+    return ProductChoice(True, "on this processor a generated product is the faster")
 
 
-def choice_for(node: Node, own: torch.device) -> Choice:
+def choice_for(node: Node, own: torch.device) -> ProductChoice:
     return choose_product(node.dtype, node.device if isinstance(node.device, torch.device) else own)
 
 

@@ -48,7 +48,7 @@ def _take(file: BinaryIO, count: int) -> bytes:
     return data
 
 
-def _entries(file: BinaryIO) -> Iterator[tuple[entries.Entry, bytes]]:
+def _entries(file: BinaryIO) -> Iterator[tuple[entries.StoredKernel, bytes]]:
     file.seek(0)
     if file.read(len(MAGIC)) != MAGIC:
         raise FormatError("it is not a bundle; `python -m fuser cache export` makes one")

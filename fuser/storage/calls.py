@@ -51,7 +51,7 @@ _Device = Annotated[str, AfterValidator(_device)]
 
 
 @with_config(_STRICT)
-class _Call(TypedDict):
+class _StoredCall(TypedDict):
     args: list[Any]
     kwargs: NotRequired[dict[str, Any]]
     pure: bool
@@ -106,7 +106,7 @@ class _Tagged(TypedDict, total=False):
     tensor: Annotated[_Tensor, AfterValidator(_tensor)]
 
 
-_CALL, _TAGGED = TypeAdapter(_Call), TypeAdapter[Any](_Tagged)
+_CALL, _TAGGED = TypeAdapter(_StoredCall), TypeAdapter[Any](_Tagged)
 _SLOT = TypeAdapter[Any](Annotated[_Slot, AfterValidator(_slot)])
 
 

@@ -42,7 +42,7 @@ class DiskCache:
     def _path(self, key: str) -> str:
         return os.path.join(self.folder, key + _SUFFIX)
 
-    def read(self, key: str) -> tuple[entries.Entry, bytes] | None:
+    def read(self, key: str) -> tuple[entries.StoredKernel, bytes] | None:
         """The entry and its bytes, unless it is missing, damaged or not to be trusted."""
         with suppress(OSError, FormatError):
             descriptor = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
@@ -57,7 +57,7 @@ class DiskCache:
                 return entry, data
         return None
 
-    def touch(self, key: str) -> entries.Entry | None:
+    def touch(self, key: str) -> entries.StoredKernel | None:
         """Reads an entry, and makes it the last to be evicted."""
         found = self.read(key)
         if found is None:

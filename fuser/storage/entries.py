@@ -19,7 +19,7 @@ _CHECKED = _PREFIX.size - 4
 _RECORD = {"key": str, "target": str, "maker": str, "name": str, "source": str, "metadata": dict}
 
 
-class Entry(NamedTuple):
+class StoredKernel(NamedTuple):
     key: str
     target: str
     maker: str
@@ -55,7 +55,7 @@ def encode(key: str, compiled: CompiledKernel) -> bytes:
     return struct.pack("<8sI", MAGIC, VERSION) + hashlib.sha256(checked).digest() + checked
 
 
-def decode(data: bytes) -> Entry:
+def decode(data: bytes) -> StoredKernel:
     if len(data) < _PREFIX.size or not data.startswith(MAGIC):
         raise FormatError("it is not a kernel")
     _, version, checksum, length = _PREFIX.unpack_from(data)
@@ -72,4 +72,4 @@ def decode(data: bytes) -> Entry:
     types = {name: type(value) for name, value in record.items()} if type(record) is dict else {}
     if types != _RECORD or not is_key(record["key"]):
         raise FormatError("its record is malformed")
-    return Entry(**record, binary=data[end:])
+    return StoredKernel(**record, binary=data[end:])

@@ -69,7 +69,7 @@ class Calls(Devices):
 
     def _literal(self, literal: TensorLiteral, order: tuple[int, ...]) -> Tensor:
         invoked = library.invocation(torch.ops.aten.clone.default, [literal], {})
-        declared = library.Declared(
+        declared = library.ExpectedTensor(
             literal.dtype, literal.shape, order, self.in_graph(literal.device)
         )
         value = library.add_result(
@@ -116,7 +116,7 @@ class Calls(Devices):
             if isinstance(leaf, torch.Tensor):
                 sizes = [self._sizes.operand(size) for size in shape]
                 placed = OPAQUE if position in opaque_results(op) else self.in_graph(device)
-                declared = library.Declared(leaf.dtype, sizes, order_of(leaf), placed)
+                declared = library.ExpectedTensor(leaf.dtype, sizes, order_of(leaf), placed)
                 leaves[position] = library.add_result(self._recorder, call, position, declared)
             elif leaf is not None:
                 leaves[position] = self._sizes.operand(shape)

@@ -12,7 +12,7 @@ from concretize.symbolic.expr import Expr, all_of, evaluate
 from fuser.torch_private import pytree
 from fuser.warmup.inputs import RangedTensor, device_of, exists, input_of
 from fuser.warmup.ranges import Point, Range, TensorSpec, Varying, expr_of, ranges_of
-from fuser.warmup.space import Search, Space
+from fuser.warmup.space import Search, SearchSpace
 
 T = TypeVar("T")
 Leaves = Mapping[str, object]
@@ -78,15 +78,15 @@ def all_ranges(leaves: Leaves) -> set[Range]:
     return {varying for name, leaf in leaves.items() for varying, _ in ranges_in(name, leaf)}
 
 
-def space_of(leaves: Leaves) -> Space:
+def space_of(leaves: Leaves) -> SearchSpace:
     names: dict[Range, str] = {}
     for name, leaf in leaves.items():
         for varying, place in ranges_in(name, leaf):
             names.setdefault(varying, place)
-    return Space(names)
+    return SearchSpace(names)
 
 
-def possible(leaves: Leaves, space: Space) -> Expr:
+def possible(leaves: Leaves, space: SearchSpace) -> Expr:
     """The points at which no size is negative."""
     within = all_of(exists(input_of(leaf)) for leaf in leaves.values() if _is_placeholder(leaf))
     if next(iter(Search(space, within)), None) is None:

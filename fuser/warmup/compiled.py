@@ -22,7 +22,7 @@ from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leave
 from fuser.warmup.inputs import Input, input_of
 from fuser.warmup.ranges import Point, Range, TensorSpec, Varying
 from fuser.warmup.routes import Failed, ReachedFusion, Route
-from fuser.warmup.space import Space
+from fuser.warmup.space import SearchSpace
 from fuser.warmup.symbols import TraceSymbols
 
 MAX_TRACES = 256
@@ -71,7 +71,7 @@ class CompileFrontEnd:
         function = getattr(self._original, "forward", self._original)
         return named_leaves(by_parameter(function, (*self._bound, *args), kwargs))
 
-    def _watch(self, space: Space, trace: DynamoTrace, arguments: Sequence[object]) -> None:
+    def _watch(self, space: SearchSpace, trace: DynamoTrace, arguments: Sequence[object]) -> None:
         first = not self._entered
         self._entered.append((trace, list(map(input_of, arguments))))
         if first and regions.is_whole_call(trace.region, self._call.__code__):
@@ -84,7 +84,7 @@ class CompileFrontEnd:
             self._effects = ExitStack()
             self._effects.enter_context(_restoring([*given, *buffers]))
 
-    def _call(self, space: Space, point: Point) -> bool:
+    def _call(self, space: SearchSpace, point: Point) -> bool:
         """Gives whether one graph was the whole call."""
         args, kwargs = realize((self._args, self._kwargs), point)
         for name, real in self._leaves_of(args, kwargs).items():
@@ -128,7 +128,7 @@ class CompileFrontEnd:
         unlisted = all_ranges({name: leaf for name, leaf in varying.items() if name not in known})
         return symbols, serves, unlisted | (set(point) - all_ranges(known))
 
-    def route(self, space: Space, point: Point) -> Route | Failed:
+    def route(self, space: SearchSpace, point: Point) -> Route | Failed:
         try:
             whole = self._call(space, point)
         except LimitError:

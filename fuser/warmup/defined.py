@@ -11,7 +11,7 @@ from fuser.definition.fusion import FusionDefinition, plans_of
 from fuser.warmup.inputs import device_of, input_of
 from fuser.warmup.ranges import Point, TensorSpec
 from fuser.warmup.routes import ReachedFusion, Route
-from fuser.warmup.space import Space
+from fuser.warmup.space import SearchSpace
 
 
 class DefinitionFrontEnd:
@@ -39,7 +39,7 @@ class DefinitionFrontEnd:
             plans_of(definition, device), place, list(map(input_of, given))
         )
 
-    def route(self, space: Space, point: Point) -> Route:
+    def route(self, space: SearchSpace, point: Point) -> Route:
         return Route(TRUE, [self._fusion])
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from fuser.service.plans import PlanCache
 from fuser.warmup.arguments import Leaves
 from fuser.warmup.inputs import Input
 from fuser.warmup.ranges import Point
-from fuser.warmup.space import Space
+from fuser.warmup.space import SearchSpace
 
 
 class ReachedFusion(NamedTuple):
@@ -27,7 +27,7 @@ class Route(NamedTuple):
 
     region: Expr
     """The points whose calls run the same ones, with the same `Expr`s for inputs. It holds the
-    point that was asked about, and the solver can follow it: see `Space.region`."""
+    point that was asked about, and the solver can follow it: see `SearchSpace.region`."""
     fusions: Sequence[ReachedFusion]
 
 
@@ -43,7 +43,7 @@ class FrontEnd(Protocol):
     @property
     def leaves(self) -> Leaves: ...
 
-    def route(self, space: Space, point: Point) -> Route | Failed:
+    def route(self, space: SearchSpace, point: Point) -> Route | Failed:
         """Of the call at `point`. It traces if it must, and keeps that trace for good."""
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ _EFFORT = 300_000
 """In z3's own units, a fraction of a second. It counts steps, so a search is repeatable."""
 
 
-class Space:
+class SearchSpace:
     def __init__(self, names: Mapping[Range, str]) -> None:
         self.names = names
         """What the user would call each range: where it is first used."""
@@ -82,7 +82,7 @@ class Search:
     need be down to single points, so the search is complete whatever the solver can decide.
     """
 
-    def __init__(self, space: Space, within: Expr) -> None:
+    def __init__(self, space: SearchSpace, within: Expr) -> None:
         self._variables, self._truth = space.formulas.variables, space.formulas.truth
         self._solver = z3.SimpleSolver()
         self._boxes: list[_Box] = [{r: (r.low, r.high) for r in space.names}]

@@ -20,7 +20,7 @@ from fuser.service.plans import PlanCache
 from fuser.warmup.inputs import Input, RangedTensor, Reader, exists, on_meta
 from fuser.warmup.ranges import Point, Range, ranges_of
 from fuser.warmup.routes import Failed, FrontEnd, ReachedFusion
-from fuser.warmup.space import Search, Space, no_formula
+from fuser.warmup.space import Search, SearchSpace, no_formula
 
 MAX_FAILED_TRACES = 32
 
@@ -71,7 +71,7 @@ def _fits(graph: Graph, inputs: Sequence[Input]) -> Expr:
 
 
 class Survey:
-    def __init__(self, space: Space, max_plans: int, advance: Callable[[], object]) -> None:
+    def __init__(self, space: SearchSpace, max_plans: int, advance: Callable[[], object]) -> None:
         """`advance` is called for each new plan."""
         self.space, self._max_plans, self._advance = space, max_plans, advance
         self.found: dict[tuple[PlanCache, torch.device, Key], Found] = {}

@@ -17,7 +17,7 @@ from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leave
 from fuser.warmup.inputs import Input, RangedTensor, dense_strides, input_of, substitution
 from fuser.warmup.ranges import Point, TensorSpec, Varying
 from fuser.warmup.routes import Failed, ReachedFusion, Route
-from fuser.warmup.space import Space, no_formula
+from fuser.warmup.space import SearchSpace, no_formula
 
 
 def traces_of(subject: object) -> Traces | None:
@@ -77,7 +77,7 @@ class JitFrontEnd:
         self._signature = inspect.signature(subject, follow_wrapped=False)
         self.leaves = named_leaves(self._arguments)
 
-    def route(self, space: Space, point: Point) -> Route | Failed:
+    def route(self, space: SearchSpace, point: Point) -> Route | Failed:
         function, real = self._traces.subject, realize(self._arguments, point)
         bound = inspect.BoundArguments(self._signature, real)
         bound.apply_defaults()

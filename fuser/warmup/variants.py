@@ -11,12 +11,12 @@ from concretize.symbolic.expr import Expr, all_of, evaluate
 from fuser.service.building import Identity, Request
 from fuser.service.products import plan_for
 from fuser.service.targets import targets_on
-from fuser.warmup.space import Search, Space, no_formula
+from fuser.warmup.space import Search, SearchSpace, no_formula
 from fuser.warmup.survey import Found, Reach
 
 
 def _add_variants(
-    known: set[Variant], facts: Sequence[Expr], reach: Reach, space: Space, why: str
+    known: set[Variant], facts: Sequence[Expr], reach: Reach, space: SearchSpace, why: str
 ) -> None:
     """Adds the values that the facts take in the reach."""
     if all(fact.op == "constant" for fact in facts):
@@ -31,7 +31,7 @@ def _add_variants(
 
 
 def kernels_of(
-    plans: Iterable[Found], space: Space, advance: Callable[[], object]
+    plans: Iterable[Found], space: SearchSpace, advance: Callable[[], object]
 ) -> dict[Identity, Request]:
     """Calls `advance` for each plan."""
     requests: dict[Identity, Request] = {}

@@ -13,7 +13,7 @@ from codegen.triton.dots.skipping import visible_range
 from codegen.triton.dots.softmax import Softmax
 from codegen.triton.dots.tiles import Span, Tiles
 from codegen.triton.primitives import COMBINERS, constant
-from codegen.triton.reductions import Reducer, State
+from codegen.triton.reductions import LoopState, Reducer
 from codegen.triton.writer import Shape, TileCode
 
 
@@ -24,7 +24,7 @@ class _Passes:
         folds = (p for p in tiles.analysis.reductions if p != self.mix.position)
         self.folds = {position: Reducer(self.writer, position) for position in folds}
         self.names = {position: fold.states[0].name for position, fold in self.folds.items()}
-        self.carried: dict[State, Shape] = {State("mixed", Type.FLOAT32, 0): tiles.shape}
+        self.carried: dict[LoopState, Shape] = {LoopState("mixed", Type.FLOAT32, 0): tiles.shape}
         self.carried |= {fold.states[0]: self.writer.reduced for fold in self.folds.values()}
         self.keys = Span("key", attention.mix.depth, "start", tiles.tiling.step)
         self._held_queries: str | None = None

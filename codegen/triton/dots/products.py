@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from codegen.kernel.ir import Type
 from codegen.triton.dots.precision import Precision
 from codegen.triton.dots.tiles import Span, Tiles
-from codegen.triton.reductions import State
+from codegen.triton.reductions import LoopState
 from codegen.triton.writer import TileCode
 
 _RUN = 512
@@ -31,8 +31,8 @@ def write_products(tiles: Tiles) -> None:
     writer, dots, step = tiles.writer, tiles.products.dots, tiles.tiling.step
     totals = {dot.position: f"dot_{dot.position}" for dot in dots}
 
-    def zeros(names: Mapping[int, str]) -> dict[State, tuple[int, ...]]:
-        return {State(name, Type.FLOAT32, 0): tiles.shape for name in names.values()}
+    def zeros(names: Mapping[int, str]) -> dict[LoopState, tuple[int, ...]]:
+        return {LoopState(name, Type.FLOAT32, 0): tiles.shape for name in names.values()}
 
     def sweep(begin: str, end: str) -> None:
         tiles.hoist(operand for dot in dots for operand in (dot.left, dot.right))

@@ -14,7 +14,7 @@ from codegen.kernel.products import Products
 from codegen.triton.dots.precision import Precision
 from codegen.triton.points import product, tiles, unravel
 from codegen.triton.primitives import constant, type_name
-from codegen.triton.reductions import State
+from codegen.triton.reductions import LoopState
 from codegen.triton.writer import Shape, TileCode, Writer, broadcast, widened
 
 _BAND = 8
@@ -49,7 +49,7 @@ class Span(NamedTuple):
     length: int
 
 
-Carried = Mapping[State, Shape]
+Carried = Mapping[LoopState, Shape]
 """What a loop carries from turn to turn."""
 
 
@@ -71,7 +71,7 @@ class Tiles:
         self._column_tiles = tiles(self.count(products.columns), tiling.columns)
         batch = (self.writer.parameters.sizes[axis] for axis in products.batch)
         self.programs = product([*batch, self._row_tiles, self._column_tiles])
-        self.partials: list[State] = []
+        self.partials: list[LoopState] = []
 
     def count(self, axes: Axes) -> str:
         return product(self.writer.parameters.sizes[axis] for axis in axes)
@@ -208,7 +208,7 @@ class Tiles:
             finish()
 
     @staticmethod
-    def _partial(state: State, shape: Sequence[int], split: str) -> str:
+    def _partial(state: LoopState, shape: Sequence[int], split: str) -> str:
         rows, columns = shape
         row = f"(tl.program_id(0) * splits + {split}) * {rows} + tl.arange(0, {rows})[:, None]"
         index = f"({row}) * {columns} + tl.arange(0, {columns})[None, :]" if columns > 1 else row
