@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuser.torch_private.compiler import dynamo, symbols
 from fuser.torch_private.compiler.slice_length import slice_length
+from fuser.torch_private.compiler.symbols import always
 from fuser.torch_private.schemas import OpOverload
 
 Index = Any
@@ -23,9 +23,7 @@ Index = Any
 
 
 def _has_any_sign(bound: Index | None) -> bool:
-    return isinstance(bound, torch.SymInt) and not (
-        statically_known_true(bound >= 0) or statically_known_true(bound < 0)
-    )
+    return isinstance(bound, torch.SymInt) and not (always(bound >= 0) or always(bound < 0))
 
 
 def _applies(extent: Index, start: Index | None, end: Index | None) -> bool:
@@ -41,7 +39,7 @@ def slice_rule(
         return NotImplemented
     sizes, strides, extent = list(x.shape), list(x.stride()), x.shape[dim]
     start = 0 if start is None else start
-    end = extent if end is None or statically_known_true(end >= sys.maxsize) else end
+    end = extent if end is None or always(end >= sys.maxsize) else end
     offset = x.storage_offset() + slice_length(0, start, extent) * strides[dim]
     sizes[dim] = (slice_length(start, end, extent) + step - 1) // step
     strides[dim] *= step

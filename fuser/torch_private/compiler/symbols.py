@@ -5,6 +5,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -21,6 +22,11 @@ def literal(number: object) -> bool | int | float | None:
     if isinstance(number, torch.SymBool):
         return bool(value) if value in (sympy.true, sympy.false) else None
     return number.node.pytype(value) if value.is_Number else None
+
+
+def always(condition: bool | torch.SymBool) -> bool:
+    """Whether it is known to hold in every call."""
+    return statically_known_true(condition)
 
 
 def math_function(name: str) -> Callable[..., object] | None:
