@@ -12,7 +12,7 @@ import torch
 from codegen.fuse.attention import nest_attention
 from codegen.fuse.grouping import segment
 from codegen.fuse.lowered import Lowered, lower_all
-from codegen.fuse.products import generate_products
+from codegen.fuse.products import Candidate, Generates, generate_products
 from codegen.host.host import HostFunction, VariantTable, write_host
 from codegen.host.runtime import Runtime
 from codegen.kernel.ir import Kernel
@@ -24,7 +24,7 @@ from codegen.plan.verify import verify
 from codegen.target import Target, TargetFor
 from concretize.collector import collector_paused
 from concretize.concrete.concretization import Concretization
-from concretize.concrete.ir import ConcreteGraph, Node
+from concretize.concrete.ir import ConcreteGraph
 from concretize.normalize.normalize import normalize
 
 
@@ -34,11 +34,7 @@ class Planned(NamedTuple):
     """Which nodes each step covers, and why. Only diagnostics need it."""
 
 
-Generates = Callable[[Node], bool]
-"""Whether a matmul is to be a kernel, and not a library call."""
-
-
-def _never(node: Node) -> bool:
+def _never(candidate: Candidate) -> bool:
     return False
 
 

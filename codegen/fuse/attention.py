@@ -106,15 +106,21 @@ def _as_nested(node: Node) -> Node:
     return node._replace(op="row_reduce", attrs=RowReduced(node.op)) if node.op in REDUCE else node
 
 
-def nest_attention(graph: ConcreteGraph) -> ConcreteGraph:
-    """The nested nodes move to just before their product, which is when their operands are read."""
+def find_attention(graph: ConcreteGraph) -> dict[int, list[int]]:
+    """By each `dot` that ends an attention, the nodes to nest in it. The first is its scores."""
     dots = [position for position, node in enumerate(graph.nodes) if node.op == "dot"]
     if len(dots) < 2:
-        return graph
+        return {}
     search, nested = _Search(graph), dict[int, list[int]]()
     for product in dots:
         if inside := search.nested_in(product, nested):
             nested[product] = inside
+    return nested
+
+
+def nest_attention(graph: ConcreteGraph) -> ConcreteGraph:
+    """The nested nodes move to just before their product, which is when their operands are read."""
+    nested = find_attention(graph)
     if not nested:
         return graph
     moved, out = {position for inside in nested.values() for position in inside}, Rewriter(graph)

@@ -1,19 +1,24 @@
 """Turns a `matmul` into a `dot`, which kernels compute and fuse like any other reduction."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 
+from codegen.fuse.attention import find_attention
 from concretize.concrete.attributes import Regrouped
 from concretize.concrete.ir import ConcreteGraph, Node
 from concretize.concrete.layout import complete_order
 from concretize.concrete.rewriter import Rewriter
 from concretize.graph.attributes import OfType, Permutation, Reduced
+from concretize.graph.ir import HALVES
 from concretize.graph.pointwise import POINTWISE
 from concretize.symbolic.poly import ONE
 from concretize.symbolic.shapes import permuted, unsqueezed
 
+GENERATED_TYPES = (torch.float32, *HALVES)
 _LONGEST_EPILOGUE = 48
 
 
@@ -54,16 +59,54 @@ def _as_dot(out: Rewriter, node: Node) -> int:
     )
 
 
-def generate_products(graph: ConcreteGraph, generates: Callable[[Node], bool]) -> ConcreteGraph:
-    """The others stay library calls."""
-    chosen = {p for p, node in enumerate(graph.nodes) if node.op == "matmul" and generates(node)}
-    if not chosen:
-        return graph
+def _with_dots(graph: ConcreteGraph, chosen: Container[int]) -> ConcreteGraph:
     out = Rewriter(graph)
     for position, old in enumerate(graph.nodes):
         node = out.remapped(old)
         out.new[position] = _as_dot(out, node) if position in chosen else out.add(node)
     return out.finish()
+
+
+def _in_attention(graph: ConcreteGraph) -> set[int]:
+    """The matmuls that would pair up in kernels of attention, if all were generated."""
+    matmuls = [
+        position
+        for position, node in enumerate(graph.nodes)
+        if node.op == "matmul" and node.dtype in GENERATED_TYPES
+    ]
+    tried = _with_dots(graph, set(matmuls))
+    origins = dict(zip((p for p, node in enumerate(tried.nodes) if node.op == "dot"), matmuls))
+    pairs = find_attention(tried).items()
+    return {origins[dot] for mix, inside in pairs for dot in (inside[0], mix)}
+
+
+class Candidate(NamedTuple):
+    """A matmul, as it is shown to whoever chooses between a kernel and the library."""
+
+    graph: ConcreteGraph
+    position: int
+    attention: Callable[[], Container[int]]
+    """Searches the graph once, and only if it is asked."""
+
+    @property
+    def node(self) -> Node:
+        return self.graph.nodes[self.position]
+
+    @property
+    def is_attention(self) -> bool:
+        return self.position in self.attention()
+
+
+Generates = Callable[[Candidate], bool]
+"""Whether a matmul is to be a kernel, and not a library call."""
+
+
+def generate_products(graph: ConcreteGraph, generates: Generates) -> ConcreteGraph:
+    """The others stay library calls."""
+    attention = cache(partial(_in_attention, graph))
+    matmuls = (position for position, node in enumerate(graph.nodes) if node.op == "matmul")
+    chosen = {p for p in matmuls if generates(Candidate(graph, p, attention))}
+    return _with_dots(graph, chosen) if chosen else graph
 
 
 def _keeps_each_element(graph: ConcreteGraph, user: Node, operand: Node) -> bool:

@@ -1,7 +1,9 @@
 """Times a variant's candidate schedules at its first launch, and keeps the fastest."""
 
+import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -54,50 +56,62 @@ def trial_arguments(
     return trial, buffers
 
 
+class Contest:
+    """Which way to do a job is the fastest. Triton's cache directory keeps the winner."""
+
+    def __init__(self, job: str, ways: int) -> None:
+        from triton.runtime.cache import get_cache_manager
+
+        self._cache = get_cache_manager(hashlib.sha256(job.encode()).hexdigest())
+        self.winner: int | None = None
+        if path := self._cache.get_file(_WINNER_FILE):
+            with open(path, "rb") as file:
+                self.winner = {str(way).encode(): way for way in range(ways)}.get(file.read())
+
+    def hold(self, prepare: Callable[[], Sequence[Callable[[], object]]]) -> int | None:
+        """Times the calls that `prepare` gives, unless that would synchronize during a capture.
+        If there is no memory for them, the first wins, and that is not stored."""
+        from triton import testing
+
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        try:
+            times = [
+                testing.do_bench(call, warmup=5, rep=20, return_mode="median") for call in prepare()
+            ]
+        except torch.OutOfMemoryError:
+            self.winner = 0
+        else:
+            self.winner = times.index(min(times))
+            self._cache.put(str(self.winner), _WINNER_FILE, binary=False)
+        return self.winner
+
+
 class Tuner:
     """A launch that chooses among candidates, the first of which is the untuned one."""
 
     def __init__(
-        self, kernel: Kernel, candidates: Sequence[Launcher], key: str, device: torch.device
+        self, kernel: Kernel, candidates: Sequence[Launcher], job: str, device: torch.device
     ) -> None:
-        from triton.runtime.cache import get_cache_manager
-
         self._kernel, self._candidates, self._device = kernel, candidates, device
         self._lock = threading.Lock()
-        self._cache = get_cache_manager(key)
-        self._winner: Launcher | None = None
-        if path := self._cache.get_file(_WINNER_FILE):
-            with open(path, "rb") as file:
-                numbered = {str(n).encode(): launch for n, launch in enumerate(candidates)}
-                self._winner = numbered.get(file.read())
+        self._contest = Contest(job, len(candidates))
 
     def __call__(self, stream: int, *arguments: int | float) -> int | None:
         if torch.are_deterministic_algorithms_enabled():  # Another run may have another winner.
             return self._candidates[0](stream, *arguments)
-        return (self._winner or self._choose(stream, arguments))(stream, *arguments)
+        if self._contest.winner is None:
+            self._choose(stream, arguments)
+        return self._candidates[self._contest.winner or 0](stream, *arguments)
 
-    def _choose(self, stream: int, arguments: Sequence[int | float]) -> Launcher:
-        from triton import testing
+    def _choose(self, stream: int, arguments: Sequence[int | float]) -> None:
+        kept: list[torch.Tensor] = []
 
-        if torch.cuda.is_current_stream_capturing():  # Timing would synchronize.
-            return self._candidates[0]
+        def prepare() -> list[Callable[[], object]]:
+            trial, buffers = trial_arguments(self._kernel, arguments, self._device)
+            kept.extend(buffers)
+            return [partial(launch, stream, *trial) for launch in self._candidates]
+
         with self._lock:
-            if self._winner is None:
-                try:
-                    trial, _buffers = trial_arguments(self._kernel, arguments, self._device)
-                    times = [
-                        testing.do_bench(
-                            lambda launch=launch: launch(stream, *trial),
-                            warmup=5,
-                            rep=20,
-                            return_mode="median",
-                        )
-                        for launch in self._candidates
-                    ]
-                except torch.OutOfMemoryError:
-                    self._winner = self._candidates[0]
-                else:
-                    best = times.index(min(times))
-                    self._cache.put(str(best), _WINNER_FILE, binary=False)
-                    self._winner = self._candidates[best]
-            return self._winner
+            if self._contest.winner is None:
+                self._contest.hold(prepare)

@@ -1,7 +1,6 @@
 """The Triton targets: a GPU by name, a GPU that is present, and the interpreter."""
 
 import base64
-import hashlib
 import re
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -196,8 +195,7 @@ class AutotuningTarget(GpuTarget):
         if len(launches) == 1:
             return launches[0]
         identity = [self.fingerprint, *(c.metadata["triton"]["hash"] for c in candidates)]
-        key = hashlib.sha256(" ".join(identity).encode()).hexdigest()
-        return Tuner(kernel, launches, key, torch.device("cuda", self.index))
+        return Tuner(kernel, launches, " ".join(identity), torch.device("cuda", self.index))
 
 
 def _named_device(name: str) -> Device:

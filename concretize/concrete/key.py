@@ -26,6 +26,7 @@ class Kind(Enum):
     VIEW = "view"
     RESIZE = "resize"
     REDUCED = "reduced extent"
+    ROWS = "number of rows"
     DETERMINISM = "deterministic algorithms"
 
 

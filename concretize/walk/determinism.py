@@ -10,12 +10,19 @@ from concretize.concrete.key import Kind
 from concretize.concrete.layout import Order
 from concretize.graph.attributes import Called
 from concretize.graph.calls import LibraryCall, Slot
-from concretize.symbolic.conditions import eq, ne
+from concretize.symbolic.conditions import Clause, eq, ne
 from concretize.symbolic.poly import ONE
-from concretize.symbolic.symbols import Definition
+from concretize.symbolic.symbols import Definition, Symbols
 from concretize.walk.state import Tensor, Walk
 
 SETTING = "torch.are_deterministic_algorithms_enabled()"
+
+
+def setting_now(symbols: Symbols) -> tuple[str, Clause]:
+    """Its outcome as a field, and the test that it still is."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    flag = symbols.define(Definition("deterministic"), enabled, SETTING)
+    return ("on", ne(flag, 0)) if enabled else ("off", eq(flag, 0))
 
 
 def needs_order(walk: Walk, values: Tensor, indices: Sequence[Tensor], accumulate: bool) -> bool:
@@ -26,12 +33,9 @@ def needs_order(walk: Walk, values: Tensor, indices: Sequence[Tensor], accumulat
     commutes = accumulate and not values.dtype.is_floating_point
     if not on_gpu or values.is_empty or one_write or commutes:
         return False
-    enabled = torch.are_deterministic_algorithms_enabled()
-    flag = walk.symbols.define(Definition("deterministic"), enabled, SETTING)
-    walk.record(
-        Kind.DETERMINISM, None, "on" if enabled else "off", [(ne if enabled else eq)(flag, 0)]
-    )
-    return enabled
+    outcome, holds = setting_now(walk.symbols)
+    walk.record(Kind.DETERMINISM, None, outcome, [holds])
+    return outcome == "on"
 
 
 def in_order(walk: Walk, call: LibraryCall, operands: Sequence[Tensor], order: Order) -> Tensor:

@@ -12,7 +12,6 @@ from codegen.target import CompiledKernel
 from concretize.concrete.concretization import Concretization
 from concretize.graph.ir import Graph, kind_of
 from concretize.graph.ops import with_named_attributes
-from concretize.walk.walk import concretize
 from fuser.builder.ops import Ops
 from fuser.builder.values import GraphValue, Integer, Scalar, Tensor
 from fuser.diagnostics.explanation import Explanation, explain
@@ -165,7 +164,7 @@ class FusionDefinition:
 
     def concretize(self, inputs: Sequence[object]) -> Concretization:
         """Decides every branch for `inputs`. Nothing is compiled, and meta tensors will do."""
-        return concretize(self._graph, inputs)
+        return self._plans.concretize(inputs)
 
     def explain(self, inputs: Sequence[object]) -> Explanation:
         """Whether this call would hit, and how it would run. Nothing is compiled or cached."""

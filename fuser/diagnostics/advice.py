@@ -34,6 +34,7 @@ FOR_FIELD = {
     Kind.VIEW: f"The op sometimes has to copy, depending on `{{0}}`. {_WARM_UP}",
     Kind.RESIZE: f"`{{0}}` switches between padding, cropping and doing nothing. {_WARM_UP}",
     Kind.REDUCED: SOMETIMES_ONE,
+    Kind.ROWS: f"On a GPU, `{{0}}` chooses between a generated product and the library. {_WARM_UP}",
     Kind.DETERMINISM: "Call `torch.use_deterministic_algorithms` once, before the first call.",
 }
 FOR_OUTCOME = {"one": SOMETIMES_ONE, "empty": SOMETIMES_EMPTY, "zero": SOMETIMES_EMPTY}
@@ -101,7 +102,7 @@ MULTIPLYING = (
 )
 BY_WARM_UP = {
     *(SOMETIMES_ONE, _BOUND, _SHAPES, VARIANT),
-    *(FOR_FIELD[kind] for kind in (Kind.STEP, Kind.VIEW, Kind.RESIZE)),
+    *(FOR_FIELD[kind] for kind in (Kind.STEP, Kind.VIEW, Kind.RESIZE, Kind.ROWS)),
 }
 """The advice whose only remedy is `warm_up`."""
 

@@ -10,22 +10,23 @@ from codegen.fuse.lower import LoweredSegment
 from codegen.fuse.lowered import Lowered
 from codegen.plan.tuning import tune
 from concretize.concrete.concretization import Concretization
+from concretize.concrete.ir import Node
 from concretize.concrete.printing import node_lines
 from concretize.errors import Source
 from concretize.walk.inputs import plain_inputs
-from concretize.walk.walk import concretize
 from fuser.diagnostics.conditions import ConditionWriter
 from fuser.diagnostics.events import Cause, Graphs, Model, Place, counted, printable
 from fuser.diagnostics.keys import explain_plan
 from fuser.diagnostics.pictures import picture, step_name
 from fuser.diagnostics.variants import explain_variant
 from fuser.service.building import requests_for
-from fuser.service.plans import PlanCache
-from fuser.service.products import choice_for, plan_for
+from fuser.service.plans import PlanCache, standing_for
+from fuser.service.products import Choices, ProductChoice, ProductRule, choose_product, plan_for
 from fuser.service.service import SERVICE
 from fuser.service.targets import targets_on
 
 _NO_OPS = ("input", "scalar", "result")
+_ATTENTION = ("aten.scaled_dot_product_", "aten._scaled_dot_product_")
 
 
 class Item(Model):
@@ -47,7 +48,7 @@ class Explanation(Model):
     refusals: list[Item]
     aten: list[Item]
     products: list[Item] = Field(default_factory=list)
-    """For each matmul, whether it is generated or a library call, and why."""
+    """For each matmul and attention, whether it is generated or a library call, and why."""
     graphs: Graphs
 
     def __str__(self) -> str:
@@ -122,8 +123,21 @@ def _segments(lowered: Lowered) -> list[Item]:
     return items
 
 
-def _products(call: Concretization, device: torch.device) -> list[Item]:
-    choices = [(n.source, choice_for(n, device)) for n in call.graph.nodes if n.op == "matmul"]
+def _library_attention(query: Node, own: torch.device) -> ProductChoice:
+    """Tracing has made this choice, so it is no longer a matmul."""
+    device = query.device if isinstance(query.device, torch.device) else own
+    choice = choose_product(query.dtype, device)
+    reason = "it has dropout, a gradient or operands that only the library takes"
+    return ProductChoice(False, reason) if choice.generated else choice
+
+
+def _products(call: Concretization, made: Choices, device: torch.device) -> list[Item]:
+    nodes, choices = call.graph.nodes, list(made.values())
+    choices += [
+        (node.source, _library_attention(nodes[node.args[0]], device))
+        for node in nodes
+        if node.op == "call" and str(node.attrs.call).startswith(_ATTENTION)
+    ]
     return [
         _item(source, f"{'a kernel' if generated else 'a library call'}: {reason}")
         for source, (generated, reason) in dict.fromkeys(choices)
@@ -148,14 +162,16 @@ def _refusals(lowered: Lowered, input_names: Sequence[str]) -> list[Item]:
 
 def explain(plans: PlanCache, inputs: Sequence[object]) -> Explanation:
     graph, inputs = plans.graph, plain_inputs(plans.graph, inputs)
-    call = concretize(graph, inputs)
-    is_meta = call.device is not None and call.device.type == "meta"
-    record = plans.record_of(call, inputs, torch.get_default_device() if is_meta else None)
-    record.plan, lowered = plan_for(call, record.device, plans.owns_inputs)
+    call = plans.concretize(inputs)
+    device = plans.device_of(call, call.device and standing_for(call.device))
+    record = plans.record_of(call, inputs, device)
+    plan = plans.find(record)
+    made = plan.products if plan else None
+    record.plan, lowered, products = plan_for(call, ProductRule(device), plans.owns_inputs, made)
     tuned = tune(record.plan, targets_on(record.device, plans.autotune))
     requests = requests_for(tuned, inputs)
     with SERVICE.lock:
-        plan, kernels = plans.find(record), SERVICE.kernels
+        kernels = SERVICE.kernels
         needed = {request.identity for request in requests if not kernels.holds(request)}
         cause = explain_plan(plans.need_of(record))
         lacking = [
@@ -184,6 +200,6 @@ def explain(plans: PlanCache, inputs: Sequence[object]) -> Explanation:
             for step in library
             if (name := step_name(lowered, step)).startswith("ATen ")
         ],
-        products=_products(call, record.device),
+        products=_products(call, products, device),
         graphs=picture(graph, lowered, limit=None),
     )

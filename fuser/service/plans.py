@@ -29,9 +29,10 @@ from fuser.events.needs import NewPlan, PlanBuilt
 from fuser.events.notices import PlanEvicted
 from fuser.events.records import PlanRecord, remember
 from fuser.service.generality import Generality
-from fuser.service.products import plan_for
+from fuser.service.products import Choices, ProductRule, plan_for
 from fuser.service.service import SERVICE, Tables
 from fuser.service.targets import targets_on
+from fuser.service.trials import generated_wins
 from fuser.service.turns import turn
 
 MAX_PLANS = 256
@@ -44,6 +45,7 @@ class CachedPlan:
     run: HostFunction
     variants: Tables
     record: PlanRecord
+    products: Choices
     alternatives: dict[int, "CachedPlan"] = field(default_factory=dict)
     """The plan that last served a call which failed each clause of this one's guard."""
     last_used: int = 0
@@ -60,6 +62,10 @@ def resolved(device: torch.device) -> torch.device:
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if device.type == "cpu" else device
+
+
+def standing_for(device: torch.device) -> torch.device:
+    return torch.get_default_device() if device.type == "meta" else device
 
 
 class PlanCache:
@@ -157,12 +163,23 @@ class PlanCache:
                 self._plans = {key: plan for key, plan in self._plans.items() if plan.pinned}
                 self.recent, self._latest = _no_plan, None
 
-    def record_of(
-        self, call: Concretization, inputs: Sequence[object], device: torch.device | None = None
-    ) -> PlanRecord:
+    def product_rule(self, device: torch.device) -> ProductRule:
+        return ProductRule(device, generated_wins if self.autotune else None)
+
+    def concretize(self, inputs: Sequence[object]) -> Concretization:
+        """With every decision made. Meta tensors stand for those of torch's default device."""
+        call = concretize(self.graph, inputs)
+        return self.product_rule(standing_for(call.device or self.default_device)).decided(call)
+
+    def device_of(self, call: Concretization, device: torch.device | None = None) -> torch.device:
         device = resolved(device or call.device or self.default_device)
         if self.device is not None and resolved(self.device) != device:
             raise InputError(f"`device` is {self.device}, but the inputs are on {device}.")
+        return device
+
+    def record_of(
+        self, call: Concretization, inputs: Sequence[object], device: torch.device
+    ) -> PlanRecord:
         return PlanRecord(self.name, self.graph, device, call.key, [remember(inputs)])
 
     def find(self, record: PlanRecord) -> CachedPlan | None:
@@ -189,7 +206,9 @@ class PlanCache:
                 turn(miss),
             ):  # it may import SymPy, which no fork may interrupt
                 call = walk(opened) if warming else self.generality.concretize(walk)
-            record = self.record_of(call, inputs, warming)
+            rule = self.product_rule(self.device_of(call, warming))
+            call = rule.decided(call)
+            record = self.record_of(call, inputs, rule.own)
             with turn((self, record.device, call.key)):
                 if plan := self.find(record):
                     return plan
@@ -197,9 +216,11 @@ class PlanCache:
                 with stage("back end"):
                     targets = targets_on(record.device, self.autotune)
                 with stage("segment"):
-                    record.plan, lowered = plan_for(call, record.device, self.owns_inputs)
-                plan = CachedPlan(*SERVICE.link(record.plan, targets, inputs, record), record)
+                    record.plan, lowered, products = plan_for(call, rule, self.owns_inputs)
+                linked = SERVICE.link(record.plan, targets, inputs, record)
+                plan = CachedPlan(*linked, record, products)
                 with SERVICE.lock:
+                    SERVICE.concretizations += 1
                     self._make_room()
                     self._plans[record.device, call.key] = plan
                     self._missed += not warming

@@ -21,7 +21,7 @@ from fuser.events.notices import LeftToATen, RanInEager, Reset
 from fuser.events.records import PlanRecord
 from fuser.service.building import Identity, Request, requests_for
 from fuser.service.kernels import KernelCache, Variants
-from fuser.service.products import plan_for
+from fuser.service.products import ProductRule, plan_for
 from fuser.service.runtime import torch_runtime
 from fuser.service.targets import targets_named, targets_on
 from fuser.service.turns import LOCK
@@ -86,8 +86,6 @@ class Service:
 
         with stage("host code"):
             run = link(plan, targets, find_kernels, torch_runtime(), record.function)
-        with self.lock:
-            self.concretizations += 1
         return Linked(run, tables)
 
     def compile_only(
@@ -98,8 +96,10 @@ class Service:
             device = given if given and given.type != "meta" else torch.device("cpu")
             targets = targets_on(device)
         else:
-            device, targets = torch.device("meta"), targets_named(target_name)
-        tuned = tune(plan_for(call, device).plan, targets)
+            targets = targets_named(target_name)
+            device = torch.device("cpu" if str(target_name) == "cpu" else "meta")
+        rule = ProductRule(device)
+        tuned = tune(plan_for(rule.decided(call), rule).plan, targets)
         requests = requests_for(tuned, plain_inputs(call.dynamic, inputs))
         return [built.compiled for built in self.kernels.get(requests)]
 

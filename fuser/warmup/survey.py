@@ -159,6 +159,7 @@ class Survey:
             self._succeeded = True
             if generality.widens(call.key):
                 raise _Widened
+            call = plans.product_rule(device).decided(call)
             reader.settle(call.key.symbols)
             serves = fits & reader.condition(call.key.symbols, call.key.guard)
             assert evaluate([serves], point)[0], "a guard must hold for the call that made it"

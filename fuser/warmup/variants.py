@@ -38,7 +38,7 @@ def kernels_of(
     variants: dict[tuple[Target, Kernel], set[Variant]] = {}
     for found in plans:
         cache, why = found.plans, no_formula(found.plans.name)
-        plan = plan_for(found.call, found.device, cache.owns_inputs).plan
+        plan = plan_for(found.call, cache.product_rule(found.device), cache.owns_inputs).plan
         distinct: dict[tuple[Target, Kernel, tuple[Expr, ...]], Launch] = {}
         for launch, target, tuning in tune(plan, targets_on(found.device, cache.autotune)):
             facts = tuple(fact.expression for fact in tuning)

@@ -229,7 +229,7 @@ WARMED = {
     **{
         kind.name: keys.CASES[kind][:3]
         for kind, text in advice.FOR_FIELD.items()
-        if "warm_up" in text and kind is not keys.Kind.VIEW
+        if "warm_up" in text and kind not in (keys.Kind.VIEW, *keys.ON_A_GPU)
     },
     "VIEW": (
         (lambda fd, x, n: fd.ops.reshape(x[::n], [-1]) * 2, {"x": 2, "n": int}),

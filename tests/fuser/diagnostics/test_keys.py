@@ -167,8 +167,11 @@ CASES = {
 }
 
 
-# Only a GPU decides determinism, and tests/fuser/test_determinism.py has its report.
-@pytest.mark.parametrize("kind", [kind for kind in Kind if kind is not Kind.DETERMINISM])
+ON_A_GPU = (Kind.DETERMINISM, Kind.ROWS)
+"""Only a GPU decides these. test_determinism.py and test_product_rule.py have their reports."""
+
+
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind not in ON_A_GPU])
 def test_each_kind_of_field_is_explained(kind):
     (body, inputs), before, after, line, says = CASES[kind]
     fd = define(body, **inputs)

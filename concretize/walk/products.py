@@ -1,0 +1,46 @@
+"""Decisions that only the choice between a generated product and the library needs. They change no
+op, so they follow the walk, and are made only where that choice asks for them."""
+
+from dataclasses import replace
+
+from concretize.concrete.concretization import Concretization
+from concretize.concrete.ir import Node
+from concretize.concrete.key import Field, Key, Kind
+from concretize.symbolic.conditions import Clause, gt, le
+from concretize.symbolic.poly import Poly
+from concretize.walk.determinism import setting_now
+
+FEW_ROWS = 16
+"""As many as one tile of a tensor core has."""
+
+
+def _is_known(key: Key, clause: Clause) -> bool:
+    return any(map(key.symbols.facts.verdict, clause)) or clause in key.guard
+
+
+def _with_field(
+    call: Concretization, matmul: Node, kind: Kind, outcome: str, holds: Clause
+) -> Concretization:
+    key = call.key
+    if _is_known(key, holds):
+        return call
+    # A concrete node knows its line and not its origin, so this is the first matmul on that line.
+    places = [(node.op, node.source) for node in call.dynamic.nodes]
+    position = places.index(("matmul", matmul.source))
+    field = Field(position, kind, None, outcome, (holds,), "matmul", matmul.source)
+    return replace(call, key=replace(key, fields=(*key.fields, field), guard=(*key.guard, holds)))
+
+
+def decide_rows(call: Concretization, matmul: Node, rows: Poly) -> Concretization:
+    if call.key.symbols.value(rows) <= FEW_ROWS:
+        return _with_field(call, matmul, Kind.ROWS, "few", le(rows, FEW_ROWS))
+    return _with_field(call, matmul, Kind.ROWS, "many", gt(rows, FEW_ROWS))
+
+
+def decide_determinism(call: Concretization, matmul: Node) -> Concretization:
+    return _with_field(call, matmul, Kind.DETERMINISM, *setting_now(call.key.symbols))
+
+
+def has_few_rows(key: Key, rows: Poly) -> bool:
+    """Whether that is so in every call with this key."""
+    return _is_known(key, le(rows, FEW_ROWS))
