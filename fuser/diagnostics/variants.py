@@ -47,6 +47,16 @@ def _product_shape(label: int) -> str:
     return ProductShape(label).name.lower().replace("_", " ")
 
 
+def _row_count(label: int) -> str:
+    from codegen.cpu.products.blocks import Rows
+
+    return Rows(label).name.lower()
+
+
+def _head_width(limit: int) -> str:
+    return f"up to {limit}" if limit else "any"
+
+
 FACTS: dict[str, tuple[Callable[[int], str], str]] = {
     "many short rows": (_yes_or_no, advice.VARIANT),
     "columns swept apart": (_yes_or_no, advice.VARIANT),
@@ -55,9 +65,13 @@ FACTS: dict[str, tuple[Callable[[int], str], str]] = {
     "column length bucket": (_bucket, advice.VARIANT),
     "16-byte alignment": (_alignment, advice.ALIGNMENT),
     "64-bit indices": (_yes_or_no, advice.VARIANT),
+    "row count bucket": (_row_count, advice.VARIANT),
+    "few columns": (_yes_or_no, advice.VARIANT),
+    "few queries": (_yes_or_no, advice.VARIANT),
     "product shape": (_product_shape, advice.VARIANT),
+    "head width": (_head_width, advice.VARIANT),
 }
-"""For each tuning fact, the words for its values and its advice."""
+"""For each tuning fact that the inputs decide, the words for its values and its advice."""
 
 
 def _conjuncts(test: Expr) -> list[Expr]:

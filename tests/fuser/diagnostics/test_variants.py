@@ -35,6 +35,26 @@ def shifted(fd, x, n):
     return x[0, n : n + 64] * 2
 
 
+def some_rows(fd, x, n):
+    return x[:n] @ fd.ops.transpose(x, 0, 1)
+
+
+def some_columns(fd, x, n):
+    return x @ fd.ops.transpose(x[:n], 0, 1)
+
+
+def some_queries(fd, x, n):
+    return fd.ops.softmax(x[:n] @ fd.ops.transpose(x, 0, 1), -1) @ x
+
+
+def some_features(fd, x, n):
+    return fd.ops.softmax(x[:, :n] @ fd.ops.transpose(x[:, :n], 0, 1), -1) @ x[:, :n]
+
+
+def of_n(target, body, shape, old, new, words):
+    return target, body, [r(shape), old], [r(shape), new], words, "n", old, new
+
+
 def spaced(stride, device="cpu"):
     return torch.empty_strided((2, 4), (stride, 1), device=device)
 
@@ -60,6 +80,11 @@ CASES = {
         *("triton", part, [spaced(8), 3], [spaced(2**31, "meta"), 3], "no -> yes"),
         *("x.stride()", (8, 1), (2**31, 1)),
     ),
+    "row count bucket": of_n("auto", some_rows, (30, 128), 4, 9, "few -> some"),
+    "few columns": of_n("auto", some_columns, (70, 16), 30, 20, "no -> yes"),
+    "few queries": of_n("auto", some_queries, (30, 16), 20, 9, "no -> yes"),
+    "product shape": of_n("triton", some_rows, (24, 16), 9, 20, "few rows -> medium"),
+    "head width": of_n("triton", some_features, (4, 128), 32, 96, "up to 64 -> up to 128"),
 }
 
 
@@ -75,13 +100,15 @@ def names_of_facts():
 
 
 def test_no_fact_lacks_words_or_a_case():
-    assert set(names_of_facts()) == FACTS.keys() == CASES.keys()
+    """TF32 is a setting and no input. Its report is tested with Triton's products."""
+    assert set(names_of_facts()) - {"TF32"} == FACTS.keys() == CASES.keys()
 
 
 @pytest.mark.parametrize("fact", CASES)
 def test_each_fact_is_explained(fact, monkeypatch):
     target, body, before, after, words, name, old, new = CASES[fact]
     monkeypatch.setenv("FUSER_TARGET", target)
+    monkeypatch.setenv("FUSER_MATMUL", "generated")
     fd = define(body, x=2, n=int)
     fd.execute(before)
     foreseen = fd.explain(after)
