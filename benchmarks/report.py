@@ -4,6 +4,7 @@ from statistics import geometric_mean
 
 _TITLES = {
     "eager": "eager",
+    "onnx_runtime": "ONNX Runtime",
     "inductor": "Inductor, dynamic",
     "inductor_static": "Inductor, static",
     "fuser": "fuser backend",
@@ -79,6 +80,37 @@ def _calls(calls):
     return _by_contender("Single calls", "call", rows) + "\n\n" + note
 
 
+def _products(title, cases):
+    """Each cell is the speed of `jit` over eager's, and its share of the peak that limits it."""
+
+    def cell(row):
+        share = row["least"] / row["seconds"]["fuser_jit"]
+        return f"{_ratios([row], 'eager', 'fuser_jit')[0]:.2f}x, {share:.0%} {row['limit'][0].upper()}"
+
+    counts = list(next(iter(cases.values())))
+    lines = [[name, *map(cell, rows.values())] for name, rows in cases.items()]
+    ratios = _ratios([r for rows in cases.values() for r in rows.values()], "eager", "fuser_jit")
+    summary = f"Geometric mean **{geometric_mean(ratios):.2f}x**, least **{min(ratios):.2f}x**."
+    return _table(title, ["rows", *map(str, counts)], lines) + "\n\n" + summary
+
+
+def _serving(rows):
+    names = ("eager", "onnx_runtime", "fuser", "fuser_jit")
+
+    def line(label, times):
+        ours = times["fuser_jit"]
+        return [
+            label,
+            *(_time(times[name]) if name in times else "" for name in names),
+            *(f"{times[peer] / ours:.2f}x" if peer in times else "" for peer in names[:2]),
+            f"{times['read'] / ours:.0%}" if "read" in times else "",
+        ]
+
+    ratios = ["jit over eager", "jit over ONNX Runtime", "jit's share of read bandwidth"]
+    header = ["step", *map(_TITLES.get, names), *ratios]
+    return _table("Serving", header, [line(*item) for item in rows.items()])
+
+
 def markdown(results):
     parts = [", ".join(f"{name}: {value}" for name, value in results["machine"].items()) + "."]
     parts += [
@@ -86,6 +118,15 @@ def markdown(results):
         for scale, rows in results.get("workloads", {}).items()
         if rows
     ]
+    if products := results.get("products"):
+        parts += [
+            _products("Products with their neighbours", products["fused"]),
+            _products("Plain products", products["plain"]),
+            "Each cell is the speed of `fuser.jit` over eager's, and its share of the peak that "
+            f"limits it: F for {products['peak_flops'] / 1e9:.0f} GFLOPS, B for read bandwidth.",
+        ]
+    if "serving" in results:
+        parts.append(_serving(results["serving"]))
     if "calls" in results:
         parts.append(_calls(results["calls"]))
     if "host" in results:

@@ -26,9 +26,14 @@ from benchmarks.gpu_models import model_jobs
 from benchmarks.kernels import ALL_SCALES, NAMES, prepare_workload
 from benchmarks.models import MODELS
 from benchmarks.parallel import run_jobs
+from benchmarks.products import measure_products
+from benchmarks.serving import measure_serving
 
 HUGE_PAGES = "large_huge_pages"
-SECTIONS = ("small", "medium", "large", HUGE_PAGES, "calls", "models", "first", "stream")
+SECTIONS = (
+    *("small", "medium", "large", HUGE_PAGES),
+    *("products", "calls", "models", "serving", "first", "stream"),
+)
 GPU_SECTIONS = ("large", "huge", "host", "gpu_models")
 
 
@@ -138,6 +143,10 @@ def run_section(section, options, results):
         results.setdefault("workloads", {})["large, THP_MEM_ALLOC_ENABLE=1"] = with_huge_pages(
             options
         )
+    elif section == "products":
+        results[section] = measure_products(options.seconds)
+    elif section == "serving":
+        results[section] = measure_serving()
     elif section == "calls":
         results[section] = measure_calls(device)
     elif section == "models":

@@ -20,6 +20,7 @@ from codegen.cpu.schedules.pointwise import Pointwise, ShortRows
 from codegen.cpu.schedules.rows import Rows
 from codegen.cpu.schedules.schedule import Schedule
 from codegen.cpu.schedules.transpose import Transpose, transposed_loads
+from codegen.cpu.scratch import leave, take
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.apart import apart
 from codegen.kernel.ir import Kernel
@@ -117,20 +118,6 @@ def _extents(f: Function, kernel: Kernel, slots: Register = ARGUMENTS) -> list[R
     return [argument(f, first + axis, "i64", "extent", slots) for axis in range(kernel.rank)]
 
 
-def _allocate(
-    f: Function, size: Register, held: Register | None = None
-) -> tuple[Register, Register]:
-    """The memory to free, and the first cache line in it. Returns from the entry point if there is
-    no memory, after freeing what is `held`."""
-    memory = f.call("malloc", "ptr", 0, f.add(size, 64))
-    with f.when(f.compare("eq", memory, _NULL), rarely=True):
-        if held:
-            f.call("free", "void", 0, held)
-        f.do("ret i32 -1")
-    gap = f.binary("and", f.sub(0, f.convert("ptrtoint", memory, "i64")), 63)
-    return memory, f.offset(memory, "i8", gap)
-
-
 class _Setting(NamedTuple):
     """What the entry point runs a kernel with."""
 
@@ -182,7 +169,7 @@ def _run_scheduled(
     room = schedule.room(f, extents)
     memory = scratch = _NULL
     if room != 0:
-        memory, scratch = _allocate(f, f.mul(threads, room), setting.held)
+        memory, scratch = take(f, f.mul(threads, room), setting.held)
     shared = (setting.slots, setting.status, scratch, f.add(ZERO, room), split)
     if threaded:
         module.add_worker(name)
@@ -198,7 +185,7 @@ def _run_scheduled(
     with f.when(f.binary("xor", several, 1)):
         _call(f, name, *shared, ZERO, ONE)
     if room != 0:
-        f.call("free", "void", 0, memory)
+        leave(f, memory)
 
 
 def _slots(
@@ -231,13 +218,13 @@ def _run_in_parts(
     analysis, extents = Analysis(pieces.rows.kernel), _extents(f, kernel)
     parts = _threads(f, analysis, product(f, extents)) if _is_threaded(f, analysis) else ONE
     span = f.mul(product(f, [parts, *(extents[axis] for axis in kernel.inner_axes)]), 8)
-    memory, start = _allocate(f, f.mul(span, len(pieces.partials)))
+    memory, start = take(f, f.mul(span, len(pieces.partials)))
     partials = [f.offset(start, "i8", f.mul(span, n)) for n in range(len(pieces.partials))]
     for role, piece in (("clear", pieces.clear), ("rows", pieces.rows), ("merge", pieces.merge)):
         slots = _slots(f, kernel, piece, partials, parts)
         setting = _Setting(status, False, slots, parts if piece is pieces.rows else None, memory)
         _run(module, f, f"{name}.{role}", piece.kernel, setting)
-    f.call("free", "void", 0, memory)
+    leave(f, memory)
 
 
 def write_module(

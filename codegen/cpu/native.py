@@ -15,6 +15,7 @@ import llvmlite.binding as llvm
 import torch
 
 from codegen.cpu.binding import BINDING, bind
+from codegen.cpu.scratch import KEPT, KEPT_SYMBOL
 
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _TORCH_THREADS = "_ZN2at15get_num_threadsEv"  # at::get_num_threads()
@@ -133,6 +134,7 @@ def link(binary: bytes, symbol: str) -> llvm.ResourceTracker:
     builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
     for name, address in thread_functions().items():
         builder.import_symbol(name, address)
+    builder.import_symbol(KEPT_SYMBOL, ctypes.addressof(KEPT))
     number = next(_LIBRARY_NUMBERS)
     linker = _linker(number // LIBRARIES_PER_LINKER)
     return builder.export_symbol(symbol).link(linker, f"kernel{number}")
