@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from tests.fuzz.check import Disagreement, check
 from tests.fuzz.generate import generate
+from tests.fuzz.layers import check_layer
 
 _PROGRESS_SECONDS = 10
 
@@ -27,6 +28,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--target", choices=("cpu", "interpreter", "cuda"), default="cpu")
     parser.add_argument("--moves", type=int, default=6, help="the most random moves in a program")
     parser.add_argument("--large", type=float, help="the share of programs with one large call")
+    parser.add_argument("--layers", action="store_true", help="products and attention instead")
     parser.add_argument("--keep-going", action="store_true", help="do not stop at a failure")
     return parser.parse_args()
 
@@ -42,8 +44,11 @@ def main() -> int:
     streak = 0
     for seed in range(options.seed, options.seed + options.count):
         try:
-            program = generate(random.Random(seed), options.moves)
-            counts += check(program, seed, large, gpu=options.target == "cuda")
+            if options.layers:
+                counts += check_layer(seed)
+            else:
+                program = generate(random.Random(seed), options.moves)
+                counts += check(program, seed, large, gpu=options.target == "cuda")
             streak += 1
         except Disagreement as failure:
             print(f"FAILED --seed {seed}: {failure}", flush=True)

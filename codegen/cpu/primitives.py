@@ -63,6 +63,15 @@ def narrow(f: Function, value: Register, half: Type) -> Register:
     return f.convert("bitcast", f.binary("and", f.binary("or", rounded, is_nan), -0x10000), "float")
 
 
+def _from_int64(f: Function, vector: Register, element: str) -> Register:
+    """Without AVX-512 this goes lane by lane, unless all fit in 32 bits, as positions do."""
+    result = f.variable(f.convert("sitofp", f.convert("trunc", vector, "i32"), element))
+    excess = f.binary("lshr", f.add(vector, 1 << 31), 32)
+    with f.when(f.any(f.compare("ne", excess, 0)), rarely=True):
+        result.set(f.convert("sitofp", vector, element))
+    return result.get()
+
+
 def cast(f: Function, value: Register, source: Type, target: Type) -> Register:
     element = IN_REGISTERS[target]
     if target is Type.BOOL:
@@ -70,6 +79,8 @@ def cast(f: Function, value: Register, source: Type, target: Type) -> Register:
     wider = BITS[element] > BITS[value.element]
     if value.is_float and target.is_float:
         return f.convert("fpext" if wider else "fptrunc", value, element)
+    if target.is_float and value.element == "i64" and value.lanes and "avx512dq" not in f.features:
+        return _from_int64(f, value, element)
     if target.is_float:
         return f.convert("uitofp" if is_unsigned(source) else "sitofp", value, element)
     if value.is_float:

@@ -10,6 +10,7 @@ from concretize.graph.ops import OPS
 from fuser.reference.evaluate import evaluate
 from tests.fuzz.check import Disagreement, calls, check, check_success
 from tests.fuzz.generate import generate
+from tests.fuzz.layers import check_layer
 from tests.fuzz.program import NAMES
 
 
@@ -30,6 +31,12 @@ def program(seed):
 def test_random_programs_agree_with_eager(monkeypatch, target, source, seed):
     monkeypatch.setenv("FUSER_TARGET", target)
     check(generate(source), seed, large=0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_products_and_attention_agree_with_eager(seed, monkeypatch):
+    monkeypatch.setenv("FUSER_MATMUL", "generated")
+    assert check_layer(seed)["calls"]
 
 
 @pytest.mark.gpu

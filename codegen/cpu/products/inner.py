@@ -1,11 +1,13 @@
 """Multiplies with vectors along the depth."""
 
+from collections.abc import Sequence
+
 from codegen.cpu.frame import ZERO, Frame
-from codegen.cpu.llvm import Register
+from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.primitives import IN_MEMORY
 from codegen.cpu.products.blocks import Block, Blocked, Blocking, Rows, extent
 from codegen.cpu.products.packing import Matrix, Range, pack
-from codegen.cpu.products.tiles import LINE, InnerTile, Machine
+from codegen.cpu.products.tiles import LINE, Corner, InnerTile, Machine
 from codegen.kernel.ir import Instr, Type
 from codegen.kernel.products import Dot, Products
 
@@ -38,7 +40,9 @@ class Inner(Blocked):
         return f.sub(f.sub(stop, start), 1)
 
     def multiply(self, frame: Frame, dot: Dot, block: Block) -> None:
-        f, width, height = frame.f, self._width, self.tile_rows
+        f, width = frame.f, self._width
+        # A few rows are one tile, twice as tall and half as wide, so a weight is widened once.
+        height = self.tile_rows * (2 if self.rows is Rows.FEW else 1)
         load, scratch = self.in_place(dot, self.depth), frame.own_scratch(0)
         element = frame.kernel.pointers[load.pointer] if load else Type.FLOAT32
         last = self._list_columns(frame, load, block) if load else None
@@ -55,7 +59,7 @@ class Inner(Blocked):
                     columns = [listed(f.add(column, n)) for n in range(width)]
                 else:
                     columns = self._packed(frame, dot, block, column, depth)
-                fetched = 0 if not load else width // 2 if self.rows is Rows.FEW else 2
+                fetched = 0 if not load else width if self.rows is Rows.FEW else 2
                 turn = f.variable(ZERO, "turn")
                 with f.loop(0, block.rows, height, "rows") as row:
                     later = f.add(f.add(column, width), turn.get())
@@ -68,8 +72,24 @@ class Inner(Blocked):
                             count, self.machine.lanes, element, self.left_pitch, self.totals_pitch
                         )
                         with f.when(f.compare("eq", rows, count)):
-                            tile.call(f, corner, columns, ahead)
+                            self._call(f, tile, corner, columns, ahead)
         block.finish(ZERO, block.rows)
+
+    def _call(
+        self,
+        f: Function,
+        tile: InnerTile,
+        corner: Corner,
+        columns: Sequence[Register],
+        ahead: Sequence[Register],
+    ) -> None:
+        if tile.rows <= self.tile_rows:
+            tile.call(f, corner, columns, ahead)
+            return
+        half = len(columns) // 2
+        tile.call(f, corner, columns[:half], ahead[: len(ahead) // 2])
+        rest = ahead[len(ahead) - len(ahead) // 2 :]
+        tile.call(f, corner.moved(f, constant("i64", half)), columns[half:], rest)
 
     def _packed(
         self, frame: Frame, dot: Dot, block: Block, column: Register, depth: Range

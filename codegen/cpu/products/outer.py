@@ -22,7 +22,8 @@ class Outer(Blocked):
         # With fewer rows memory is the limit, and that is read best in long runs.
         usual = Blocking(528, 96, 384) if rows is Rows.MANY else Blocking(96, 768, 384)
         super().__init__(products, machine, rows, blocking or usual)
-        self._piece = self.blocking.depth if blocking or rows is Rows.MANY else 32
+        piece = {Rows.FEW: 16, Rows.SOME: 32}.get(rows)
+        self._piece = piece if piece and not blocking else self.blocking.depth
         self._right_pitch = self.blocking.columns + LINE
         self._has_subtotals = self._piece < self.blocking.depth
         self._origin = ZERO
@@ -48,23 +49,26 @@ class Outer(Blocked):
         wide: bool = True,
     ) -> None:
         """`call` takes a tile's rows and vectors, its corner, and its column in `span`."""
-        f = frame.f
-        cursor, height, lanes = f.variable(ZERO, "row"), self.tile_rows, self.machine.lanes
+        f, height, lanes = frame.f, self.tile_rows, self.machine.lanes
+        # Each tile of a few rows is a pass over the right operand, so one tile takes them all.
+        heights = (height, height // 2, 1) if self.rows is Rows.MANY else range(height, 0, -1)
+        bodies = [(self._vectors, heights)] * wide + [(1, (height, height // 2, 1))]
         with f.loop(0, block.rows, height, "strip") as top:
-            bottom = f.intrinsic("smin", f.add(top, height), block.rows)
-            for rows in (height, height // 2, 1):
-                with f.advancing(cursor, f.sub(bottom, rows - 1), "rows") as row:
-                    cursor.set(f.add(row, rows))
-                    corner = self.corner(f, block.totals, left, row, depth)
-                    if self._has_subtotals:
-                        corner = corner._replace(
-                            is_first=f.compare("eq", depth.start, self._origin)
-                        )
-                    across = f.variable(span[0])
-                    for vectors in (self._vectors, 1) if wide else (1,):
-                        with f.advancing(across, f.sub(span[1], (vectors - 1) * lanes)) as column:
-                            across.set(f.add(column, vectors * lanes))
+            bottom, first = f.intrinsic("smin", f.add(top, height), block.rows), span[0]
+            for vectors, counts in bodies:
+                cursor, width = f.variable(top, "row"), vectors * lanes
+                stop = f.sub(span[1], f.binary("urem", f.sub(span[1], first), width))
+                stop = stop if vectors > 1 else span[1]
+                for rows in counts:
+                    with f.advancing(cursor, f.sub(bottom, rows - 1), "rows") as row:
+                        cursor.set(f.add(row, rows))
+                        corner = self.corner(f, block.totals, left, row, depth)
+                        if self._has_subtotals:
+                            is_first = f.compare("eq", depth.start, self._origin)
+                            corner = corner._replace(is_first=is_first)
+                        with f.loop(first, stop, width, "column") as column:
                             call((rows, vectors), corner.moved(f, column), column)
+                first = stop
             if self.rows is Rows.MANY:  # while these totals are in the nearest cache
                 with f.when(f.compare("eq", f.add(depth.start, depth.length), self.stop)):
                     block.finish(top, f.sub(bottom, top))

@@ -4,6 +4,7 @@ Each is a function of its own, which adds to float32 totals in scratch memory.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from codegen.cpu.access import Lanes, Linear
@@ -145,11 +146,17 @@ class InnerTile(NamedTuple):
 
         def multiply(at: Lanes) -> None:
             starts = (f.offset(corner.left, "float", n * self.left_pitch) for n in range(self.rows))
-            lefts = [_widened(f, at, start, Type.FLOAT32) for start in starts]
-            for number, column in enumerate(columns):
-                right = _widened(f, at, column, self.element)
-                for row, vector in zip(sums, lefts):
-                    row[number].set(f.intrinsic("fmuladd", vector, right, row[number].get()))
+            left = cache(lambda start: _widened(f, at, start, Type.FLOAT32))
+            right = cache(lambda column: _widened(f, at, column, self.element))
+            pairs = [
+                (total, start, column)
+                for row, start in zip(sums, starts)
+                for total, column in zip(row, columns)
+            ]
+            if self.rows < len(columns):  # the shorter side stays in registers
+                pairs.sort(key=lambda pair: columns.index(pair[2]))
+            for total, start, column in pairs:
+                total.set(f.intrinsic("fmuladd", left(start), right(column), total.get()))
 
         whole, rest = (f.binary("and", corner.depth, n) for n in (-self.lanes, self.lanes - 1))
         with f.loop(0, whole, self.lanes, "depth") as position:
