@@ -45,7 +45,8 @@ stays a view made by ATen:
 
 ## Library calls
 
-These run ATen's kernels on views of their operands, and are not counted as fallbacks.
+These run ATen's kernels on views of their operands, and are not counted as fallbacks. Products
+and attention do so only where they are [not generated](matmul.md#kernel-or-library).
 
 {library}
 

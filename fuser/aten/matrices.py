@@ -1,4 +1,4 @@
-"""Matrix products, which the plan hands to the library."""
+"""Matrix products. The plan generates each, or hands it to the library."""
 
 import re
 

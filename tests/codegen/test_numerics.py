@@ -175,3 +175,11 @@ def test_a_constant_divisor_gives_the_bits_of_a_division(dtype, divisor, device)
     (result,) = define(lambda o, x: x / divisor, x).execute([x.to(device)])
     expected = x / torch.full_like(x, divisor)
     assert result.cpu().view(torch.uint8).equal(expected.view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_int64_converts_on_each_side_of_32_bits(dtype, device):
+    edges = torch.tensor([0, 1 << 31, -1 << 31, 1 << 32, -1 << 32, 1 << 62, (1 << 63) - 1])
+    x = edges[:, None, None] + torch.tensor([-32, -16, -15, 0])[:, None] + torch.arange(16)
+    fd = define(lambda ops, x: ops.cast(x, dtype), x)
+    assert torch.equal(fd.execute([x.to(device)])[0].cpu(), x.to(dtype))

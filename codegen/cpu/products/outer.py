@@ -11,6 +11,8 @@ from codegen.cpu.products.tiles import LINE, Corner, Machine, OuterTile
 from codegen.kernel.ir import Instr, Type
 from codegen.kernel.products import Dot, Products
 
+_DEPTH = 384
+
 
 class Outer(Blocked):
     """For any right operand. A piece of it serves every row: in place, or else packed."""
@@ -20,7 +22,8 @@ class Outer(Blocked):
     ) -> None:
         self.tile_rows, self._vectors = machine.outer_tile
         # With fewer rows memory is the limit, and that is read best in long runs.
-        usual = Blocking(528, 96, 384) if rows is Rows.MANY else Blocking(96, 768, 384)
+        many = Blocking(528, machine.cached_columns(_DEPTH), _DEPTH)
+        usual = many if rows is Rows.MANY else Blocking(96, 768, _DEPTH)
         super().__init__(products, machine, rows, blocking or usual)
         piece = {Rows.FEW: 16, Rows.SOME: 32}.get(rows)
         self._piece = piece if piece and not blocking else self.blocking.depth

@@ -8,9 +8,8 @@ from codegen.cpu.frame import THREADS, ZERO, Frame, Scope, product
 from codegen.cpu.llvm import Function, Register
 from codegen.cpu.products.blocks import Block, Blocked, divided_up, extent, rounded_up
 from codegen.cpu.products.packing import Range
+from codegen.cpu.products.tiles import WIDTHS
 
-_SHARE = 48
-"""Threads divide the columns in multiples of this, which every tile's width divides."""
 _FETCH_COST = 4
 
 
@@ -51,7 +50,7 @@ class Multiply:
             extent(f, frame.sizes, axes)
             for axes in (products.batch, products.rows, products.columns)
         )
-        across = divided_up(f, columns, _SHARE)
+        across = divided_up(f, columns, WIDTHS)
         wanted = divided_up(f, THREADS, f.mul(batch, across))
         needed = divided_up(f, rows, self.way.most_rows(f, frame.sizes))
         height = divided_up(f, rows, f.intrinsic("smax", wanted, needed))
@@ -63,8 +62,8 @@ class Multiply:
         with f.when(f.compare("slt", start, stop)), frame.count(grid, first, last) as at:
             before, top = passed.get(), f.mul(at[-1], height)
             passed.set(f.add(before, across))
-            low = f.mul(f.intrinsic("smax", f.sub(start, before), 0), _SHARE)
-            high = f.intrinsic("smin", f.mul(f.sub(stop, before), _SHARE), columns)
+            low = f.mul(f.intrinsic("smax", f.sub(start, before), 0), WIDTHS)
+            high = f.intrinsic("smin", f.mul(f.sub(stop, before), WIDTHS), columns)
             count = f.intrinsic("smin", f.sub(rows, top), height)
             scope = frame.bind(frame.scope, products.batch, at)
             yield scope, Range(products.rows, top, count), low, high

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
 from codegen.cpu.access import Lanes, Linear
 from codegen.cpu.llvm import Function, Register, Variable, constant
 from codegen.cpu.primitives import IN_MEMORY, is_unsigned
@@ -14,22 +16,35 @@ from codegen.kernel.ir import Type
 
 LINE = 16
 """Floats in a cache line."""
+WIDTHS = 48
+"""Every tile's width divides this."""
+_USUAL_CACHE = 512 << 10
 _UNROLLED, _STEPS_AHEAD = 2, 6
 _AHEAD_OF_EACH_STEP = 4
 """Floats. The tiles across one block then fetch a tile of the left between them."""
 
 
 class Machine(NamedTuple):
-    """A processor's vector registers, from which the tiles' shapes follow."""
+    """A processor's vector registers and cache, from which tiles and blocks follow."""
 
     lanes: int
     registers: int
+    cache: int = _USUAL_CACHE
+    """The bytes of its second level. A kernel is right, to the same bits, whatever the real size."""
 
     @staticmethod
     def of(features: frozenset[str]) -> "Machine":
+        cache = torch.cpu.get_capabilities().get("l2_cache_size") or _USUAL_CACHE
         if "avx512f" in features:
-            return Machine(16, 32)
-        return Machine(4, 32) if "neon" in features else Machine(8 if "avx" in features else 4, 16)
+            return Machine(16, 32, cache)
+        if "neon" in features:
+            return Machine(4, 32, cache)
+        return Machine(8 if "avx" in features else 4, 16, cache)
+
+    def cached_columns(self, depth: int) -> int:
+        """How many columns of that depth take about a third of the cache. Past four times `WIDTHS`,
+        a strip of totals would leave the nearest cache."""
+        return WIDTHS * min(max(self.cache // 3 // (4 * depth * WIDTHS), 1), 4)
 
     @property
     def inner_tile(self) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Generated matrix products: their values, what they fuse with, and what they touch."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -57,8 +58,13 @@ def assert_accurate(function, *inputs):
 SIZES = [
     (1, 2, 1), (2, 17, 7), (3, 130, 50), (8, 1100, 13), (5, 33, 800), (13, 129, 200), (64, 400, 49),
     (9, 5, 97), (67, 400, 101), (101, 20, 35), (50, 140, 3), (49, 40, 23), (540, 34, 25),
+    (4, 40, 9), (6, 40, 30), (7, 20, 57), (70, 9, 210),
 ]  # fmt: skip
-MACHINES = {"AVX-512": Machine(16, 32), "AVX2": Machine(8, 16), "NEON": Machine(4, 32)}
+MACHINES = {
+    "AVX-512": Machine(16, 32, 2 << 20),
+    "AVX2": Machine(8, 16, 512 << 10),
+    "NEON": Machine(4, 32, 256 << 10),
+}
 
 
 @pytest.mark.parametrize("right_by_columns", [False, True])
@@ -115,6 +121,14 @@ def test_results_do_not_depend_on_the_threads(two_threads):
     shared = [product(a, b) for a in operands]
     torch.set_num_threads(1)
     assert all(torch.equal(product(a, b), result) for a, result in zip(operands, shared))
+
+
+def test_launches_at_the_same_time_share_no_scratch_memory():
+    product = fuser.jit(torch.matmul)
+    pairs = [(whole(m, k), whole(k, n)) for m, k, n in SIZES] * 4
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(product, *zip(*pairs))
+    assert all(torch.equal(ours, a @ b) for ours, (a, b) in zip(results, pairs))
 
 
 def test_infinities_and_nan_reach_only_their_own_results():
