@@ -28,6 +28,7 @@ from fuser.tracing.tensor import Traced, mapped, refusal
 from fuser.tracing.views import ViewRecording
 
 aten = torch.ops.aten
+_ATTENTION = aten.scaled_dot_product_attention.default
 _BY_STRIDES = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_")
 
 
@@ -81,7 +82,7 @@ class Tracer(ViewRecording):
             return [self._dispatch(aten.expand.default, (x, shape), {}) for x in args[0]]
         op, args = self._stand_in(op, args)
         schema = schemas.schema_of(op)
-        if op not in LOWERINGS:
+        if op not in LOWERINGS or self._is_unchecked_attention(op, args):
             result = self._decompose(op, args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -108,6 +109,20 @@ class Tracer(ViewRecording):
         if op is aten.linalg_vector_norm.default and len(args) > 1:
             return op, (args[0], decided(args[1]), *args[2:])
         return op, args
+
+    def _is_unchecked_attention(self, op: OpOverload, args: Arguments) -> bool:
+        """With nothing to attend to, eager neither broadcasts its operands nor checks their sizes.
+        This is one guard, so that operands which agree share a trace with the empty ones."""
+        if op is not _ATTENTION or any(x.ndim < 2 for x in args[:3]):
+            return False
+        terms, (query, key, value) = self.terms, (x.sizes for x in args[:3])
+        pairs = [(query[-1], key[-1]), (key[-2], value[-2])]
+        pairs += [pair for other in (key, value) for pair in zip(query[:-2], other)]
+        agree = terms.constant(len(query) == len(key) == len(value))
+        for pair in pairs:
+            agree = terms("logical_and", agree, terms("eq", *pair))
+        attends = terms("ne", terms.product([*query[:-1], *value]), 0)
+        return not terms.decide(terms("logical_or", attends, agree))
 
     def _decompose(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         """Traces the ops that torch defines `op` by, or else gives `NotImplemented`."""

@@ -114,12 +114,26 @@ _ROUNDED = """
     = {v}.tanh()
     = {v} / ({f} * {f} + 1)
     = {v} * {v}.shape[-1] ** -0.5
-    = {v} @ {w}.transpose(0, -1)
     = F.gelu({v})
     = F.layer_norm({v}, {v}.shape[-1:], eps=abs({f}) + 0.1)
     = F.smooth_l1_loss({v}, {w}, reduction="none", beta=abs({f}) + 0.1)
     {v}.add_({w}.sum())
     {v}.lerp_({w}, {f})
+"""
+_PRODUCTS = """
+    = {v} @ {w}.transpose(0, -1)
+    = {v}.mT @ {w}
+    = {v} @ {w}[{i}]
+    = F.linear({v}, {w}, {w}[:, 0])
+    = torch.addmm({v}[:, :1], {v}, {w}.t(), beta={f}, alpha=0.5)
+    = torch.einsum("...k,nk->n...", {v}, {w})
+    = F.silu({v} @ {w}.mT) * ({v} @ {w}.flip(0).mT)
+    = ({v} @ {w}.mT * {f} / 8).softmax(-1) @ {w}
+    = attend({v}[None], {w}[None], {w}[None], scale=abs({f}) / 8)[0]
+    = attend({v}[None, None], {w}[None, None] / 8, {w}[None, None], is_causal=True)[0, 0]
+    = attend({v}[None, None], {w}[None, None] / 8, {v}[None, None], {w}[:, :1].detach())[0, 0]
+    {v}[..., :1] = {v} @ {w}[:1].mT
+    {v}.addmm_({w} @ {w}.t(), -{w}, beta=0.5)
 """
 _POWERS = """
     = ({v}.sigmoid() + 1) ** {f}
@@ -186,6 +200,7 @@ GROUPS = (
     _group("layout", 1, _LAYOUT),
     _group("arithmetic", 3, _STEPS, Rounding.JUMPS),
     _group("arithmetic", 3, _ROUNDED, Rounding.MOVES),
+    _group("products", 3, _PRODUCTS, Rounding.MOVES),
     _group("powers", 1, _POWERS, Rounding.MOVES),
     _group("writes", 10, _WRITES),
     _group("random", 3, _RANDOM),
@@ -199,6 +214,9 @@ SLOTS = {
 }
 
 PRELUDE = """
+attend = F.scaled_dot_product_attention
+
+
 class Settings:
     shift, calls, last = 1.5, 0, None
 

@@ -76,6 +76,16 @@ def test_layers_are_traced_once_even_at_size_one(name, like_eager, traces):
     assert fuser.stats().fallback_ops == 0
 
 
+def test_attention_to_nothing_neither_broadcasts_nor_checks_sizes(like_eager, traces):
+    def attend(query, key):
+        return F.scaled_dot_product_attention(query, key, key)
+
+    query = randn(1, 3, 4)
+    like_eager(attend, lambda: [(query, randn(s)) for s in [(2, 5, 4), (1, 0, 4), (1, 2, 4)]])
+    assert traces() == 1
+    like_eager(attend, lambda: [(query, randn(s)) for s in [(2, 0, 4), (1, 0, 2), (2, 1, 5, 0)]])
+
+
 GUARDED = {
     "axis": (lambda x, n: x.sum(n), 2),
     "branch": (lambda x, n: x + 1 if n > 0 else x * n, 2),
