@@ -188,6 +188,8 @@ class Accesses:
             self.load_inherited(item.__thisclass__, item.__self__, name)
         elif kind is Traced:
             self._lend_attribute(item, name)
+        if issubclass(kind, torch.Tensor) and _is_users_function(vars(torch.Tensor).get(name)):
+            self.inherited([torch.Tensor], name)
         link = self.holder(item, is_user)
         if link is None:
             if self.is_users(kind):
@@ -356,7 +358,7 @@ class Accesses:
             self.identify(item)
 
     def attributes_of(self, link: Link) -> list[object]:
-        """Reads them all."""
+        """Reads them all, with those of its classes' that are data."""
         kind = type(link.value)
         if link.kind != "object":
             return []
@@ -366,7 +368,19 @@ class Accesses:
         if entries := self.namespace(link):
             entries.get_all()
             found += items_of(entries.target)
+        for base in filter(self.is_users, kind.__mro__):
+            names = [name for name, member in vars(base).items() if _is_data(name, member)]
+            if names and (shared := self._class_entries(base)):
+                found += map(shared.get, names)
         return found
+
+
+def _is_users_function(item: object) -> bool:
+    return type(item) is types.FunctionType and role_of_module(item.__module__) is Role.USER
+
+
+def _is_data(name: str, member: object) -> bool:
+    return not (name.startswith("__") or hasattr(type(member), "__get__"))
 
 
 def _is_hashable(key: object) -> bool:

@@ -9,6 +9,8 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 
+import numpy
+
 from concretize.errors import Source, TraceError, located
 from fuser.tracing.accesses import contents
 from fuser.tracing.observer import Observer
@@ -49,6 +51,17 @@ def note_unrepeatable(observer: Observer) -> None:
         accesses.cannot_repeat(f"sets the context variable `{variable.name}`")
 
 
+def check_borrowed(observer: Observer, written: list[object], where: Source) -> None:
+    """`written` has the array behind each tensor that was made by `from_numpy` and then written."""
+    for link in observer.accesses.buffers:
+        if any(numpy.may_share_memory(link.value, array) for array in written):
+            message = (
+                f"jit cannot trace a write to `{link.name}` through a tensor that shares its "
+                "memory. Make that tensor outside the function."
+            )
+            raise TraceError(located(message, where))
+
+
 def counters(observer: Observer) -> list[str]:
     return [name for store in observer.accesses.stores.values() for name in store.counters()]
 
@@ -74,8 +87,13 @@ def _identity(operand: object) -> object:
     return id(operand)
 
 
-def drop_imported(observer: Observer) -> None:
-    """An import, which is not watched, binds the names that were found missing before it."""
+def account_for_imports(observer: Observer) -> None:
+    """An import, which is not watched, binds the names that were found missing before it. One
+    that failed may succeed once its module is loaded."""
+    state = observer.state
+    for name in sorted(observer.imports - sys.modules.keys()):
+        check = f"{name!r} not in {state.constant(sys.modules)}"
+        state.demand(None, check, f"sys.modules[{name!r}]", "absent")
     for store in observer.accesses.stores.values():
         scope = store.target
         if scope is sys.modules or (type(scope) is dict and "__spec__" in scope):

@@ -20,7 +20,7 @@ _LARGEST_UNROLLED_POWER = 8
 
 
 def number(term: Term) -> Any:
-    if term.is_constant() or term.is_bool():
+    if term.is_constant() or term.is_bool() or term.table.are_plain:
         return term.table.decide(term)
     return Int(term) if term.is_int() else Float(term)
 
@@ -31,7 +31,7 @@ def argument(table: Terms, variable: str, value: Any, name: str) -> tuple[Term, 
     passed = given(variable)
     converted = apply("float" if kind is float else "trunc", passed)
     term = table.leaf(passed if type(value) is kind else converted, kind(value), name)
-    if type(value) in _NUMPY_STAND_INS:
+    if type(value) in _NUMPY_STAND_INS and not table.are_plain:
         return term, _NUMPY_STAND_INS[type(value)](term)
     if isinstance(value, numpy.generic):  # no Python number holds a `longdouble`
         return term, table.decide(table.leaf(passed, value, name))

@@ -1,5 +1,6 @@
 """Turns each instruction that a traced function runs into the reads and writes that it makes."""
 
+import builtins
 import operator
 import sys
 import types
@@ -17,7 +18,7 @@ from fuser.tracing.natives import Call, Natives, Sequel
 from fuser.tracing.numbers import STANDS_FOR, SYMBOLIC
 from fuser.tracing.roles import Role
 from fuser.tracing.state import Link, State
-from fuser.tracing.tensor import Traced, refusal
+from fuser.tracing.tensor import Traced, mapped, refusal
 from fuser.tracing.values import ABSENT, CONTAINERS, class_attribute, is_python, items_of
 from fuser.tracing.watch import watched
 
@@ -28,7 +29,15 @@ _UPDATES = {
     **{"//=": operator.floordiv, "%=": operator.mod},
 }
 _STANDS_FOR: dict[Any, type] = {**STANDS_FOR, Traced: torch.Tensor}
+_BUILTINS = {n for n, x in vars(builtins).items() if getattr(x, "__module__", None) == "builtins"}
+"""Python's own, which are taken never to change. A program may add others."""
 _METAS = (type, type(Traced))
+
+
+def _has_numbers_only(arguments: object) -> bool:
+    kinds: set[type] = set()
+    mapped(lambda item: kinds.add(type(item)), arguments)
+    return Traced not in kinds and not kinds.isdisjoint(STANDS_FOR)
 
 
 class Observer:
@@ -40,10 +49,16 @@ class Observer:
         self.natives = Natives(self.accesses)
         self.compares_twins = False
         """Whether `is` has met the two stand-ins of a tensor that was passed twice."""
+        self.number_turned_down = False
+        """Whether it failed in a call to C that was given a symbolic number and no tensor."""
+        self.imports: set[str] = set()
+        """The modules that it has tried to import."""
         self._told_apart: set[tuple[Link, Link]] = set()
         self._entered: set[int] = set()
         self._sequels: dict[int, Sequel] = {}
         """By frame, while it is in a call to C."""
+        self._given_to_c: dict[int, object] = {}
+        """By frame, the arguments of that call."""
         self._real_types: dict[int, type] = {}
         """By frame, while it asks for the `type` of a stand-in."""
         self._updating: dict[int, StoreEntry] = {}
@@ -54,9 +69,14 @@ class Observer:
     def run(self, function: Callable[..., object], *arguments: object) -> Any:
         try:
             return watched(self, function, *arguments)
+        except (TypeError, RuntimeError):
+            unfinished = (self._given_to_c.get(frame) for frame in self._sequels)
+            self.number_turned_down = any(map(_has_numbers_only, unfinished))
+            raise
         finally:
             self._frame = None
             self._sequels.clear()
+            self._given_to_c.clear()
 
     def enter(self, frame: FrameType, role: Role) -> None:
         function, code, accesses = function_of(frame), frame.f_code, self.accesses
@@ -96,6 +116,7 @@ class Observer:
 
     def step(self, frame: FrameType, role: Role, step: Step) -> None:
         sequel = self._sequels.pop(id(frame), None)
+        self._given_to_c.pop(id(frame), None)
         if sequel and step.result:
             sequel(*slots_of(frame, step.result))
         if (real := self._real_types.pop(id(frame), None)) and step.result:
@@ -118,7 +139,8 @@ class Observer:
         if self._is_user:
             self.state.names.add(step.argument)
             scope = self.accesses.scope(self._frame.f_globals)
-            scope.get(step.argument, step.updates)
+            if scope.get(step.argument, step.updates) is ABSENT and step.argument not in _BUILTINS:
+                self.accesses.scope(self._frame.f_builtins).get(step.argument)
             self._loaded(step, StoreEntry(scope, step.argument))
 
     def _store_global(self, step: Step) -> None:
@@ -249,7 +271,9 @@ class Observer:
             if modules and sys.modules.get(name or "") is module:
                 modules.get(name)
 
-        self._then(imported if self._is_user else None)
+        if self._is_user:
+            self.imports.add(step.argument)
+            self._then(imported)
 
     def _call(self, step: Step, *slots: Any) -> None:
         callee, *given = [item for item in slots if item is not EMPTY]
@@ -276,6 +300,7 @@ class Observer:
         if asks_type and self._wants_real_types():
             self._real_types[id(self._frame)] = self._type_of(given[0])
         self._then(self.natives.call(callee, Call(given, named, self._is_user, step.looped)))
+        self._given_to_c[id(self._frame)] = given, named
 
     def _wants_real_types(self) -> bool:
         return self._is_user and not self._in_torch()

@@ -82,6 +82,8 @@ class Terms:
         self.symbols = Symbols()
         self.printer = _Brief(str)
         self.guards: dict[Term, Guard] = {}
+        self.are_plain = False
+        """Whether the function is given each number's value, since C code takes no stand-in."""
         self.opaque: dict[Expr, Term] = {}
         """Those that no scalar op gives."""
         self._terms: dict[tuple[Poly, type], Term] = {}

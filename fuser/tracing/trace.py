@@ -59,6 +59,7 @@ class Premises:
     device: torch.device
     joins_twins: bool = False
     decides_views: bool = False
+    plain_numbers: bool = False
 
 
 class Restart(BaseException):
@@ -123,7 +124,7 @@ def _test_premises(premises: Premises, wants_grad: bool, has_device: bool, link:
 
 def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
     tracer = Tracer(subject.name, state, premises.device, premises.autograd)
-    tracer.decides_views = premises.decides_views
+    tracer.decides_views, tracer.terms.are_plain = premises.decides_views, premises.plain_numbers
     observer, ambient, source = Observer(state), settings(), subject.source
     grad_mode = torch.is_grad_enabled, torch.is_grad_enabled()
     state.on_use = partial(_test_premises, premises, torch.is_grad_enabled(), bool(_given(state)))
@@ -139,7 +140,7 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
             if read() != value:
                 message = f"jit cannot trace a function that leaves torch's {name} changed."
                 raise TraceError(located(message, source))
-        effects.drop_imported(observer)
+        effects.account_for_imports(observer)
         for reader, *given in observer.natives.settings:
             passed = ", ".join(map(state.constant, given))
             name = f"{reader.__name__}({', '.join(map(repr, given))})"
@@ -177,6 +178,9 @@ def _run(
         if str(error).startswith("torch.func."):  # which turns down the tracer's hooks
             raise TraceError(located(f"{NO_TRANSFORMS}.", source)) from error
         _account_for_writes(error, tracer, observer, traced)
+        may_retry = not (isinstance(error, FuserError) or state.unrepeatable)
+        if observer.number_turned_down and may_retry and not premises.plain_numbers:
+            raise Restart(replace(premises, plain_numbers=True)) from None
         raise
     finally:
         overrides = tracer.enables_grad and not (grad_enabled or torch.is_inference_mode_enabled())
@@ -187,6 +191,7 @@ def _run(
     if any(s != seed or "manual_seed" in state.names for s in tracer.calls.seeds):
         message = "jit cannot trace `manual_seed`. Call it outside the function."
         raise TraceError(located(message, source))
+    effects.check_borrowed(observer, [x for f, x in tracer.borrowed.items() if f.clock], source)
     outside, inside = effects.find_effects(observer), traced.effects()
     state.effects = outside + inside
     if tracer.leaves:  # a custom `backward` or a hook runs now

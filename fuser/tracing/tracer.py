@@ -20,7 +20,7 @@ from fuser.torch_private.sym_nodes import wants_plain_numbers
 from fuser.tracing.function_mode import FunctionMode
 from fuser.tracing.generators import Generators
 from fuser.tracing.numbers import decided, number
-from fuser.tracing.places import Place
+from fuser.tracing.places import Family, Place
 from fuser.tracing.queries import QUERIES, NeedsSizes, are_own_strides
 from fuser.tracing.recording import Arguments, Keywords
 from fuser.tracing.state import State
@@ -36,6 +36,8 @@ class Tracer(ViewRecording):
     def __init__(self, name: str, state: State, device: torch.device, autograd: bool) -> None:
         super().__init__(name, state, device, autograd)
         self.generators = Generators(self)
+        self.borrowed: dict[Family, object] = {}
+        """The constants that `from_numpy` made, with their arrays."""
         self._within: OpOverload | None = None
         """The outermost op that is being taken apart."""
         self._workspaces: set[Place] = set()
@@ -71,7 +73,7 @@ class Tracer(ViewRecording):
         if op.namespace == "profiler":  # a range of `record_function`, which holds no tensor
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default and not isinstance(args[0], Traced):
-            return self.fresh(self.calls.constant(args[0]), args[0].device)
+            return self._constant(args[0])
         args, kwargs = self.lifted(args), self.lifted(kwargs)
         if schemas.name_of(op) in _BY_STRIDES:
             if self.may_call_whole:
@@ -97,6 +99,12 @@ class Tracer(ViewRecording):
             options["of_norm"] = True
         device = self.device_of(op, args, kwargs)
         return self.fresh(self.compute(op, operands, options, device), device)
+
+    def _constant(self, real: torch.Tensor) -> Traced:
+        traced: Traced = self.fresh(self.calls.constant(real), real.device)
+        if not real.untyped_storage().resizable():
+            self.borrowed[traced.place.family] = real.numpy()
+        return traced
 
     def _stand_in(self, op: OpOverload, args: Arguments) -> tuple[OpOverload, Arguments]:
         """A call that does the same, in a form that can be traced."""

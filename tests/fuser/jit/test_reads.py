@@ -658,3 +658,59 @@ def test_a_parameter_that_is_met_late_gets_its_gradient(fast):
         return (x.exp() * held["weight"]).sum()
 
     yield torch.autograd.grad(run(X), held["weight"]), log
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        operator.attrgetter("inner.scale"),
+        lambda holder: int("{.inner.scale}".format(holder)),  # noqa: UP032
+        lambda holder: sum(map(getattr, [holder.inner], ["scale"])),
+    ],
+)
+def test_c_reads_an_attribute_of_a_class(read, traces):
+    kind = type("Config", (), {"scale": 2})
+    holder = Plain(inner=kind())
+    assert follows(lambda: read(holder), [lambda: setattr(kind, "scale", 3)], traces) == 2
+
+
+def test_a_method_that_the_program_gave_to_tensors(monkeypatch):
+    jitted = fuser.jit(lambda x: x.scaled())
+    for scaled in (lambda x: x * 2, lambda x: x * 3):
+        monkeypatch.setattr(torch.Tensor, "scaled", scaled, raising=False)
+        assert_close(jitted(X), scaled(X))
+
+
+def test_a_name_that_the_program_added_to_builtins(monkeypatch, traces):
+    changes = [lambda n=n: monkeypatch.setattr("builtins.GAIN", n, raising=False) for n in (2, 3)]
+    assert follows(lambda: caught(lambda: GAIN), changes, traces) == 3  # noqa: F821
+
+
+def test_an_import_that_failed_and_then_succeeds(monkeypatch, traces):
+    def read():
+        try:
+            import optional_extra
+        except ImportError:
+            return 1
+        return optional_extra.scale
+
+    extra = types.ModuleType("optional_extra")
+    extra.scale = 3
+    changes = [lambda: monkeypatch.setitem(sys.modules, extra.__name__, extra)]
+    assert follows(read, changes, traces) == 2
+
+
+def test_a_write_to_an_outer_array_through_a_tensor_is_refused():
+    array = numpy.ones(3, "float32")
+    with pytest.raises(fuser.FuserError, match="write to `array`"):
+        fuser.jit(lambda x: torch.from_numpy(array[1:]).add_(x))(X)
+    assert_close(fuser.jit(lambda x: torch.from_numpy(array[1:] * 2).add_(x))(X), X + 2)
+    assert array.tolist() == [1, 1, 1]
+
+
+@like_eager(traces=4)
+def test_c_code_that_takes_only_real_numbers_is_given_them(fast):
+    described = fast(lambda x, s: (x * s, json.dumps({"rows": x.shape[0], "scale": s})))
+    seeded = fast(lambda x, seed: x + torch.Generator().manual_seed(seed).initial_seed())
+    for n in (2, 2, 3):
+        yield described(torch.ones(n), 0.5), seeded(X, n)
