@@ -85,9 +85,8 @@ def _products(title, cases):
 
     def cell(row):
         share = row["least"] / row["seconds"]["fuser_jit"]
-        return (
-            f"{_ratios([row], 'eager', 'fuser_jit')[0]:.2f}x, {share:.0%} {row['limit'][0].upper()}"
-        )
+        (speed,) = _ratios([row], "eager", "fuser_jit")
+        return f"{speed:.2f}x, {share:.0%} {row['limit'][0].upper()}"
 
     counts = list(next(iter(cases.values())))
     lines = [[name, *map(cell, rows.values())] for name, rows in cases.items()]

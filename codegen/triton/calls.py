@@ -21,7 +21,10 @@ def launch_function(
     `namespace` holds the names that it uses, and `allocate`, which makes a tensor of so many bytes.
     """
     names = own = list(module.signature)
-    lines = [f"{name} = {code}" for name, code in module.counts]
+    pointers = [name for name, type in module.signature.items() if type.startswith("*")]
+    # An empty tensor lies at 0, so a masked read of it may start below. Triton refuses that.
+    lines = [f"{name} = abs({name})" for name in pointers if name not in module.partials]
+    lines += [f"{name} = {code}" for name, code in module.counts]
     if module.counts:
         partials = module.partials
         own = names[: -len(partials) - 2]

@@ -30,7 +30,7 @@ class Machine(NamedTuple):
     lanes: int
     registers: int
     cache: int = _USUAL_CACHE
-    """The bytes of its second level. A kernel is right, to the same bits, whatever the real size."""
+    """The bytes of its second level. The size changes no bit of any result."""
 
     @staticmethod
     def of(features: frozenset[str]) -> "Machine":

@@ -106,6 +106,17 @@ def test_general_plans_agree_with_eager_and_are_few(function, few_exact_plans):
     assert fuser.stats().concretizations <= 12
 
 
+def test_a_masked_read_may_start_before_an_empty_tensor(device, monkeypatch):
+    def joined(x, y, a):
+        return torch.cat([x[a:], y, x[:a]]) * 2
+
+    monkeypatch.setattr(generality, "EXACT_PLANS", 2)
+    run, x = fuser.jit(joined), torch.randn(4, device=device)
+    for a, length in [(1, 2), (0, 0), (4, 3), (2, 0), (-1, 1), (1, 0)]:
+        y = torch.randn(length, device=device)
+        assert_close(run(x, y, a), joined(x, y, a))
+
+
 def test_empty_launches_are_skipped_on_every_back_end(device, few_exact_plans):
     run = fuser.jit(spans)
     sweep(spans, 25, lambda x, *bounds: run(x.to(device), *bounds).cpu())

@@ -76,7 +76,7 @@ def edited(folder, change):
     return folder / "edited.json"
 
 
-def test_attention_convolution_and_a_custom_op_run_in_a_new_process(tmp_path):
+def test_attention_convolution_and_a_custom_op_run_in_a_new_process(tmp_path, library_matmul):
     scope, path = {}, tmp_path / "model.json"
     exec(CUSTOM_OP + MODEL, scope)
     fuser.jit(scope["model"]).definition(torch.randn(2, 3, 8), torch.randn(4, 3, 3), 1).save(path)
