@@ -118,6 +118,13 @@ def _extents(f: Function, kernel: Kernel, slots: Register = ARGUMENTS) -> list[R
     return [argument(f, first + axis, "i64", "extent", slots) for axis in range(kernel.rank)]
 
 
+def _points(f: Function, analysis: Analysis, extents: Sequence[Register]) -> Register:
+    """About how many it runs. Rows that each have their own bound are taken to share the inner
+    extent, as segments do."""
+    sharing = [axis for axis in analysis.kernel.outer_axes if analysis.varies(analysis.bound, axis)]
+    return product(f, (extent for axis, extent in enumerate(extents) if axis not in sharing[-1:]))
+
+
 class _Setting(NamedTuple):
     """What the entry point runs a kernel with."""
 
@@ -157,7 +164,7 @@ def _run_scheduled(
     kernel = analysis.kernel
     module.add_body(name, analysis, schedule)
     extents, threaded = _extents(f, kernel, setting.slots), _is_threaded(f, analysis)
-    elements = product(f, extents)
+    elements = _points(f, analysis, extents)
     threads = setting.threads or (_threads(f, analysis, elements) if threaded else ONE)
     several = f.compare("sgt", threads, 1)
     split, units = constant("i1", False), schedule.units(f, extents)

@@ -74,6 +74,8 @@ class Draft:
         """The loop of the `Space` that each `axis` value counts."""
         self.nested: dict[int, Poly] = {}
         """The `axis` value and the extent of the nested loop, if there is one."""
+        self.bound: int | None = None
+        """The index at which the inner loop stops, if that is before its extent."""
         self._positions: dict[DraftInstr, int] = {}
 
     def add(self, op: str, type: Type, *args: int, attr: DraftAttribute = None) -> int:
@@ -96,8 +98,8 @@ class Draft:
         return None
 
     def live(self) -> list[int]:
-        effects = (p for p, instr in enumerate(self.body) if instr.op in ("check", "store"))
-        return live_positions(self.body, effects)
+        effects = [p for p, instr in enumerate(self.body) if instr.op in ("check", "store")]
+        return live_positions(self.body, effects if self.bound is None else [*effects, self.bound])
 
     def cast(self, value: int, type: Type) -> int:
         """To any type. The result for a half type is a float32 that it can hold."""

@@ -133,6 +133,8 @@ def finish(draft: Draft, space: Space) -> Bound:
     elements = tuple(buffer.element for buffer in out.pointers)
     scalar_types = tuple(type for _, type in out.scalars)
     loops = loop_nest(len(outer), len(inner)) + (Loop(out.nested, 1),) * bool(out.nested)
+    if draft.bound is not None:
+        loops = loops[0], loops[1]._replace(bound=out.new[draft.bound])
     kernel = Kernel(loops, elements, len(out.sizes), scalar_types, out.builder.body)
     scalars = tuple(argument.value for argument, _ in out.scalars)
     passed = tuple(argument.node for argument, _ in out.scalars)

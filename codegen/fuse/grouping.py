@@ -13,7 +13,7 @@ from codegen.fuse.memory import Memory
 from codegen.fuse.space import Domain, Space
 from codegen.fuse.stages import find_conflict
 from codegen.fuse.storing import LIBRARY, LOAD
-from concretize.concrete.ir import ConcreteGraph, Node
+from concretize.concrete.ir import RAGGED, ConcreteGraph, Node
 from concretize.normalize.verify import REDUCE
 
 MAX_KERNEL_COST = 400
@@ -21,6 +21,7 @@ MAX_KERNEL_STAGES = 16
 _MAX_SIBLING_CANDIDATES = 3
 _MAX_DOTS = 3
 _MAX_REPEATED_COST = 2 * LOAD
+_NO_EPILOGUE = RAGGED | REDUCE | {"cumsum", "update"}
 
 
 @dataclass
@@ -194,11 +195,15 @@ class _Grouper:
         ops = {self.nodes[member].op for member in (*segment.space.stages, stage)}
         if "cumsum" in ops and ops & REDUCE:
             return "a running sum does not share a kernel with a reduction"
+        if ops & RAGGED and (self.nodes[stage].op in _NO_EPILOGUE or "ragged_number" in ops):
+            return "a loop over a loaded range shares a kernel only with its epilogue"
         if "dot" in ops and (reason := self._not_with_products(segment.space, stage)):
             return reason
         reason = "their shapes or reduced axes differ"
         for space in self._placements(segment.space, stage):
             if space and "dot" in ops and not _suits_products(space, stage, self.nodes[stage]):
+                continue
+            if space and ops & RAGGED and stage not in space.outer_stages:
                 continue
             conflict = space and find_conflict(self.memory, space, stage)
             if space and not conflict:

@@ -52,6 +52,8 @@ def _split_to_avoid_division(draft: Draft, space: Space) -> Space | None:
         assert isinstance(dividend, Index) and isinstance(divisor, Poly)
         for value, factor in dividend.terms:
             loop = draft.loops.get(value)
+            if loop in space.inner and draft.bound is not None:
+                continue
             if loop is not None and (
                 in_right is None or position in in_right or loop not in space.inner
             ):

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from concretize.concrete.ir import ConcreteGraph
+from concretize.concrete.ir import RAGGED, ConcreteGraph
 from concretize.concrete.layout import Order, row_major
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.algebra import exact_quotient
-from concretize.symbolic.poly import ONE, Poly, Shape
+from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 
 Placement = tuple[tuple[int, ...], ...]
 """For each axis of a stage, the loops that count it, outermost first."""
@@ -27,6 +27,10 @@ class Domain:
         if node.op == "dot":
             shape = (*node.shape, graph.nodes[node.args[0]].shape[-1])
             return Domain(shape, row_major(len(shape)), node.attrs.axes)
+        if node.op in RAGGED:  # an extent of 1 would have no loop to stop
+            rows = node.shape if node.op == "ragged_reduce" else graph.nodes[node.args[0]].shape
+            longest = Poly.of(2) if node.params[0] in (ZERO, ONE) else node.params[0]
+            return Domain((*rows, longest), row_major(len(rows) + 1), (len(rows),))
         if node.op in REDUCE or node.op == "cumsum":
             operand = graph.nodes[node.args[0]]
             return Domain(operand.shape, operand.order, node.attrs.axes)

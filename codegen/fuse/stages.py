@@ -6,6 +6,7 @@ from codegen.fuse.draft import Draft, DraftStore, Mask, Pointee
 from codegen.fuse.evaluate import Evaluator, Passed, Point, Steps
 from codegen.fuse.index import ORIGIN, Index
 from codegen.fuse.memory import Location, Memory
+from codegen.fuse.ragged import position_in_range
 from codegen.fuse.space import Space
 from codegen.kernel.ir import Type, identity
 from concretize.graph.pointwise import POINTWISE
@@ -47,7 +48,9 @@ class StageLowering:
 
     def _own_address(self, stage: int) -> Index:
         node, point = self.nodes[stage], self._point(stage)
-        if node.op in REDUCE:
+        if node.op == "ragged_reduce":
+            point = point[:-1]
+        elif node.op in REDUCE:
             axes, keepdim = node.attrs.axes, node.attrs.keepdim
             point = tuple(
                 ORIGIN if a in axes else i for a, i in enumerate(point) if keepdim or a not in axes
@@ -55,7 +58,8 @@ class StageLowering:
         return self.evaluator.address(self.memory.locations[stage], point)
 
     def _per_element(self, stage: int) -> bool:
-        is_outer = stage in self.space.outer_stages or self.nodes[stage].op in REDUCE
+        op = self.nodes[stage].op
+        is_outer = stage in self.space.outer_stages or op in REDUCE or op == "ragged_reduce"
         return bool(self.space.inner) and not is_outer
 
     def assume(self, stage: int) -> None:
@@ -72,7 +76,16 @@ class StageLowering:
         if node.op == "update":
             evaluator.run(self._update(stage, point))
             return
-        if node.op in REDUCE or node.op == "cumsum":
+        if node.op == "ragged_number":
+            self._number_ranges(stage, point)
+            return
+        if node.op == "ragged_reduce":
+            rank = len(self.nodes[node.args[-1]].shape)
+            along = position_in_range(evaluator, node, point[:rank], point[-1])
+            source = (*point[: rank - 1], along, *point[rank:-1])
+            element = evaluator.run(evaluator.fetch(node.args[0], source))
+            value = self.draft.add("reduce", type, element, attr=node.attrs.kind)
+        elif node.op in REDUCE or node.op == "cumsum":
             evaluator.row = point[-1]
             operands = [evaluator.run(evaluator.fetch(arg, point)) for arg in node.args]
             op, kind = ("scan", "sum") if node.op == "cumsum" else ("reduce", node.op)
@@ -93,6 +106,13 @@ class StageLowering:
         if kept:
             write = DraftStore(Pointee(stage, address.offset, type), self._per_element(stage))
             self.draft.store(write, address, value, None)
+
+    def _number_ranges(self, stage: int, point: Point) -> None:
+        draft, (row, step) = self.draft, point
+        along = position_in_range(self.evaluator, self.nodes[stage], (row,), step)
+        address = self.evaluator.address(self.memory.locations[stage], (along,))
+        write = DraftStore(Pointee(stage, address.offset, Type.INT64), per_element=True)
+        draft.store(write, address, draft.cast(draft.index(row), Type.INT64), None)
 
     def _update(self, stage: int, point: Point) -> Steps:
         node, location = self.nodes[stage], self.memory.locations[stage]

@@ -5,7 +5,7 @@ from math import inf
 
 from codegen.fuse.attention import nested_values
 from codegen.fuse.products import epilogue_ends
-from concretize.concrete.ir import VIEWS, ConcreteGraph, Node
+from concretize.concrete.ir import RAGGED, VIEWS, ConcreteGraph, Node
 from concretize.graph.ir import INTEGERS
 from concretize.graph.pointwise import POINTWISE
 from concretize.normalize.ordering import input_updates
@@ -147,7 +147,9 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         held[position] = max(freed, default=0) if node.op == "cat" else sum(freed)
         waits = last_use.get(position, 0) > next_library_call[position]
         recomputed = costs[position] * (readers[position] - 1)
-        if position in stages or node.op in REDUCE or node.op in ("cumsum", "update"):
+        if node.op in RAGGED:
+            store(position, "it has a loop of its own")
+        elif position in stages or node.op in REDUCE or node.op in ("cumsum", "update"):
             store(position, "it is a reduction" if node.op != "update" else "it is an update")
         elif node.op == "copy" and node.attrs.stored:
             store(position, "it needs memory of its own")

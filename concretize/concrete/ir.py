@@ -23,6 +23,8 @@ a broadcast that is left open is a `slice` whose step the host makes 0 or 1.
     matmul     a, b[, bias]
     gather     x, *indices         picks, wraps
     update     x, values, *indices picks, wraps, accumulate     starts, steps, extents
+    ragged_reduce  x, starts, stops    kind                     the extent that the ranges lie in
+    ragged_number  starts, stops                                the same
     transfer   x                   non_blocking
     call       *operands           call
     result     call                position
@@ -54,6 +56,7 @@ from concretize.symbolic.poly import ZERO, Poly, Shape
 from concretize.symbolic.symbols import Symbols
 
 VIEWS = frozenset(("slice", "reshape", "permute", "expand"))
+RAGGED = frozenset(("ragged_reduce", "ragged_number"))
 
 
 Order = tuple[int, ...]

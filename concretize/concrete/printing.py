@@ -23,7 +23,9 @@ def _details(node: Node, symbols: Symbols) -> list[str]:
         return [f"axes={list(node.attrs.axes)}"]
     if node.op == "permute":
         return [f"axes={list(node.attrs.order)}"]
-    return list(map(str, node.attrs)) if node.op in ("cat", "call", "result") else []
+    return (
+        list(map(str, node.attrs)) if node.op in ("cat", "call", "result", "ragged_reduce") else []
+    )
 
 
 def node_lines(

@@ -90,3 +90,18 @@ class Result(NamedTuple):
     position: int
     dtype: torch.dtype
     order: Axes
+
+
+class Unsized(NamedTuple):
+    position: int
+    dtype: torch.dtype
+    rank: int
+
+
+class Item(NamedTuple):
+    position: int
+    elements: int
+
+
+class Ragged(NamedTuple):
+    kind: str

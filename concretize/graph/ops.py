@@ -15,6 +15,7 @@ from concretize.graph import attributes
 from concretize.graph.calls import Call
 from concretize.graph.ir import (
     DTYPES,
+    HALVES,
     OPAQUE,
     Device,
     Graph,
@@ -410,6 +411,24 @@ def _slice_scatter(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     return x.dtype, x.rank
 
 
+@_op("ragged_reduce", attributes.Ragged)
+def _ragged_reduce(name: str, args: Operands, kind: str) -> Typed:
+    """(x, starts, stops): reduces each range of the axis of `x` that is the last of `starts`."""
+    x, starts, stops = args
+    _need(kind in ("sum", "prod", "amax", "amin"), f"{kind!r} is no reduction")
+    _need(1 <= _positions(starts) == _positions(stops) <= _rank(x, "f"), "the ranks do not fit")
+    _need(x.dtype not in HALVES, "it does not compute in half types")
+    return x.dtype, x.rank
+
+
+@_op("ragged_number", attributes.Nothing)
+def _ragged_number(name: str, args: Operands) -> Typed:
+    """(starts, stops, size): for each position, the number of its range. The ranges cover all."""
+    starts, stops, size = args
+    _need(_positions(starts) == _positions(stops) == _integers([size], "sizes"), "expected vectors")
+    return torch.int64, 1
+
+
 @_op("aliased", attributes.Aliased)
 def _aliased(name: str, args: Operands, axes: tuple[int, ...], also: int | None) -> Typed:
     """(values, x, *steps, *starts): `values`, which a front end knows to lie in `x`'s memory.
@@ -451,12 +470,28 @@ def _result(
     return dtype, len(order)
 
 
+@_op("unsized", attributes.Unsized)
+def _unsized(name: str, args: Operands, position: int, dtype: torch.dtype, rank: int) -> Typed:
+    """(call): a tensor that a call returns, whose sizes are known only once that has run."""
+    (call,) = args
+    _need(call.op == "call" and position >= 0 and rank >= 0, "expected a call")
+    return dtype, rank
+
+
+@_op("item", attributes.Item)
+def _item(name: str, args: Operands, position: int, elements: int) -> Typed:
+    """(x): one of its `elements`, counted in row-major order, as a number. See `parts.py`."""
+    (x,) = args
+    _need(0 <= position < elements and (_rank(x) or elements == 1), "there is no such element")
+    return NUMBER_TYPES[kind_of(x.dtype)], None
+
+
 def infer(name: str, args: Operands, attrs: tuple[object, ...]) -> Typed:
     _need(name in OPS, "there is no such op")
     return OPS[name].infer(name, args, *attrs)
 
 
-PLACED = frozenset(("input", "full", "iota", "transfer", "result"))
+PLACED = frozenset(("input", "full", "iota", "transfer", "result", "unsized"))
 """The ops that are told their device. Any other tensor lies where its operands do."""
 
 

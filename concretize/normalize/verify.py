@@ -1,6 +1,6 @@
 """Checks a normalized graph, so that a faulty pass stops the compile instead of misleading it."""
 
-from concretize.concrete.ir import VIEWS, ConcreteGraph, Node
+from concretize.concrete.ir import RAGGED, VIEWS, ConcreteGraph, Node
 from concretize.errors import CompileError, located
 from concretize.graph.pointwise import POINTWISE
 from concretize.symbolic.facts import Equalities
@@ -9,7 +9,7 @@ from concretize.symbolic.poly import ONE
 REDUCE = frozenset(("sum", "prod", "amax", "amin", "dot"))
 _OTHERS = {"input", "scalar", "full", "iota", "empty", "copy", "cast", "pad", "cat", "cumsum"}
 _OTHERS |= {"gather", "update", "matmul", "transfer", "call", "result"}
-PRIMITIVES = frozenset(POINTWISE.keys() | VIEWS | REDUCE | _OTHERS)
+PRIMITIVES = frozenset(POINTWISE.keys() | VIEWS | REDUCE | RAGGED | _OTHERS)
 _SAME_TYPE = (
     VIEWS | REDUCE - {"dot"} | {"copy", "pad", "cat", "cumsum", "gather", "update", "matmul"}
 )

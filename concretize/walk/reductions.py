@@ -8,7 +8,7 @@ import torch
 from concretize.concrete.attributes import Returned
 from concretize.concrete.key import Kind
 from concretize.concrete.layout import row_major
-from concretize.errors import OutOfRangeError
+from concretize.errors import DefinitionError, OutOfRangeError, located
 from concretize.graph.ir import Node
 from concretize.graph.ops import REDUCTIONS
 from concretize.symbolic import shapes
@@ -121,6 +121,15 @@ def _matmul(walk: Walk, node: Node, a: Tensor, b: Tensor, bias: Tensor | None = 
 def _call(walk: Walk, node: Node, *operands: Tensor | Number) -> Tensor:
     args = [x.node if isinstance(x, Tensor) else walk.scalar_node(x) for x in operands]
     return walk.fresh("call", args, node.dtype, (), attrs=node.attrs)
+
+
+@rule("item", "unsized")
+def _read(walk: Walk, node: Node, source: Tensor) -> Tensor:
+    message = (
+        "this fusion has no one key, since it reads sizes or numbers from its tensors as it runs. "
+        "To see the plans of its parts, run it under `fuser.watch(graphs=True)`."
+    )
+    raise DefinitionError(located(message, node.source))
 
 
 @rule("result")

@@ -20,6 +20,7 @@ from concretize.walk import (  # noqa: F401
     aliases,
     arithmetic,
     indexing,
+    ragged,
     reductions,
     reshapes,
     resizes,

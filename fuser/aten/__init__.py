@@ -5,12 +5,14 @@ from fuser.aten import (  # noqa: F401  (each adds its rows to the table)
     attention,
     composites,
     creation,
+    from_data,
     indexing,
     losses,
     matrices,
     movement,
     normalization,
     pointwise,
+    ragged,
     reductions,
 )
 from fuser.aten.table import LOWERINGS, Decide, Unsupported, lower

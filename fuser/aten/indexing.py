@@ -1,10 +1,12 @@
 """Reads and writes of part of a tensor."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
 from fuser.aten.creation import Shape
+from fuser.aten.from_data import MASKS, require_fit, true_positions, without_masks
 from fuser.aten.movement import open_end
 from fuser.aten.table import Unsupported, lowers
 from fuser.builder.movement import Bound
@@ -22,7 +24,7 @@ lowers("embedding")(lambda ops, weight, index, *training_options: ops.embedding(
 
 
 def _has_mask(indices: Indices) -> bool:
-    return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices)
+    return any(i is not None and i.dtype in MASKS for i in indices)
 
 
 def _with_axis(ops: Ops, x: Tensor) -> Tensor:
@@ -32,9 +34,24 @@ def _with_axis(ops: Ops, x: Tensor) -> Tensor:
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")
 def _index(ops: Ops, x: Tensor, indices: Indices) -> Tensor:
-    if _has_mask(indices):
-        raise Unsupported("a mask selects a number of elements that depends on data")
-    return ops.index(x, indices)
+    *kept, last = indices
+    is_alone = _has_mask([last]) and all(index is None for index in kept)
+    if is_alone and last is not None and 1 < last.ndim <= x.ndim <= last.ndim + 1:
+        # With its axes merged, no division is needed to find the index on each.
+        require_fit(ops, x, last, len(kept))
+        sizes, end = x.shape, len(kept) + last.ndim
+        rows = ops.reshape(x, [*sizes[: len(kept)], math.prod(last.shape), *sizes[end:]])
+        return ops.index(rows, [*kept, true_positions(ops, last)])
+    return ops.index(x, without_masks(ops, x, indices))
+
+
+@lowers("masked_select")
+def _masked_select(ops: Ops, x: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype is not torch.bool:
+        raise ops.recorder.refuse("masked_select: the mask must be bool")
+    shape = ops.where(mask, x, x).shape
+    chosen = true_positions(ops, ops.expand(mask, shape))
+    return ops.index_select(ops.reshape(ops.expand(x, shape), [-1]), 0, chosen)
 
 
 @lowers("index_put", "_unsafe_index_put")
@@ -43,9 +60,10 @@ def _index_put(ops: Ops, x: Tensor, indices: Indices, values: Tensor, accumulate
         return ops.index_put(x, indices, values, accumulate)
     *kept, mask = indices
     if values.ndim or mask is None or any(index is not None for index in kept):
-        raise Unsupported("a mask selects a number of elements that depends on data")
-    for axis, size in enumerate(mask.shape, len(kept)):
-        ops.recorder.require(size == x.size(axis), "a mask must have the indexed axes' sizes")
+        if not ops.recorder.read:  # the result's sizes are known, so the graph can stay whole
+            raise Unsupported("a mask selects a number of elements that depends on data")
+        return ops.index_put(x, without_masks(ops, x, indices), values, accumulate)
+    require_fit(ops, x, mask, len(kept))
     spread = ops.broadcast_in_dim(mask, x.shape, range(len(kept), len(kept) + mask.ndim))
     chosen = ops.where(ops.cast(spread, torch.bool), x + values if accumulate else values, x)
     return ops.recorder.tensor("slice_scatter", [x, ops.cast(chosen, x.dtype)], ())

@@ -75,6 +75,8 @@ def _split_with_sizes(ops: Ops, x: Tensor, sizes: Shape, dim: int) -> list[Tenso
     parts: list[Tensor] = []
     start: Integer = 0
     for size in sizes:
+        if isinstance(size, Scalar) or size < 0:
+            ops.recorder.require(size >= 0, "the sizes of a split cannot be negative")
         parts.append(_slice(ops, x, dim, start, start + size))
         start = start + size
     ops.recorder.require(x.size(dim) == start, "the sizes of a split must add up to the axis")

@@ -57,6 +57,8 @@ class Fusion:
         self._opaque, self._repeatable = opaque, repeatable
         self._imported: dict[Node, Any] = {}
         self._sizes: dict[sympy.Expr, tuple[Tensor, int]] = {}
+        self._items: dict[sympy.Expr, Scalar] = {}
+        """The numbers that it reads from tensors."""
         self._examples: dict[int, Any] = {}
 
     def value(self, node: Node) -> Any:
@@ -114,6 +116,8 @@ class Fusion:
     def _note(self, value: object, model: Any) -> Any:
         if isinstance(value, GraphValue):
             self._examples[value.position] = model
+        if isinstance(value, Scalar) and value.node.op == "item":
+            self._items.setdefault(symbols.expression(model), value)
         if isinstance(value, Tensor):
             for axis, size in enumerate(model.shape):
                 if isinstance(size, torch.SymInt):
@@ -132,6 +136,8 @@ class Fusion:
     def _known(self, expression: sympy.Expr) -> object:
         if (size := self._size(expression)) is not None:
             return size
+        if expression in self._items:
+            return self._items[expression]
         numbers = [node for node, axis in self._origins.get(expression, ()) if axis is None]
         return self.value(numbers[0]) if numbers else None
 

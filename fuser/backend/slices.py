@@ -27,9 +27,11 @@ def _has_any_sign(bound: Index | None) -> bool:
 
 
 def _applies(extent: Index, start: Index | None, end: Index | None) -> bool:
-    """Bounds that come from sizes have few branches, and stock lengths keep later guards simple."""
-    known = all(x is None or symbols.hint(x) is not None for x in (extent, start, end))
-    return known and (_has_any_sign(start) or _has_any_sign(end))
+    """Bounds that come from sizes have few branches, and stock lengths keep later guards simple.
+    For a bound from data, the stock length is a new symbol even where two slices are alike."""
+    if from_data := [x for x in (start, end) if x is not None and symbols.hint(x) is None]:
+        return any(_has_any_sign(x) or not always(x <= extent) for x in from_data)
+    return symbols.hint(extent) is not None and (_has_any_sign(start) or _has_any_sign(end))
 
 
 def slice_rule(

@@ -34,12 +34,13 @@ from fuser.backend.nodes import (
     tensors_in,
     viewed,
 )
-from fuser.backend.program import FusionCall, Part, SplitGraph, Statement, write_source
+from fuser.backend.program import Part, SplitGraph
 from fuser.backend.scalars import is_arithmetic
 from fuser.backend.snippet import ArgumentPrinter, Snippet
 from fuser.backend.strided import STRIDED, retyped
 from fuser.builder.values import GraphValue
 from fuser.events.notices import LeftToATen
+from fuser.service.programs import FusionCall, Statement, write_source
 from fuser.torch_private import schemas
 from fuser.torch_private.compiler import aot, symbols
 from fuser.torch_private.compiler.regions import shaped

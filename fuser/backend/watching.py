@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec
 
-from fuser.service.plans import PlanCache
+from fuser.service.parts import Plans
 from fuser.torch_private.compiler.regions import Region, region_of
 
 P = ParamSpec("P")
 Runner = Callable[..., Any]
-Fusions = list[tuple[PlanCache, Sequence[object]]]
+Fusions = list[tuple[Plans, Sequence[object]]]
 """Each with its inputs, as `regions.shaped` gives them."""
 
 
@@ -27,7 +27,7 @@ _WATCHERS: dict[int, Watcher] = {}
 _LINKED: ContextVar[Fusions | None] = ContextVar("fusions", default=None)
 
 
-def note_fusion(plans: PlanCache, inputs: Sequence[object]) -> None:
+def note_fusion(plans: Plans, inputs: Sequence[object]) -> None:
     if (fusions := _LINKED.get()) is not None:
         fusions.append((plans, inputs))
 

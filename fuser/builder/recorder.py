@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -35,6 +35,9 @@ class Recorder:
         """A front end that knows the user's line better than the stack does sets this."""
         self.device: Device = None
         """Where an op puts its result, unless its operands decide that."""
+        self.read: dict[Hashable, Any] = {}
+        """What has been read from tensors so far. Reading it again would give a size that is not
+        known to be equal."""
 
     @contextmanager
     def recording(self) -> Iterator[None]:

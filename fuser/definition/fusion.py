@@ -17,7 +17,7 @@ from fuser.builder.values import GraphValue, Integer, Scalar, Tensor
 from fuser.diagnostics.explanation import Explanation, explain
 from fuser.reference.script import repro_script
 from fuser.reference.validate import validate
-from fuser.service.plans import PlanCache
+from fuser.service.parts import PartedPlans, Plans, plans_for
 from fuser.service.service import SERVICE
 
 
@@ -45,8 +45,8 @@ class FusionDefinition:
         self.ops = Ops()
         self._recorder = self.ops.recorder
         self._recording = ExitStack()
-        self._finished: PlanCache | None = None
-        self._by_device: dict[torch.device, PlanCache] = {}
+        self._finished: Plans | None = None
+        self._by_device: dict[torch.device, Plans] = {}
 
     def __enter__(self) -> Self:
         self._recording.enter_context(self._recorder.recording())
@@ -60,7 +60,7 @@ class FusionDefinition:
     ) -> None:
         self._recording.close()
         if kind is None:
-            self._finished = PlanCache(self._recorder.finish(), self.name)
+            self._finished = plans_for(self._recorder.finish(), self.name)
 
     def define_tensor(
         self,
@@ -133,7 +133,7 @@ class FusionDefinition:
             self._recorder.write(alias_input, value)
 
     @property
-    def _plans(self) -> PlanCache:
+    def _plans(self) -> Plans:
         if self._finished is None:
             raise self._recorder.refuse(
                 "a fusion can be used only after its `with` block has succeeded"
@@ -154,12 +154,12 @@ class FusionDefinition:
         plans = self._finished
         if plans is None or device is not None:
             plans = self._plans_on(torch.device(device or "cpu"))
-        outputs = plans.recent(inputs)
+        outputs = None if type(plans) is PartedPlans else plans.recent(inputs)
         return outputs if type(outputs) is list else plans.run(inputs)
 
-    def _plans_on(self, device: torch.device) -> PlanCache:
+    def _plans_on(self, device: torch.device) -> Plans:
         if device not in self._by_device:
-            self._by_device[device] = PlanCache(self._graph, self.name, device=device)
+            self._by_device[device] = plans_for(self._graph, self.name, device=device)
         return self._by_device[device]
 
     def concretize(self, inputs: Sequence[object]) -> Concretization:
@@ -188,7 +188,7 @@ class FusionDefinition:
         """Reads what `save` wrote. The file is validated, and none of its text is evaluated."""
         from fuser.storage import fusions
 
-        return definition_of(PlanCache(*fusions.load(path)), cls)
+        return definition_of(plans_for(*fusions.load(path)), cls)
 
     def __getstate__(self) -> tuple[Graph, str]:
         from fuser.storage import fusions
@@ -198,15 +198,15 @@ class FusionDefinition:
 
     def __setstate__(self, state: tuple[Graph, str]) -> None:
         graph, name = state
-        self._adopt(PlanCache(with_named_attributes(graph), name))
+        self._adopt(plans_for(with_named_attributes(graph), name))
 
-    def _adopt(self, plans: PlanCache) -> None:
+    def _adopt(self, plans: Plans) -> None:
         FusionDefinition.__init__(self, name=plans.name)
         self._recorder.close()
         self._finished = plans
 
     def __copy__(self) -> Self:
-        return definition_of(PlanCache(self._graph, self.name), type(self))
+        return definition_of(plans_for(self._graph, self.name), type(self))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self.__copy__()  # a graph is immutable
@@ -229,13 +229,13 @@ class FusionDefinition:
 Definition = TypeVar("Definition", bound=FusionDefinition)
 
 
-def definition_of(plans: PlanCache, kind: type[Definition]) -> Definition:
+def definition_of(plans: Plans, kind: type[Definition]) -> Definition:
     """A finished definition that runs through `plans`, and so shares them with their owner."""
     definition = kind.__new__(kind)
     definition._adopt(plans)
     return definition
 
 
-def plans_of(definition: FusionDefinition, device: torch.device | None = None) -> PlanCache:
+def plans_of(definition: FusionDefinition, device: torch.device | None = None) -> Plans:
     """Those that `execute` runs through, with this `device=`."""
     return definition._plans if device is None else definition._plans_on(device)

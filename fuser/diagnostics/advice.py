@@ -100,6 +100,10 @@ MULTIPLYING = (
     "This graph's decisions multiply, and these cannot be left open, so it may need more plans "
     "than `fuser.warm_up` will build. Keep each to one case, or compile independent parts apart."
 )
+FROM_DATA = (
+    "A tensor's data decides this, and no range says what that holds. Each case is built once: "
+    "before traffic, make calls whose data gives sizes of 0, 1 and more."
+)
 BY_WARM_UP = {
     *(SOMETIMES_ONE, _BOUND, _SHAPES, VARIANT),
     *(FOR_FIELD[kind] for kind in (Kind.STEP, Kind.VIEW, Kind.RESIZE, Kind.ROWS)),

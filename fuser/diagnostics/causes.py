@@ -17,6 +17,7 @@ from fuser.events.needs import (
     TraceMade,
     WarmKernels,
 )
+from fuser.events.records import PlanRecord
 
 _LEVELS = {
     NewFrame: Level.DYNAMO_TRACE,
@@ -31,6 +32,13 @@ def level_of(need: Need) -> Level:
     return _LEVELS[type(need)]
 
 
+def _within_reach(cause: Cause, record: PlanRecord) -> Cause:
+    """Nobody can pass other arguments to a part that follows a read, or warm it up."""
+    for change in cause.changes if record.follows_read else ():
+        change.advice = advice.FROM_DATA
+    return cause
+
+
 def explain(need: Need) -> Cause:
     match need:
         case NewFrame():
@@ -38,9 +46,9 @@ def explain(need: Need) -> Cause:
         case NewTrace():
             return explain_trace(need)
         case NewPlan():
-            return explain_plan(need)
+            return _within_reach(explain_plan(need), need.record)
         case NewVariant():
-            return explain_missing_variant(need)
+            return _within_reach(explain_missing_variant(need), need.record)
         case WarmKernels():
             return Cause(note="built ahead of any call")
 

@@ -20,6 +20,7 @@ from fuser.diagnostics.keys import explain_plan
 from fuser.diagnostics.pictures import picture, step_name
 from fuser.diagnostics.variants import explain_variant
 from fuser.service.building import requests_for
+from fuser.service.parts import Plans
 from fuser.service.plans import PlanCache, standing_for
 from fuser.service.products import Choices, ProductChoice, ProductRule, choose_product, plan_for
 from fuser.service.service import SERVICE
@@ -160,9 +161,10 @@ def _refusals(lowered: Lowered, input_names: Sequence[str]) -> list[Item]:
     return [_item(nodes[p].source, f"{names[p]} ({nodes[p].op}) {why}") for p, why in sorted(found)]
 
 
-def explain(plans: PlanCache, inputs: Sequence[object]) -> Explanation:
+def explain(plans: Plans, inputs: Sequence[object]) -> Explanation:
     graph, inputs = plans.graph, plain_inputs(plans.graph, inputs)
     call = plans.concretize(inputs)
+    assert isinstance(plans, PlanCache), "a graph that has parts has no one key"
     device = plans.device_of(call, call.device and standing_for(call.device))
     record = plans.record_of(call, inputs, device)
     plan = plans.find(record)

@@ -47,6 +47,8 @@ class PlanRecord:
     key: Key
     calls: list[Call]
     """The call that built the plan, then the latest of those that needed new variants."""
+    follows_read: bool = False
+    """Whether data decides its key, which warm-up then cannot reach."""
     plan: Plan = field(init=False, repr=False)
     """Once it is built."""
 

@@ -137,6 +137,16 @@ def _aliased(
     return x.as_strided(values.shape, list(map(operator.mul, strides, numbers)), start)
 
 
+def _ragged_reduce(kind: str, x: Tensor, starts: Tensor, stops: Tensor) -> Tensor:
+    axis, offsets = starts.ndim - 1, torch.cat([starts[..., :1], stops], -1)
+    if not starts.numel():
+        return x.new_empty([*starts.shape, *x.shape[axis + 1 :]])
+    if ((starts < 0) | (starts > stops) | (stops > x.shape[axis])).any():
+        raise IndexError("a range is out of order, or leaves its axis")
+    result: Tensor = torch.segment_reduce(x, kind.removeprefix("a"), offsets=offsets, axis=axis)
+    return result
+
+
 def apply(
     family: str, node: Node, operands: Sequence[Any], device: torch.device, accurate: bool
 ) -> Any:
@@ -207,6 +217,10 @@ def apply(
             return (x.scatter_add if attrs.accumulate else x.scatter)(attrs.axis, index, values)
         case "slice_scatter", (x, values, *bounds):
             return _slice_scatter(x, values, attrs.axes, bounds)
+        case "ragged_reduce", (x, starts, stops):
+            return _ragged_reduce(attrs.kind, x, starts, stops)
+        case "ragged_number", (starts, stops, size):
+            return torch.repeat_interleave((stops - starts).long(), output_size=size)
         case "aliased", (values, x, *numbers):
             return values if accurate else _aliased(values, x, numbers, *attrs)
         case "transfer", (x,):
@@ -215,4 +229,8 @@ def apply(
             return attrs.call.run(operands)
         case "result", (results, *_):
             return _in_order(results[attrs.position], attrs.order, False)
+        case "unsized", (results,):
+            return results[attrs.position]
+        case "item", (x,):
+            return x.reshape(attrs.elements)[attrs.position].item()
     raise NotImplementedError(f"the reference has no rule for `{node.op}`")

@@ -15,6 +15,8 @@ from fuser.reference.memory import blocks, tensors_among, unrepeated
 
 MAX_LISTED = 1024
 """A larger tensor is filled at random, and an integer one within the range of its values."""
+_GIVEN = ("input", "result", "unsized", "item", "ragged_reduce", "ragged_number")
+"""The ops whose values the script takes as inputs."""
 _SPELLINGS = {
     "trunc_div": 'div({}, rounding_mode="trunc")',
     "gelu_tanh": 'gelu({}, approximate="tanh")',
@@ -146,16 +148,16 @@ def _definition(graph: Graph) -> tuple[list[str], dict[int, str]]:
             name = repr(node.attrs.value)
         elif node.op == "call":
             lines.append(f"# The results of {node.attrs.call.name!r} are inputs here.")
-        elif node.op == "input" and node.rank is None:
+        elif node.op in _GIVEN and node.rank is None:
             lines.append(f"{name} = fd.define_scalar(dtype={node.dtype})")
-        elif node.op in ("input", "result"):
+        elif node.op in _GIVEN:
             shape = list(shapes.get(position) or [-1] * (node.rank or 0))
             lines.append(f"{name} = fd.define_tensor({shape}, dtype={node.dtype})")
         else:
             operands, args = [graph.nodes[a] for a in node.args], [names[a] for a in node.args]
             lines.append(f"{name} = {_expression(node, operands, args)}")
         names.append(name)
-        if node.op in ("input", "result"):
+        if node.op in _GIVEN:
             inputs[position] = name
     for position in graph.outputs:
         is_constant = graph.nodes[position].op == "constant"

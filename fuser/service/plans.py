@@ -20,7 +20,7 @@ from codegen.host.inputs import WRONG_INPUTS
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.key import Key, Question
 from concretize.errors import CompileError, InputError
-from concretize.graph.ir import Graph
+from concretize.graph.ir import CPU, Graph
 from concretize.walk.inputs import plain_inputs
 from concretize.walk.walk import concretize
 from fuser.events.bus import emit
@@ -76,12 +76,15 @@ class PlanCache:
         device: torch.device | None = None,
         owns_inputs: bool = False,
         autotune: bool = False,
+        default_device: torch.device = CPU,
     ) -> None:
         """With `owns_inputs`, a call empties its list of inputs and frees each when it can."""
         self.graph, self.name, self.device = graph, name, device
-        self.default_device = device or torch.device("cpu")
+        self.default_device = device or default_device
         """The fusion's own device, where no input lies on that."""
         self.owns_inputs, self.autotune = owns_inputs, autotune
+        self.follows_read = False
+        """Whether the graph is a part of another, and some of its inputs are read from tensors."""
         self.recent: HostFunction = _no_plan
         """Runs the most recently used plan, or gives an int if that does not serve the call."""
         self._latest: CachedPlan | None = None
@@ -180,7 +183,9 @@ class PlanCache:
     def record_of(
         self, call: Concretization, inputs: Sequence[object], device: torch.device
     ) -> PlanRecord:
-        return PlanRecord(self.name, self.graph, device, call.key, [remember(inputs)])
+        return PlanRecord(
+            self.name, self.graph, device, call.key, [remember(inputs)], self.follows_read
+        )
 
     def find(self, record: PlanRecord) -> CachedPlan | None:
         return self._plans.get((record.device, record.key))

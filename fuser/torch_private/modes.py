@@ -110,3 +110,9 @@ def default_generators_wrapped(wrap: Callable[[torch.Generator], object]) -> Ite
         yield
     finally:
         of_cpu["default_generator"], of_gpus["torch"] = before
+
+
+def autograd_node() -> str | None:
+    """The name of the node whose backward formula this thread is in."""
+    node = _C._current_autograd_node()
+    return None if node is None else node.name()

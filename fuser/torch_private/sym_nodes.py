@@ -58,7 +58,7 @@ class SymbolicNode:
         return not self.is_constant()
 
     def has_hint(self) -> bool:
-        return True
+        return not self.table.is_from_data(self)
 
     def maybe_as_int(self) -> object:
         return self.value if self.is_constant() else None
@@ -66,7 +66,15 @@ class SymbolicNode:
     def guard_int(self, *place: object) -> object:
         return self.table.decide(self)
 
-    guard_float = guard_bool = guard_size_oblivious = expect_true = int_ = bool_ = guard_int
+    guard_float = int_ = bool_ = guard_int
+
+    def guard_bool(self, *place: object) -> object:
+        return self.table.branch(self)
+
+    guard_size_oblivious = guard_bool
+
+    def expect_true(self, *place: object) -> object:
+        return self.table.expect(self)
 
     def statically_known_true(self, *place: object) -> bool:
         return self.is_constant() and bool(self.value)
@@ -74,10 +82,10 @@ class SymbolicNode:
     # With these two, C++ asks whether it may leave a path that suits all sizes. Staying on that
     # path needs no guard.
     def guard_or_false(self, *place: object) -> bool:
-        return bool(self.value and self.table.decide(self))
+        return self.has_hint() and bool(self.value and self.table.decide(self))
 
     def guard_or_true(self, *place: object) -> bool:
-        return bool(self.value or self.table.decide(self))
+        return not self.has_hint() or bool(self.value or self.table.decide(self))
 
     def _graph_repr(self) -> object:
         return repr(self.value)

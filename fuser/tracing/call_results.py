@@ -1,10 +1,11 @@
 """What a call to ATen will return.
 
 The graph needs the sizes of its results. A few rules give them symbolically. For any other op, each
-call finds them on meta tensors, and passes them to the fusion as extra inputs.
+call finds them on meta tensors, and passes them to the fusion as extra inputs. Where that
+cannot be done, since data decides the sizes, the fusion takes them from the results themselves.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from fuser.tracing.layouts import (
     has_channels_inside,
 )
 from fuser.tracing.sizes import Shape, Sizes
+from fuser.tracing.terms import Term
 
 _LIKE_FIRST_OPERAND = (
     *("sort", "cumprod", "cummax", "cummin", "logcumsumexp", "native_dropout", "bernoulli"),
@@ -38,7 +40,8 @@ class Expected(NamedTuple):
     example: Any
     """A pair like that of `LibraryCall.invoke`. Its tensors have the right types and layouts."""
     shapes: list[Any]
-    """For each leaf of the example, a tensor's shape or a number's term."""
+    """For each leaf of the example, a tensor's shape or a number's term. None if only the
+    call itself can tell."""
     channels_last: bool = False
     """Whether the op should get its first operand in that format."""
 
@@ -108,11 +111,53 @@ class CallResults:
     def of(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, object]) -> Expected:
         shape, name = self._by_rule(op, args, kwargs), name_of(op)
         if shape is None or name not in _KEEP_TYPE:
+            if torch.Tag.dynamic_output_shape in op.tags or self._has_data(args, kwargs):
+                return self._from_fakes(op, args, kwargs, shape)
             return self._from_meta(op, args, kwargs, shape)
         # These need no meta kernel, which would import Dynamo.
         order = self._order_by_rule(name, args, len(shape))
         like = torch.empty_permuted([2] * len(shape), [*order], dtype=args[0].dtype)
         return Expected((like, [like] if schema_of(op).written else []), [shape, shape])
+
+    def _has_data(self, *arguments: object) -> bool:
+        """Whether a size or a number among them is from data."""
+        values = [x for x in pytree.tree_leaves(arguments) if isinstance(x, GraphValue)]
+        return any(map(self._terms.is_from_data, pytree.tree_leaves(list(map(self._term, values)))))
+
+    def _from_fakes(
+        self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object], rule: Shape | None
+    ) -> Expected:
+        """Only the types and ranks of the results are used."""
+        from fuser.torch_private.compiler.unbacked import unknown_sizes
+
+        invoked = _meta_invocation(op, args, kwargs, False)
+        with unknown_sizes() as unknown:
+
+            def number(term: Term) -> object:
+                is_size = term.is_int() and self._terms.is_from_data(term)
+                return unknown(term) if is_size else term.value
+
+            given = pytree.tree_map(number, list(map(self._term, invoked.operands)))
+            example = self._example(op, invoked, given)
+        leaves, structure = pytree.tree_flatten(example)
+        if not all(x is None or isinstance(x, torch.Tensor) for x in leaves):
+            raise self._recorder.refuse(f"jit cannot trace {op} with sizes that depend on data")
+        plain = [
+            x if x is None else torch.empty([2] * x.ndim, dtype=x.dtype, device="meta")
+            for x in leaves
+        ]
+        fits = rule is not None and all(x is not None and x.ndim == len(rule) for x in plain)
+        return Expected(
+            pytree.tree_unflatten(plain, structure), [rule if fits else None] * len(plain)
+        )
+
+    def _example(self, op: OpOverload, invoked: library.Invocation, given: Iterable[object]) -> Any:
+        try:
+            return _on_meta(op, invoked)(*given)
+        except (RuntimeError, NotImplementedError) as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            message = f"jit cannot find the sizes of the results of {op}: {cause}"
+            raise self._recorder.refuse(message) from error
 
     def _from_meta(
         self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object], rule: Shape | None
@@ -122,12 +167,7 @@ class CallResults:
         invoked = _meta_invocation(op, args, kwargs, in_format)
         found = [self._term(operand) for operand in invoked.operands]
         described = [terms.packed(x) if isinstance(x, tuple) else x for x in found]
-        try:
-            example = _on_meta(op, invoked)(*(term.value for term in described))
-        except (RuntimeError, NotImplementedError) as error:
-            cause = str(error).partition("\n")[0].rstrip(".")
-            message = f"jit cannot find the sizes of the results of {op}: {cause}"
-            raise self._recorder.refuse(message) from error
+        example = self._example(op, invoked, (term.value for term in described))
         leaves = pytree.tree_leaves(example)
         if in_format and not any(map(_is_channels_last, leaves)):  # the op may not know the format
             in_format, invoked = False, _meta_invocation(op, args, kwargs, False)
@@ -152,6 +192,11 @@ class CallResults:
         ]
         if name in _LIKE_FIRST_OPERAND or schema.written == schema.returned == ("self",):
             return shapes[0]
+        if name == "_segment_reduce_backward":
+            return shapes[2]
+        if name == "topk" and shapes[0]:
+            axis = self._recorder.axis(args[2] if len(args) > 2 else -1, len(shapes[0]))
+            return (*shapes[0][:axis], self._term(args[1]), *shapes[0][axis + 1 :])
         if name in _SHAPED_BY_SIZE:
             return tuple(map(self._term, args[schema.names.index("size")]))
         if torch.Tag.pointwise in op.tags:

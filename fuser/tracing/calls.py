@@ -21,8 +21,6 @@ from fuser.tracing.call_results import CallResults, order_of
 from fuser.tracing.layouts import Layouts
 from fuser.tracing.sizes import Sizes
 
-_NEEDS_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-
 
 class Results(NamedTuple):
     returned: Any
@@ -97,10 +95,10 @@ class Calls(Devices):
         strides: Sequence[Integer] = (),
     ) -> Results:
         """`strides`, if given, are those that the tensor which the op writes has in eager."""
-        if not _NEEDS_DATA.isdisjoint(op.tags):
+        if torch.Tag.data_dependent_output in op.tags:
             raise self._recorder.refuse(
-                f"jit cannot trace {op}: what it gives to Python, or the shape of its result, "
-                "depends on a tensor's data. Use `torch.where`, or compute it outside the function"
+                f"jit cannot trace {op}: what it gives to Python depends on a tensor's data. "
+                "Use `torch.where`, or compute it outside the function"
             )
         if kwargs.get("device"):  # "cuda" may mean another later
             kwargs = kwargs | {"device": device}
@@ -113,9 +111,14 @@ class Calls(Devices):
         invoked = library.invocation(op, args, kwargs, pure=pure, prepare=prepare, strides=strides)
         call = library.add_call(self._recorder, invoked)
         for position, (leaf, shape) in enumerate(zip(leaves, shapes)):
-            if isinstance(leaf, torch.Tensor):
+            placed = OPAQUE if position in opaque_results(op) else self.in_graph(device)
+            if isinstance(leaf, torch.Tensor) and shape is None:
+                with self._recorder.on(placed):
+                    kind = position, leaf.dtype, leaf.ndim
+                    leaves[position] = self._recorder.tensor("unsized", [call], *kind)
+                self._recorder.read["unsized", call.position] = None
+            elif isinstance(leaf, torch.Tensor):
                 sizes = [self._sizes.operand(size) for size in shape]
-                placed = OPAQUE if position in opaque_results(op) else self.in_graph(device)
                 declared = library.ExpectedTensor(leaf.dtype, sizes, order_of(leaf), placed)
                 leaves[position] = library.add_result(self._recorder, call, position, declared)
             elif leaf is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from concretize.errors import TraceError
-from fuser.service.plans import PlanCache
+from fuser.service.parts import Plans
 from fuser.torch_private.tensors import base_of, direct_apply
 from fuser.tracing.unused import (
     Backward,
@@ -20,7 +20,7 @@ from fuser.tracing.unused import (
 class Differentiated:
     """A trace's forward and backward fusions, and what passes between them."""
 
-    forward: PlanCache
+    forward: Plans
     backward: Backward
     """Takes what is saved, then the gradients of the `differentiable` outputs."""
     visible: int
@@ -54,7 +54,7 @@ class Differentiated:
         return _apply(self, *inputs)
 
 
-def _execute(plans: PlanCache, inputs: Sequence[object]) -> list[Any]:
+def _execute(plans: Plans, inputs: Sequence[object]) -> list[Any]:
     outputs = plans.recent(inputs)
     return outputs if type(outputs) is list else plans.run(inputs)
 
@@ -112,7 +112,7 @@ class _Fused(torch.autograd.Function):
             inputs.append(grad)
         if not present:
             return tuple(results)
-        plans, receivers = program.backward_given(present)
+        plans, receivers, _ = program.backward_given(present)
         for receiver, grad in zip(receivers, _execute(plans, inputs)):
             results[receiver + 1] = grad
         return tuple(results)

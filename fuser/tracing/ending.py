@@ -10,7 +10,7 @@ import torch
 from concretize.symbolic.expr import Expr
 from concretize.symbolic.overlap import overlapping_pairs, overlaps_itself, shared_storages
 from fuser.builder.values import GraphValue, Tensor
-from fuser.service.plans import PlanCache
+from fuser.service.parts import PartedPlans, plans_for
 from fuser.torch_private import modes
 from fuser.tracing.differentiated import Differentiated
 from fuser.tracing.effects import unmade
@@ -100,7 +100,8 @@ class Ending:
                 tracer.recorder.output(output)
             for before, after in writes.items():
                 tracer.recorder.write(before, after)
-            self.plans = PlanCache(tracer.recorder.finish(), tracer.name)
+            graph = tracer.recorder.finish()
+            self.plans = plans_for(graph, tracer.name, default_device=tracer.device)
 
     def _shares_a_pick(self, places: list[Place]) -> bool:
         """Whether the caller could tell that a fusion gives `x[t]` as a copy."""
@@ -213,11 +214,10 @@ class Ending:
         origins = tuple(links[n].variable if n in links else computed[n].expression for n in passed)
         guards = tuple(guard.test for guard in tracer.terms.guards.values())
         self.outline = Outline(guards, origins, tracer.device, self._gradients)
-        self.plans.default_device = tracer.device
         self._check_current_gpu(entry)
         if tracer.enables_grad:
             self._check_grad_mode(entry)
-        if self._run or self._hazards or self._is_eager:
+        if self._run or self._hazards or self._is_eager or isinstance(self.plans, PartedPlans):
             entry.check_tensors_now()
         if self._run:
             run = [f"outputs = {entry.constant(self._run)}({inputs})"]

@@ -12,7 +12,7 @@ from concretize.symbolic import operations
 from concretize.symbolic.expr import Expr, parts
 from concretize.symbolic.printing import Statements
 from concretize.walk.inputs import PLAIN_TENSORS
-from fuser.service.plans import PlanCache
+from fuser.service.parts import Plans
 from fuser.torch_private import modes
 from fuser.tracing.state import Link
 from fuser.tracing.terms import Guard, Term
@@ -123,7 +123,7 @@ class Entry:
         body = ["try:", *checks, "except UNLIKE: return MISS", *run]
         return self._function("entry", body, takes_meta=False)
 
-    def run_plans(self, plans: PlanCache, inputs: str) -> list[str]:
+    def run_plans(self, plans: Plans, inputs: str) -> list[str]:
         name = self.constant(plans)
         late = self._checks(self._tensor_checks, explains=False)
         return [

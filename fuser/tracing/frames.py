@@ -57,8 +57,8 @@ def slots_of(frame: FrameType, positions: range) -> list[Any]:
 
 
 def replace_class(frame: FrameType, position: int, new: object) -> None:
-    """Puts `new` in a slot that holds a class. That must last as long as the process, since its
-    reference is not given back: on some releases the slot does not own it."""
+    """Puts `new` in a slot that holds a class or a builtin. That must last as long as the process,
+    since its reference is not given back: on some releases the slot does not own it."""
     start = _word_at(id(frame) + _RECORD).value + _offsets().slots
     pythonapi.Py_IncRef(py_object(new))
     _word_at(start + position * _WORD).value = id(new)

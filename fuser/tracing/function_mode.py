@@ -1,17 +1,21 @@
 """Sees each call of a torch function before C++ does, and answers those that never reach ATen."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from concretize.graph.ir import INTEGERS
 from fuser.torch_private.names import BACKWARD_HOOKS, SET_GRAD_ENABLED
 from fuser.torch_private.sym_nodes import wants_plain_numbers
 from fuser.tracing import lasting, powers
+from fuser.tracing.from_data import REWRITTEN
 from fuser.tracing.numbers import SYMBOLIC, decided, numpy_type
 from fuser.tracing.recording import Recording
 from fuser.tracing.tensor import Traced, mapped, refusal, with_gradient_of
+from fuser.tracing.terms import NeedsData
 
 _READ_DATA = ("tensor_split", "ctc_loss", "_pad_packed_sequence", "_pack_padded_sequence")
 """Composite ops whose C++ reads an operand's memory directly, where it would find none."""
@@ -52,6 +56,25 @@ def _in_format(func: Any, args: Sequence[object], kwargs: dict[str, object]) -> 
     layouts, model = x.tracer.layouts, x.tracer.memory.layout(x.place)
     stays = form == torch.contiguous_format and not layouts.is_channels_last(model)
     return x if stays else x.contiguous(form)
+
+
+def _holds_an_int(x: object) -> bool:
+    return isinstance(x, Traced) and not x.ndim and x.dtype in INTEGERS
+
+
+def _as_int(x: Any) -> object:
+    return x.item() if _holds_an_int(x) else x
+
+
+def _with_numbers(func: Any, args: Any, kwargs: Any) -> object:
+    """Where C++ is given a tensor for an int, it asks for its value before it does anything else.
+    The call is then made again, with the number read."""
+    try:
+        return func(*args, **kwargs)
+    except NeedsData:
+        if inspect.isfunction(func) or not any(map(_holds_an_int, (*args[1:], *kwargs.values()))):
+            raise
+    return func(*args[:1], *map(_as_int, args[1:]), **mapped(_as_int, kwargs))
 
 
 class FunctionMode(TorchFunctionMode):
@@ -103,12 +126,18 @@ class FunctionMode(TorchFunctionMode):
         copies = func is torch.tensor or (func is torch.as_tensor and not isinstance(first, Traced))
         if copies and _has_symbols(first):
             return _from_symbols(*args, **kwargs)
+        is_plain_call = name in REWRITTEN and "out" not in kwargs
+        if is_plain_call and (rewritten := REWRITTEN[name](*args, **kwargs)) is not None:
+            return rewritten
+        self._tracer.function = name
         try:
-            result = func(*args, **kwargs)
+            result = _with_numbers(func, args, kwargs)
         except RuntimeError as error:
             if not wants_plain_numbers(error):
                 raise
             result = func(*mapped(decided, args), **mapped(decided, kwargs))
+        finally:
+            self._tracer.function = ""
         if self._tracer.false_views:
             result = mapped(self._cut_loose, result)
             self._tracer.false_views.clear()

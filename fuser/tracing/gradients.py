@@ -2,16 +2,19 @@
 stay symbolic. The joint graph is then cut into a forward and a backward fusion."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from concretize.concrete.ir import RAGGED
 from concretize.graph.builder import GraphBuilder
 from concretize.graph.ir import CPU, Node
 from concretize.graph.ops import OPS
+from concretize.graph.parts import READS
 from fuser.builder.values import GraphValue, Tensor
-from fuser.service.plans import PlanCache
+from fuser.service.parts import plans_for
 from fuser.torch_private import modes
 from fuser.tracing.aliases import viewed_by
 from fuser.tracing.differentiated import Differentiated
@@ -27,7 +30,7 @@ from fuser.tracing.unused import (
     tying_custom_functions,
 )
 
-_COSTLY = ("matmul", "result", "reduction", "index_put", "scatter")
+_COSTLY = ("matmul", "result", "reduction", "index_put", "scatter", *READS, *RAGGED)
 """The families that the forward fusion saves. The backward one recomputes the others."""
 
 
@@ -122,12 +125,19 @@ def _is_sent(nodes: Sequence[Node], node: Node) -> bool:
 
 
 def _cut(
-    nodes: Sequence[Node], boundary: int, tangents: list[int], grads: Iterable[int], ready: set[int]
+    nodes: Sequence[Node],
+    boundary: int,
+    tangents: list[int],
+    grads: Iterable[int],
+    ready: set[int],
+    assumed: set[int],
 ) -> tuple[list[int], list[int]]:
-    """The nodes that the backward fusion is given, and those that it computes."""
+    """The nodes that the backward fusion is given, and those that it computes. `assumed` are the
+    requirements that autograd's formulas make of sizes from data."""
     later = range(boundary, len(nodes))
     effects = {p for p in later if nodes[p].op == "call" and not nodes[p].attrs.call.pure}
     late = {*tangents, *effects}
+    effects |= assumed
     for position in later:
         if not late.isdisjoint(nodes[position].args):
             late.add(position)
@@ -158,7 +168,8 @@ def differentiate(
     tangents, grads, ties, reached = _trace_backward(tracer, [results[i] for i in differentiable])
     tracer.generators.finish(state)
     returned = [output.position for output in outputs]
-    given, computed = _cut(nodes, boundary, tangents, grads.values(), set(returned))
+    assumed = {position for position in tracer.sizes.assumed if position >= boundary}
+    given, computed = _cut(nodes, boundary, tangents, grads.values(), set(returned), assumed)
     names = {spec.node: spec.name for spec in joint.inputs}
     inputs = [node for node in names if node not in tangents]
     families = [traced.place.family for traced in tracer.inputs.values()]
@@ -193,15 +204,15 @@ def differentiate(
     for position in grads.values():
         backward.builder.output(backward.new[position])
 
-    backward_plans = PlanCache(backward.builder.finish(), f"{name} (backward)")
-    backward_plans.default_device = tracer.device
+    plans = partial(plans_for, default_device=tracer.device)
+    backward_plans = plans(backward.builder.finish(), f"{name} (backward)")
     views = frozenset(i for i, x in tensors.items() if x.place.family.input is not None)
     masks, joint_masks = [0] * len(backward.builder.nodes), dependence(nodes, tangents, ties)
     for old, new in backward.new.items():
         masks[new] = masks[new] if nodes[old].op == "aliased" else joint_masks[old]
-    whole = Backward(backward_plans, tuple(map(inputs.index, grads)))
+    whole = Backward(backward_plans, tuple(map(inputs.index, grads)), tracer.device)
     return Differentiated(
-        PlanCache(forward.builder.finish(), name),
+        plans(forward.builder.finish(), name),
         whole,
         len(outputs),
         tuple(differentiable),

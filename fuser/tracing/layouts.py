@@ -7,14 +7,16 @@ from typing import Any
 import torch
 
 from concretize.concrete.ir import ConcreteGraph
-from concretize.graph.ir import Graph
+from concretize.errors import located
+from concretize.graph.ir import Graph, Node
+from concretize.graph.parts import READS
 from concretize.symbolic.overlap import overlaps_itself
 from concretize.walk.walk import concretize
 from fuser.builder.ops import Ops
 from fuser.builder.values import Tensor
 from fuser.tracing.numbers import number
 from fuser.tracing.sizes import Sizes
-from fuser.tracing.terms import Term
+from fuser.tracing.terms import NeedsData, Term
 
 REMEMBERED_SHAPES = 1024
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -56,6 +58,7 @@ class Layouts:
         """The shape, strides and contiguity of each tensor input, by node."""
         self.in_backward = False
         """Guards run before the forward pass, when no gradient's layout is known."""
+        self._after_read: list[bool] = []
 
     def _known_contiguous(self, tensor: Tensor) -> Term | None:
         """A cheap term that, if true, says that `tensor` is contiguous."""
@@ -111,7 +114,7 @@ class Layouts:
     def is_channels_last(self, tensor: Tensor) -> bool:
         """The guards cover only the inputs' formats, since an exact one would concretize for each
         new shape. So the answer may choose strides, but never values."""
-        if tensor.ndim not in CHANNELS_LAST or self.in_backward:
+        if tensor.ndim not in CHANNELS_LAST or self.in_backward or self._follows_a_read(tensor):
             return False
         inputs = [s for _, s, _ in self.inputs.values() if len(s.value) in CHANNELS_LAST]
         given = [has_channels_inside(self._as_numbers(strides)) for strides in inputs]
@@ -123,14 +126,34 @@ class Layouts:
         """Comparing them adds a guard, of a kind that warm-up can solve."""
         return [number(self._terms.item(strides, axis)) for axis in range(len(strides.value))]
 
+    def _follows_a_read(self, tensor: Tensor) -> bool:
+        """Whether one of its sizes, or of those before it, is known only to the fusion."""
+        for node in self._ops.recorder.nodes[len(self._after_read) :]:
+            self._after_read.append(node.op in READS or any(self._after_read[a] for a in node.args))
+        return self._after_read[tensor.position]
+
+    def _before_reads(self, outputs: list[Tensor]) -> Graph:
+        """The graph so far, with these outputs, less all that follows a read."""
+        if any(map(self._follows_a_read, outputs)):
+            message = (
+                "jit cannot tell how this tensor lies in memory, since that depends on data. "
+                "Its strides cannot be read, and a write must not go through its `reshape`."
+            )
+            raise NeedsData(located(message, self._ops.recorder.line()))
+        builder, new, nodes = self._ops.recorder.graph, dict[int, int](), list[Node]()
+        for position, node in enumerate(builder.nodes):
+            if not self._after_read[position]:
+                new[position] = len(nodes)
+                nodes.append(node._replace(args=tuple(new[arg] for arg in node.args)))
+        inputs = tuple(spec._replace(node=new[spec.node]) for spec in builder.inputs)
+        return Graph(tuple(nodes), inputs, tuple(new[x.position] for x in outputs), ())
+
     def _ask(
         self, read: Callable[[ConcreteGraph], object], tensors: list[Tensor], text: str
     ) -> Term:
-        builder = self._ops.recorder.graph
-        outputs = tuple(tensor.position for tensor in tensors)
-        graph = Graph(tuple(builder.nodes), tuple(builder.inputs), outputs, ())
+        graph = self._before_reads(tensors)
         operands: list[Term] = []
-        for spec in graph.inputs:
+        for spec in self._ops.recorder.graph.inputs:
             is_scalar = spec.shape is None
             operands += (
                 [self._sizes.computed[spec.node]] if is_scalar else self.inputs[spec.node][:2]

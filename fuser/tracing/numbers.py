@@ -20,9 +20,10 @@ _LARGEST_UNROLLED_POWER = 8
 
 
 def number(term: Term) -> Any:
-    if term.is_constant() or term.is_bool() or term.table.are_plain:
+    is_plain = term.is_bool() or term.table.are_plain
+    if term.is_constant() or (is_plain and not term.table.is_from_data(term)):
         return term.table.decide(term)
-    return Int(term) if term.is_int() else Float(term)
+    return (Int if term.is_int() else Float if term.is_float() else Bool)(term)
 
 
 def argument(table: Terms, variable: str, value: Any, name: str) -> tuple[Term, Any]:
@@ -53,6 +54,17 @@ def decided(value: object) -> Any:
         return value
     plain, kind = value.node.table.decide(value.node), numpy_type(value)
     return kind(plain) if kind else plain
+
+
+def is_from_data(value: Any) -> bool:
+    return issubclass(type(value), SYMBOLIC) and bool(value.node.table.is_from_data(value.node))
+
+
+def expected(condition: Any) -> bool:
+    """For what an op requires. Where data decides it, each call checks it."""
+    return bool(
+        condition if type(condition) is bool else condition.node.table.expect(condition.node)
+    )
 
 
 def _by_numpy(function: Callable[..., object], *operands: object) -> object:
@@ -131,6 +143,12 @@ def _pow(self: Any, exponent: object, modulus: object = None) -> object:
     return pow(decided(self), decided(exponent), decided(modulus))
 
 
+def _round(self: Any, *digits: int) -> object:
+    if is_from_data(self) and not digits:
+        return _unary("round")(self)
+    return round(decided(self), *digits)
+
+
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow")},
     **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
@@ -146,7 +164,8 @@ _METHODS: dict[str, Any] = {
     **{f"__r{name}__": _binary(op, reflected=True) for name, op in _ARITHMETIC.items()},
     **{f"__{op}__": _binary(op) for op in _COMPARISONS},
     **{f"__{op}__": _unary(op) for op in ("neg", "abs", "floor", "ceil", "trunc")},
-    **{f"__{cast.__name__}__": _by_value(cast) for cast in (int, float, hash, str, format, round)},
+    **{f"__{cast.__name__}__": _by_value(cast) for cast in (int, float, hash, str, format)},
+    "__round__": _round,
     "__pow__": _pow,
     "__sym_min__": _binary("minimum"),
     "__sym_max__": _binary("maximum"),
@@ -167,6 +186,9 @@ _METHODS: dict[str, Any] = {
 # `__class__` makes `isinstance(n, int)` hold, so that code which tests it takes eager's branch.
 Int = type("Int", (torch.SymInt,), {**_METHODS, "__class__": property(lambda self: int)})
 Float = type("Float", (torch.SymFloat,), {**_METHODS, "__class__": property(lambda self: float)})
+_TRUTH = {"__bool__": decided, "__class__": property(lambda self: bool)}
+Bool = type("Bool", (torch.SymBool,), {**_METHODS, **_TRUTH})
+"""One that data decides. Any other comparison is a guard at once."""
 
 
 def _numpy_stand_in(kind: Any) -> type:
@@ -188,5 +210,5 @@ _NUMPY_STAND_INS = {
     kind: _numpy_stand_in(kind)
     for kind in (numpy.dtype(code).type for code in numpy.typecodes["AllInteger"] + "efd")
 }
-STANDS_FOR: dict[Any, type] = {Int: int, Float: float}
+STANDS_FOR: dict[Any, type] = {Int: int, Float: float, Bool: bool}
 STANDS_FOR |= {stand_in: kind for kind, stand_in in _NUMPY_STAND_INS.items()}

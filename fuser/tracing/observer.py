@@ -13,6 +13,7 @@ import torch
 
 from fuser.tracing.accesses import Accesses, StoreEntry
 from fuser.tracing.bytecode import Step
+from fuser.tracing.conversions import builtin_for
 from fuser.tracing.frames import EMPTY, function_of, replace_class, slots_of
 from fuser.tracing.natives import Call, Natives, Sequel
 from fuser.tracing.numbers import STANDS_FOR, SYMBOLIC
@@ -280,6 +281,9 @@ class Observer:
         names = given.pop() if step.argument is None else step.argument
         count = len(given) - len(names)
         self._called(step, callee, given[:count], dict(zip(names, given[count:])))
+        if self._is_user and not names and (stand_in := builtin_for(callee, given)):
+            position = next(at for at, item in zip(step.operands, slots) if item is callee)
+            replace_class(self._frame, position, stand_in)
         if (callee is map or callee is groupby) and self._wants_real_types():
             for position, item in zip(step.operands, slots):
                 if item is type:  # C will call it out of sight

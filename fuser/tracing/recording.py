@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from concretize.graph.ir import DTYPES, dtype_name
 from concretize.symbolic.expr import read
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.aten import Unsupported
 from fuser.aten.devices import follows_first
+from fuser.aten.from_data import read_item
 from fuser.builder.ops import Ops
 from fuser.builder.values import Scalar, Tensor
 from fuser.service.plans import resolved
@@ -17,6 +19,7 @@ from fuser.torch_private import modes, pytree, schemas
 from fuser.torch_private.schemas import OpOverload
 from fuser.tracing.aliases import as_view, laid_out
 from fuser.tracing.calls import Calls
+from fuser.tracing.from_data import SHORTCUTS
 from fuser.tracing.interrupts import Interrupts
 from fuser.tracing.layouts import Layouts
 from fuser.tracing.numbers import SYMBOLIC, argument, number
@@ -66,6 +69,9 @@ class Recording(ABC):
         """Each input's first `grad_fn`. A write that has a gradient replaces it."""
         self.may_call_whole = False
         """Whether the composite op that is being taken apart could run through ATen instead."""
+        self.function = ""
+        """The name of the torch function that is running."""
+        self.terms.tests_a_shortcut = lambda: (modes.autograd_node() or self.function) in SHORTCUTS
         self._state: State | None = state
 
     @abstractmethod
@@ -165,6 +171,13 @@ class Recording(ABC):
             return number(self.sizes.of(result)) if isinstance(result, Scalar) else result
 
         return mapped(wrapped, results)
+
+    def items(self, x: Traced, count: int) -> list[Any]:
+        """Its elements, of which there must be so many, as numbers from data."""
+        if x.dtype not in DTYPES:
+            raise refusal(f"jit cannot read a number from a tensor of {dtype_name(x.dtype)}")
+        value = self.value(x)
+        return [number(self.sizes.of(read_item(self.ops, value, n, count))) for n in range(count)]
 
     def device_of(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> torch.device:
         """Of the op's results."""

@@ -37,6 +37,14 @@ class Sizes:
         """The first node that has each extent, and its axis."""
         self.computed: dict[int, Term] = {}
         """The graph's scalar inputs, by node, each with the term that a call passes for it."""
+        self.assumed: list[int] = []
+        """The nodes that check what torch's own code has assumed of sizes from data."""
+        terms.require = self._require
+
+    def _require(self, term: Term) -> None:
+        recorder = self._ops.recorder
+        recorder.require(self.operand(term), f"the sizes from data must be such that {term.text}")
+        self.assumed.append(len(self._nodes) - 1)
 
     def declare(self, tensor: Tensor, shape: Shape) -> None:
         self._given[tensor.position] = shape
@@ -60,7 +68,9 @@ class Sizes:
         """A tensor's shape, or a scalar's term."""
         for position in range(len(self._found), value.position + 1):
             node = self._nodes[position]
-            found: Any = self._given[position] if node.op == "input" else self._infer(node)
+            found: Any = (
+                self._given[position] if node.op == "input" else self._infer(position, node)
+            )
             self._found.append(found)
             for axis, size in enumerate(found if node.rank else ()):
                 self._origins.setdefault(size.expression, (position, axis))
@@ -85,7 +95,7 @@ class Sizes:
         computed: Scalar = self._ops.recorder.pointwise(part.op, *operands)
         return computed
 
-    def _infer(self, node: Node) -> Shape | Term | None:
+    def _infer(self, position: int, node: Node) -> Shape | Term | None:
         operands = [self._found[arg] for arg in node.args]
         match node.op:
             case "require" | "call":
@@ -95,6 +105,14 @@ class Sizes:
             case "size":
                 size: Term = operands[0][node.attrs.axis]
                 return size
+            case "item":
+                kind = next(kind for kind, dtype in _NUMBER_TYPES.items() if dtype is node.dtype)
+                item = self.terms.read(kind, f"<number from {node.source.place}>")
+                self._scalars[item.expression] = self._ops.recorder.wrap(position)
+                return item
+            case "unsized":
+                text = f"<size from {node.source.place}>"
+                return tuple(self.terms.read(int, text, True) for _ in range(node.attrs.rank))
             case "scalar":
                 return self.terms(node.attrs.function, *operands)
         return self._as_terms(self._shapes.of(node, list(map(_normal_form, operands))))

@@ -6,22 +6,27 @@ from typing import Any
 
 import torch
 
-from concretize.errors import ArgumentError, IndexTypeError, OutOfRangeError, TraceError, located
+from concretize.errors import ArgumentError, IndexTypeError, OutOfRangeError, located
 from fuser.builder.source import users_line
+from fuser.tracing.numbers import expected
 
 aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)
 
 
-def _integer(item: object) -> int | torch.SymInt | None:
+def int_from(x: torch.Tensor) -> Any:
+    """The one element of a tensor of integers or bools."""
+    return (x.long() if x.dtype is torch.bool else x).item()
+
+
+def _integer(item: object) -> Any:
     if item is None or isinstance(item, torch.SymInt):
         return item
     if isinstance(item, torch.Tensor):
-        message = (
-            "jit cannot trace a slice whose bound is a tensor, since its length would depend on "
-            "data. Pass an int, or index with `start + torch.arange(length)`."
-        )
-        raise TraceError(located(message, users_line()))
+        if item.is_floating_point() or item.is_complex():
+            message = "a tensor that is a slice's bound must hold an integer."
+            raise IndexTypeError(located(message, users_line()))
+        return int_from(item)
     if isinstance(item, float) or not hasattr(item, "__index__"):
         message = f"an index or a slice's bound must be an int, not {item.__class__.__name__}."
         raise IndexTypeError(located(message, users_line()))
@@ -46,7 +51,7 @@ def _sliced(x: torch.Tensor, axis: int, bounds: slice) -> Any:
     start, stop, step = map(_integer, (bounds.start, bounds.stop, bounds.step))
     if start is None and stop is None and step is None:
         return x
-    if step is not None and not step > 0:
+    if step is not None and not expected(step > 0):
         raise ArgumentError(located("a slice's step must be greater than zero.", users_line()))
     return aten.slice.Tensor(x, axis, start, stop, 1 if step is None else step)
 

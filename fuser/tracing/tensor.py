@@ -1,5 +1,6 @@
 """The tensors that a traced function sees."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
@@ -16,10 +17,10 @@ from fuser.tracing.layouts import Layouts
 from fuser.tracing.numbers import decided, number
 from fuser.tracing.places import Memory, Place
 from fuser.tracing.sizes import Shape
-from fuser.tracing.terms import Terms
+from fuser.tracing.terms import NeedsData, Terms
 
 _NEED_DATA = (
-    *("item", "tolist", "numpy", "data_ptr", "untyped_storage", "storage_offset", "backward"),
+    *("numpy", "data_ptr", "untyped_storage", "storage_offset", "backward"),
     *("__bool__", "__int__", "__float__", "__index__", "__complex__", "__array__", "__contains__"),
 )
 
@@ -52,6 +53,8 @@ class Owner(Protocol):
     ) -> object: ...
 
     def contiguous(self, x: "Traced", form: torch.memory_format) -> "Traced": ...
+
+    def items(self, x: "Traced", count: int) -> list[Any]: ...
 
 
 class Traced(Wrapper):
@@ -118,6 +121,17 @@ class Traced(Wrapper):
         """C++ takes every traced tensor for contiguous, and so would never copy."""
         return self.contiguous().view(-1)
 
+    def item(self) -> Any:
+        return self.tracer.items(self, 1)[0]
+
+    def tolist(self) -> Any:
+        shape = list(map(self.tracer.terms.decide, self.sizes))
+        rows = self.tracer.items(self, math.prod(shape))
+        for axis in reversed(range(self.ndim)):
+            starts = (row * shape[axis] for row in range(math.prod(shape[:axis])))
+            rows = [rows[start : start + shape[axis]] for start in starts]
+        return rows[0]
+
     def __len__(self) -> int:
         if not self.sizes:
             raise refusal("a tensor of rank 0 has no length")
@@ -138,10 +152,11 @@ class Traced(Wrapper):
 
 def _needs_data(name: str) -> Callable[..., NoReturn]:
     def method(self: Traced, *args: object, **kwargs: object) -> NoReturn:
-        raise refusal(
+        message = (
             f"jit cannot trace `{name}`: a tensor has no data while its function is traced. "
-            "Use `torch.where` for a branch, or do this outside the function"
+            "Use `torch.where` for a branch, or do this outside the function."
         )
+        raise NeedsData(located(message, users_line()))
 
     return method
 

@@ -1,7 +1,8 @@
 """The numbers of one trace: what the host can work out from a call's arguments, before any plan is
 chosen. They are simplified as a concretization's are, by `Symbols`.
 
-A term knows its value in the call being traced. Using that value adds a guard.
+A term knows its value in the call being traced. Using that value adds a guard. The exception is a
+term *from data*, which the fusion reads from a tensor. Its value is made up, so using that raises.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,8 +10,8 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from concretize.concrete.layout import dense, row_major
-from concretize.errors import Source
-from concretize.symbolic.expr import Expr, apply, constant, evaluate, fold, read
+from concretize.errors import Source, TraceError, located
+from concretize.symbolic.expr import Expr, apply, constant, evaluate, fold, given, read
 from concretize.symbolic.operations import SCALAR_OPS
 from concretize.symbolic.poly import Poly
 from concretize.symbolic.printing import Printer, Text
@@ -21,6 +22,11 @@ from fuser.torch_private.sym_nodes import SymbolicNode
 
 _LONGEST_TEXT = 160
 _PICKS = ("minimum", "maximum", "where")
+_MADE_UP = {int: 2, float: 2.0, bool: True}
+
+
+class NeedsData(TraceError):
+    """Tracing cannot go on without the value of a term from data."""
 
 
 class Term(SymbolicNode):
@@ -90,6 +96,11 @@ class Terms:
         self._items: dict[Term, tuple[Term, ...]] = {}
         self._values: dict[Expr, object] = {}
         self._plain: dict[Expr, Expr] = {}
+        self._from_data: dict[Expr, bool] = {}
+        self.require: Callable[[Term], object] = self.decide
+        """Makes each call fail unless a term from data is true."""
+        self.tests_a_shortcut: Callable[[], bool] = bool
+        """Whether the C++ that is running is right for any size if it takes each to be large."""
 
     def _term(self, poly: Poly, value: object, fixed: bool = False) -> Term:
         key = poly, type(value)
@@ -116,6 +127,41 @@ class Terms:
             self._values[expr], self._plain[expr] = value, expr
         return self.opaque[expr]
 
+    def read(self, kind: type, text: str, natural: bool = False) -> Term:
+        """A new term from data."""
+        expr = given(f"read{len(self.opaque)}")
+        self._from_data[expr] = True
+        term = self.leaf(expr, _MADE_UP[kind], text)
+        return self._natural(term) if natural else term
+
+    def is_from_data(self, term: Term) -> bool:
+        known = self._from_data
+        return bool(known) and fold([term.expression], lambda part, args: any(args), known)[0]
+
+    def _need_value(self, term: Term) -> None:
+        if self.is_from_data(term):
+            message = (
+                f"jit cannot trace a use of the value of `{term.text}`, which depends on a "
+                "tensor's data. It can be a size, a bound or an operand. It cannot decide a "
+                "branch, a number of steps or of results, or a rank, as in `if`, `range` or "
+                "`squeeze()`."
+            )
+            advice = "Use `torch.where` for a branch, or do this outside the function."
+            raise NeedsData(located(message, users_line(), advice))
+
+    def branch(self, term: Term) -> bool:
+        """A test that C++ makes. That of a shortcut has the size on its left."""
+        if self.is_from_data(term) and self.tests_a_shortcut():
+            return term.expression.op in ("gt", "ge", "ne")
+        return bool(self.decide(term))
+
+    def expect(self, term: Term) -> bool:
+        """What an op needs to be true. Where data decides that, each call checks it."""
+        if not self.is_from_data(term):
+            return bool(self.decide(term))
+        self.require(term)
+        return True
+
     def _natural(self, term: Term) -> Term:
         if not term.is_constant():
             self.symbols.facts.narrow(term.poly, 0)
@@ -138,6 +184,8 @@ class Terms:
     ) -> Term:
         """A pure function of terms, for what the scalar ops cannot say."""
         terms = self._as_terms(operands)
+        for term in terms:
+            self._need_value(term)
         with untraced():
             value = function(*(term.value for term in terms))
         return self.leaf(
@@ -156,7 +204,12 @@ class Terms:
     def __call__(self, op: str, *operands: object) -> Term:
         """A row of the table of scalar ops."""
         terms = self._as_terms(operands)
-        value = SCALAR_OPS[op].evaluate(*(term.value for term in terms))
+        try:
+            value = SCALAR_OPS[op].evaluate(*(term.value for term in terms))
+        except (ArithmeticError, ValueError):
+            if not any(map(self.is_from_data, terms)):
+                raise
+            return self._undefined(op, terms)
         if all(term.is_constant() for term in terms):
             return self.constant(value)
         if op == "where" and (terms[0].is_constant() or terms[1] is terms[2]):
@@ -169,6 +222,13 @@ class Terms:
         if op in _PICKS and any(term.is_float() for term in numbers):  # a float, whichever it picks
             poly, value = self.symbols.apply("float", poly), float(value)
         return self._term(poly, value)
+
+    def _undefined(self, op: str, terms: Sequence[Term]) -> Term:
+        """The op fails on values that are made up, as `1 / (b - a)` may. Real ones may do."""
+        kind = SCALAR_OPS[op].kind or ("f" if any(term.is_float() for term in terms) else "i")
+        value = _MADE_UP[float if kind == "f" else int]
+        definition = Definition(op, tuple(term.poly for term in terms))
+        return self._term(self.symbols.define(definition, value, op), value)
 
     def product(self, terms: Iterable[Term]) -> Term:
         return reduce(Term.__mul__, terms, self.constant(1))
@@ -196,6 +256,7 @@ class Terms:
     def decide(self, term: Term) -> Any:
         """Its value. The trace then serves only the calls in which it has this value."""
         if not term.is_constant() and term not in self.guards:
+            self._need_value(term)
             self.guards[term] = Guard(term, users_line())
             if term.is_bool() or term.is_int():
                 self.symbols.learn(term.poly, term.value)

@@ -10,7 +10,7 @@ import torch
 
 from concretize.errors import FuserError, TraceError, located
 from fuser.definition.fusion import FusionDefinition, definition_of
-from fuser.service.plans import PlanCache
+from fuser.service.parts import Plans
 from fuser.torch_private import modes
 from fuser.tracing import effects
 from fuser.tracing.ambient import Setting, settings
@@ -27,7 +27,7 @@ from fuser.tracing.tracer import Tracer
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    plans: PlanCache
+    plans: Plans
     signature: Signature
     enter: Callable[..., Any]
     """Takes what `Subject.call` takes. Gives the function's result, or `MISS`."""

@@ -25,6 +25,7 @@ from fuser.tracing.queries import QUERIES, NeedsSizes, are_own_strides
 from fuser.tracing.recording import Arguments, Keywords
 from fuser.tracing.state import State
 from fuser.tracing.tensor import Traced, mapped, refusal
+from fuser.tracing.terms import NeedsData
 from fuser.tracing.views import ViewRecording
 
 aten = torch.ops.aten
@@ -150,7 +151,7 @@ class Tracer(ViewRecording):
                 positional = [named.pop(name) for name in schema.names[: len(args)]]
                 return mapped(partial(self._own, args), formula(*positional, **named))
         except (NeedsSizes, RuntimeError) as error:
-            needs_sizes = isinstance(error, NeedsSizes) or wants_plain_numbers(error)
+            needs_sizes = isinstance(error, NeedsSizes | NeedsData) or wants_plain_numbers(error)
             if schema.views or not needs_sizes:
                 raise
             return NotImplemented

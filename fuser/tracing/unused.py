@@ -14,7 +14,7 @@ from torch.autograd.graph import Node as AutogradNode
 
 from concretize.graph.builder import GraphBuilder
 from concretize.graph.ir import DTYPES, Node
-from fuser.service.plans import PlanCache
+from fuser.service.parts import Plans, plans_for
 from fuser.tracing.places import Family, Place
 from fuser.tracing.tensor import Traced
 from fuser.tracing.tracer import Tracer
@@ -100,9 +100,10 @@ def reaching(
 
 
 class Backward(NamedTuple):
-    plans: PlanCache
+    plans: Plans
     receivers: tuple[int, ...]
     """The input that each of its outputs is the gradient of."""
+    device: torch.device
 
 
 def _zeros_like(builder: GraphBuilder, position: int) -> int:
@@ -138,6 +139,5 @@ def restricted(
     for position in kept.values():
         is_zero = skipped[position] and graph.nodes[position].dtype in DTYPES
         builder.output(_zeros_like(builder, new[position]) if is_zero else new[position])
-    plans = PlanCache(builder.finish(), whole.plans.name)
-    plans.default_device = whole.plans.default_device
-    return Backward(plans, tuple(kept))
+    plans = plans_for(builder.finish(), whole.plans.name, default_device=whole.device)
+    return Backward(plans, tuple(kept), whole.device)

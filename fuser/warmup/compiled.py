@@ -6,7 +6,6 @@ describes, so it is run, on zeros, at every point.
 """
 
 import inspect
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,13 +20,11 @@ from fuser.torch_private.compiler import regions
 from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leaves, realize
 from fuser.warmup.inputs import Input, input_of
 from fuser.warmup.ranges import Point, Range, TensorSpec, Varying
-from fuser.warmup.routes import Failed, ReachedFusion, Route
+from fuser.warmup.routes import Failed, ReachedFusion, Route, reached, warn_of_data
 from fuser.warmup.space import SearchSpace
 from fuser.warmup.symbols import TraceSymbols
 
 MAX_TRACES = 256
-
-log = logging.getLogger("fuser")
 
 
 class _Entered(BaseException):
@@ -65,7 +62,6 @@ class CompileFrontEnd:
         self._effects: ExitStack | None = None
         """Once some call has had to run, what undoes that."""
         self._seen: set[int] = set()
-        self._unknown: set[str] = set()
 
     def _leaves_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Leaves:
         function = getattr(self._original, "forward", self._original)
@@ -105,11 +101,9 @@ class CompileFrontEnd:
         for plans, inputs in trace.fusions:
             assert plans.device is not None
             try:
-                yield ReachedFusion(plans, plans.device, symbols.inputs(plans.graph, inputs))
+                yield from reached(plans, plans.device, symbols.inputs(plans.graph, inputs))
             except UnknownSymbol:
-                if plans.name not in self._unknown:
-                    log.warning("`%s` is not warmed up: its sizes depend on data.", plans.name)
-                    self._unknown.add(plans.name)
+                warn_of_data(plans)
 
     def _serves(
         self, region: regions.Region, given: Sequence[Input], point: Point

@@ -10,7 +10,7 @@ from concretize.walk.inputs import plain_inputs
 from fuser.definition.fusion import FusionDefinition, plans_of
 from fuser.warmup.inputs import device_of, input_of
 from fuser.warmup.ranges import Point, TensorSpec
-from fuser.warmup.routes import ReachedFusion, Route
+from fuser.warmup.routes import Route, reached
 from fuser.warmup.space import SearchSpace
 
 
@@ -35,12 +35,10 @@ class DefinitionFrontEnd:
             raise ArgumentError(f"`device` must be a device, but is {named!r}.")
         device = None if named is None else torch.device(named)
         place = device or next(iter(devices), torch.device("cpu"))
-        self._fusion = ReachedFusion(
-            plans_of(definition, device), place, list(map(input_of, given))
-        )
+        self._fusions = reached(plans_of(definition, device), place, list(map(input_of, given)))
 
     def route(self, space: SearchSpace, point: Point) -> Route:
-        return Route(TRUE, [self._fusion])
+        return Route(TRUE, self._fusions)
 
     def close(self) -> None:
         """Nothing was run."""

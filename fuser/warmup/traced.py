@@ -16,7 +16,7 @@ from fuser.tracing.trace import Trace
 from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leaves, realize
 from fuser.warmup.inputs import Input, RangedTensor, dense_strides, input_of, substitution
 from fuser.warmup.ranges import Point, TensorSpec, Varying
-from fuser.warmup.routes import Failed, ReachedFusion, Route
+from fuser.warmup.routes import Failed, ReachedFusion, Route, reached
 from fuser.warmup.space import SearchSpace, no_formula
 
 
@@ -60,7 +60,7 @@ def _backward_passes(
                 is_dense, sizes = present >> number & 1 and not is_spread, output.sizes
                 strides = dense_strides(sizes) if is_dense else (constant(0),) * len(sizes)
                 taken.append(RangedTensor(output.dtype, sizes, strides))
-            yield ReachedFusion(gradients.backward_given(present).plans, device, taken)
+            yield from reached(gradients.backward_given(present).plans, device, taken)
 
 
 class JitFrontEnd:
@@ -103,7 +103,7 @@ class JitFrontEnd:
             over_ranges([origin])[0] if isinstance(origin, Expr) else read[origin]
             for origin in trace.outline.origins
         ]
-        return Route(region, [self._fusion(trace, inputs)])
+        return Route(region, self._fusions(trace, inputs))
 
     def _read(
         self, values: Mapping[Link, object], numbers: Mapping[str, str], real: Leaves
@@ -122,10 +122,10 @@ class JitFrontEnd:
         return read, unread
 
     @staticmethod
-    def _fusion(trace: Trace, inputs: Sequence[Input]) -> ReachedFusion:
+    def _fusions(trace: Trace, inputs: Sequence[Input]) -> list[ReachedFusion]:
         device, gradients = trace.outline.device, trace.outline.gradients
         then = partial(_backward_passes, gradients, device, inputs) if gradients else None
-        return ReachedFusion(trace.plans, device, inputs, then)
+        return reached(trace.plans, device, inputs, then)
 
     def close(self) -> None:
         """Tracing leaves nothing to undo."""

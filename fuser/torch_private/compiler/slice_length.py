@@ -44,7 +44,9 @@ def slice_length(start: Index, stop: Index, extent: Index) -> Any:
     length = SliceLength(*map(expression, operands))
     if length.is_Integer:
         return int(length)
-    return torch.SymInt(type(node)(length, node.shape_env, int, slice_length(*map(hint, operands))))
+    hints = list(map(hint, operands))
+    traced = None if None in hints else slice_length(*hints)
+    return torch.SymInt(type(node)(length, node.shape_env, int, traced))
 
 
 def _range_of_length(ranges: Any, start: object, stop: object, extent: Any) -> object:

@@ -77,9 +77,9 @@ def test_a_custom_op_may_write_its_operand():
     check(doubled, torch.randn(6))
 
 
-def test_a_shape_that_depends_on_data_splits_the_fusion(programs):
+def test_a_shape_that_only_aten_can_find_splits_the_fusion(programs):
     def positive(x):
-        chosen = (x * 2)[x > 0]
+        chosen = (x * 2).round().unique()
         return chosen.exp() / (chosen.shape[0] + 1)
 
     compiled = check(positive, torch.randn(20), fullgraph=True)

@@ -10,7 +10,7 @@ from fuser.diagnostics import advice
 from fuser.service import plans
 from tests.fuser.diagnostics import test_keys as keys
 from tests.fuser.diagnostics import test_variants as variants
-from tests.fuser.diagnostics.fusions import define, window
+from tests.fuser.diagnostics.fusions import define, events_of, window
 
 r = torch.randn
 
@@ -158,6 +158,14 @@ def test_warm_up_is_not_advised_once_decisions_multiply(monkeypatch):
     monkeypatch.setattr("fuser.diagnostics.keys.MANY_PLANS", 3)
     given = advised(window().execute, *([(r(4, 20), first, 9)] for first in (0, 1, -15)))
     assert "build them all" in given[0] and given[1:] == [advice.MULTIPLYING]
+
+
+def test_warm_up_is_not_advised_for_a_size_from_data():
+    f = fuser.jit(lambda x: x[x > 0] * 2)
+    f(torch.ones(4))
+    (event,) = events_of(f, -torch.ones(4))
+    assert event.all_advice == [advice.FROM_DATA]
+    assert event.changes[0].values[0].name.startswith("<number from test_advice.py:")
 
 
 def test_the_recompile_limit():

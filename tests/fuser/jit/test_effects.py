@@ -266,12 +266,12 @@ def test_tracing_alone_changes_nothing():
         state.last = state.new = x + 1
         state.log.append(x)
         del state.table["a"]
-        return x.item() if fails else x * 2
+        return x.numpy() if fails else x * 2
 
     jitted, before = fuser.jit(function), repr(state)
     jitted.definition(X, False)
     fuser.warm_up(jitted, fuser.TensorSpec([2]), False)
-    with pytest.raises(fuser.FuserError, match="item"):
+    with pytest.raises(fuser.FuserError, match="numpy"):
         jitted(X, True)
     assert repr(state) == before
 
@@ -298,7 +298,7 @@ def test_the_writes_before_the_functions_own_error_are_made(fast):
     yield from (state.calls, torch.stack(state.log), items, total, torch.rand(2))
 
 
-@pytest.mark.parametrize("fail", [lambda x: x[5], lambda x: x.item()], ids=["running", "tracing"])
+@pytest.mark.parametrize("fail", [lambda x: x[5], lambda x: x.numpy()], ids=["running", "tracing"])
 def test_an_error_of_fusers_says_that_nothing_was_assigned(fail):
     state = Namespace(calls=0)
 

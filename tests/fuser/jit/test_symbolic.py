@@ -127,9 +127,8 @@ def test_layout_is_guarded_when_python_asks(like_eager):
     "function",
     [
         lambda x: x if x.sum() > 0 else -x,
-        lambda x: x * x.max().item(),
-        lambda x: x[x > 0],
-        lambda x: x[: x.argmax()],
+        lambda x: x * x.numpy().max(),
+        lambda x: x if torch.equal(x, -x) else -x,
         lambda x: x.as_strided((2,), (2,)),
     ],
 )
@@ -178,8 +177,8 @@ def test_a_bound_that_is_no_int_is_named_with_its_line():
     jitted = fuser.jit(lambda x, a: x[a:])
     with pytest.raises(TypeError, match=r"must be an int, not float\.\n  test_symbolic"):
         jitted(randn(4), 1.5)
-    with pytest.raises(fuser.FuserError, match=r"bound is a tensor.*arange"):
-        jitted(randn(4), torch.tensor(1))
+    with pytest.raises(fuser.FuserError, match=r"bound must hold an integer"):
+        jitted(randn(4), torch.tensor(1.0))
 
 
 @pytest.mark.parametrize(
