@@ -34,6 +34,13 @@ def resources(compiled: CompiledKernel) -> Resources:
     return _of_amdgcn(compiled.assembly)
 
 
+def local_bytes(compiled: CompiledKernel) -> int:
+    """That one of its `resources`, without the time that disassembling takes."""
+    if compiled.target.name.startswith("cuda"):
+        return _usage(compiled.binary)[1]
+    return _of_amdgcn(compiled.assembly).local_bytes
+
+
 def _number(pattern: str, text: str) -> int:
     found = re.search(pattern, text)
     if found is None:
@@ -41,32 +48,39 @@ def _number(pattern: str, text: str) -> int:
     return int(found[1])
 
 
-def _output(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def _listing(binary: bytes, *command: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary)
+        file.flush()
+        run = subprocess.run([*command, file.name], capture_output=True, text=True, check=True)
+    return run.stdout
+
+
+def _usage(binary: bytes) -> tuple[int, int]:
+    """A cubin's registers and local bytes."""
+    from triton import knobs
+
+    usage = _listing(binary, knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
+    local = _number(r"STACK:(\d+)", usage) + _number(r"LOCAL:(\d+)", usage)
+    return _number(r"REG:(\d+)", usage), local
 
 
 def _of_cubin(binary: bytes) -> Resources:
     from triton import knobs
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary)
-        file.flush()
-        usage = _output(knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name)
-        sass = _output(knobs.nvidia.nvdisasm.path, "-c", file.name)
+    sass = _listing(binary, knobs.nvidia.nvdisasm.path, "-c")
 
     def widest(opcode: str) -> int:
         accesses = [found.split(".") for found in re.findall(rf"\b{opcode}(\.[\w.]+)", sass)]
         widths = [next((_SASS_BITS[s] for s in a if s in _SASS_BITS), 32) for a in accesses]
         return max(widths, default=0)
 
-    local = _number(r"STACK:(\d+)", usage) + _number(r"LOCAL:(\d+)", usage)
     # What follows the last exit is padding, and the slow paths of division and the like.
     code = re.sub(r"/\*[0-9a-f]+\*/", "", sass[: sass.rindex("EXIT")])
     lines = [line.strip() for line in code.splitlines() if line.endswith((";", ":"))]
     counts = code.count("BAR.SYNC"), _instructions(lines), len(re.findall(r"\bHG?MMA\b", code))
-    return Resources(
-        _number(r"REG:(\d+)", usage), local, widest("LDG(?:STS)?"), widest("STG"), *counts
-    )
+    registers, local = _usage(binary)
+    return Resources(registers, local, widest("LDG(?:STS)?"), widest("STG"), *counts)
 
 
 def _instructions(lines: list[str]) -> tuple[int, ...]:

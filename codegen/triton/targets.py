@@ -21,11 +21,12 @@ from codegen.target import (
     Variant,
 )
 from codegen.triton.autotune import Tuner, tunable
-from codegen.triton.dots.family import DotFamily, lighter, other_tilings
+from codegen.triton.dots.family import DotFamily, fewer_registers, lighter, other_tilings
 from codegen.triton.dots.tiles import Tiling
 from codegen.triton.dots.tilings import dot_family
 from codegen.triton.facts import SweepChoice, facts
 from codegen.triton.module import TritonModule, emit
+from codegen.triton.resources import local_bytes
 from codegen.triton.schedule import Device, Schedule, SweepFamily, alternatives
 from concretize.errors import CompileError
 from concretize.symbolic.expr import Expr
@@ -132,7 +133,19 @@ class GpuTarget(_TritonTarget):
         return self._index
 
     def compile(self, kernel: Kernel, variant: Variant, about: Description) -> CompiledKernel:
-        return self._fitted(kernel, variant, self.schedule(kernel, variant), about)
+        """Only the compiler knows whether the tiles of a `tl.dot` leave registers for what is
+        fused with it. Where they spill, smaller ones are tried."""
+        schedule = self.schedule(kernel, variant)
+        best = self._fitted(kernel, variant, schedule, about)
+        if isinstance(schedule, Tiling):
+            spilled = local_bytes(best)
+            for tiling in fewer_registers(schedule):
+                if not spilled:
+                    break
+                other = self._fitted(kernel, variant, tiling, about)
+                if (less := local_bytes(other)) < spilled:
+                    best, spilled = other, less
+        return best
 
     def _fitted(
         self, kernel: Kernel, variant: Variant, schedule: Schedule | Tiling, about: Description

@@ -23,6 +23,7 @@ LEAST = 16
 """The shortest side of a tile that tensor cores take."""
 _MOST_SPLITS = 32
 _MOST_REGISTERS = 255
+_MOST_WARPS = 8
 
 
 class ProductShape(IntEnum):
@@ -129,6 +130,16 @@ def lighter(tiling: Tiling) -> Iterator[Tiling]:
     yield from (tiling._replace(stages=n) for n in range(tiling.stages, 0, -1))
     while tiling.step > LEAST:
         yield (tiling := tiling._replace(stages=1, step=tiling.step // 2))
+
+
+def fewer_registers(tiling: Tiling) -> Iterator[Tiling]:
+    """Tilings in which each thread holds less and less."""
+    if tiling.step > LEAST:
+        yield (tiling := tiling._replace(step=tiling.step // 2))
+    if tiling.warps < _MOST_WARPS:
+        yield (tiling := tiling._replace(warps=_MOST_WARPS))
+    if tiling.rows > LEAST:
+        yield tiling._replace(rows=tiling.rows // 2)
 
 
 def other_tilings(tiling: Tiling) -> list[Tiling]:

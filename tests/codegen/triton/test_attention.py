@@ -168,3 +168,14 @@ def test_tensor_cores_multiply_and_nothing_spills(kernels_of, target):
     used = resources(kernel)
     assert used.matrix_instructions and not used.local_bytes
     assert used.load_bits == 128
+
+
+def test_tiles_that_would_spill_give_way_to_smaller_ones(kernels_of):
+    def biased(q, k, v, bias):
+        return (q @ k.mT * 0.1 + bias).float().softmax(-1).to(q.dtype) @ v
+
+    shapes = [(2, 8, 333, 128)] * 3 + [(8, 333, 333)]
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    (kernel,) = kernels_of(fuser.jit(biased), *inputs, target="cuda:sm_90")
+    used = resources(kernel)
+    assert used.matrix_instructions and not used.local_bytes
