@@ -1,6 +1,7 @@
-"""Torch's functions whose C++ would ask a size from data for its value, in ops that do not.
+"""Where torch's C++ would ask a size from data for its value.
 
-Each takes the arguments of its original, and gives None for a call that it leaves to that.
+Some functions are rewritten in ops that do not. Each takes the arguments of its original, and gives
+None for a call that it leaves to that.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fuser.torch_private import modes
 from fuser.tracing.numbers import expected, is_from_data
 from fuser.tracing.subscripts import int_from
 from fuser.tracing.tensor import Traced
+from fuser.tracing.terms import Term
 
 aten = torch.ops.aten
 
@@ -83,6 +86,18 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "pad_sequence": _pad_sequence,
 }
 
-SHORTCUTS = ("dropout", "MmBackward0", "AddmmBackward0", "CumsumBackward0", "RepeatBackward0")
-"""Functions and autograd nodes that test a size only to save work, as when it is 0 or 1. Where it
-is from data, they are told that it is large."""
+_SHORTCUTS = ("dropout", "MmBackward0", "AddmmBackward0", "CumsumBackward0", "RepeatBackward0")
+"""Functions and autograd nodes that test a size only to save work, as when it is 0 or 1."""
+
+
+def answer(test: Term, function: str) -> bool:
+    """To a test that C++ makes inside this torch function, or in a backward formula. It has the
+    size on its left. A size from data is taken to be large where that is right for all sizes, and
+    in any other formula, since the backward pass can check it."""
+    terms, node = test.table, modes.autograd_node()
+    if not terms.is_from_data(test) or not (node or function in _SHORTCUTS):
+        return bool(terms.decide(test))
+    holds = test.expression.op in ("gt", "ge", "ne")
+    if (node or function) not in _SHORTCUTS:
+        terms.require(test if holds else terms("logical_not", test))
+    return holds

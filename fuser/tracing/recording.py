@@ -19,7 +19,7 @@ from fuser.torch_private import modes, pytree, schemas
 from fuser.torch_private.schemas import OpOverload
 from fuser.tracing.aliases import as_view, laid_out
 from fuser.tracing.calls import Calls
-from fuser.tracing.from_data import SHORTCUTS
+from fuser.tracing.from_data import answer
 from fuser.tracing.interrupts import Interrupts
 from fuser.tracing.layouts import Layouts
 from fuser.tracing.numbers import SYMBOLIC, argument, number
@@ -71,7 +71,7 @@ class Recording(ABC):
         """Whether the composite op that is being taken apart could run through ATen instead."""
         self.function = ""
         """The name of the torch function that is running."""
-        self.terms.tests_a_shortcut = lambda: (modes.autograd_node() or self.function) in SHORTCUTS
+        self.terms.branch = lambda test: answer(test, self.function)
         self._state: State | None = state
 
     @abstractmethod

@@ -99,8 +99,8 @@ class Terms:
         self._from_data: dict[Expr, bool] = {}
         self.require: Callable[[Term], object] = self.decide
         """Makes each call fail unless a term from data is true."""
-        self.tests_a_shortcut: Callable[[], bool] = bool
-        """Whether the C++ that is running is right for any size if it takes each to be large."""
+        self.branch: Callable[[Term], bool] = self.decide
+        """Answers a test that C++ makes."""
 
     def _term(self, poly: Poly, value: object, fixed: bool = False) -> Term:
         key = poly, type(value)
@@ -148,12 +148,6 @@ class Terms:
             )
             advice = "Use `torch.where` for a branch, or do this outside the function."
             raise NeedsData(located(message, users_line(), advice))
-
-    def branch(self, term: Term) -> bool:
-        """A test that C++ makes. That of a shortcut has the size on its left."""
-        if self.is_from_data(term) and self.tests_a_shortcut():
-            return term.expression.op in ("gt", "ge", "ne")
-        return bool(self.decide(term))
 
     def expect(self, term: Term) -> bool:
         """What an op needs to be true. Where data decides that, each call checks it."""

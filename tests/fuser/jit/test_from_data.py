@@ -175,9 +175,10 @@ def test_a_check_on_data_is_made_by_each_call():
         jitted(randn(4), tensor(5))
 
 
-def test_a_gradient_is_never_wrong_where_a_size_from_data_broadcasts():
-    jitted, x = fuser.jit(lambda x, n: x[:n] * x), randn(4, requires_grad=True)
-    assert_matches(jitted, jitted.__wrapped__, x, tensor(4))
+@pytest.mark.parametrize("function", [lambda x, n: x[:n] * x, lambda x, n: x[:n].std()])
+def test_the_backward_pass_checks_what_it_assumes_of_a_size_from_data(function):
+    jitted, x = fuser.jit(function), randn(4, requires_grad=True)
+    assert_matches(jitted, function, x, tensor(4))
     with pytest.raises(fuser.FuserError, match="sizes from data must be such that"):
         jitted(x, tensor(1)).sum().backward()
 
