@@ -11,17 +11,19 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from concretize.errors import FuserError, Source
-from fuser.events.bus import emit
+from fuser.events.bus import emit, subscribe
 from fuser.events.misses import Miss, stage
 from fuser.events.needs import Arguments, FailedGuard, LimitReached, NewFrame
-from fuser.events.notices import GraphBreak
+from fuser.events.notices import GraphBreak, StillInEager, WatchBegan
 from fuser.torch_private.compiler.dynamo import function_name
-from fuser.torch_private.compiler.frames import FrameCompile
+from fuser.torch_private.compiler.frames import Break, FrameCompile, ask_again
 
 _MAX_DESCRIBED = 256
 
 _traced = WeakIdKeyDictionary()
 """For each code object, the arguments of each of its traces, by Dynamo's name for that."""
+_given_up = WeakIdKeyDictionary()
+"""For each code object that Dynamo has left to eager, how it did and what to say of it."""
 
 
 def _spread(arguments: Mapping[str, object]) -> list[tuple[str, object]]:
@@ -69,28 +71,52 @@ def _closest(frame: FrameCompile, arguments: Arguments) -> FailedGuard | None:
 
 def _reporting_breaks(
     frame: FrameCompile, trace: Callable[[], object]
-) -> tuple[object, Exception | None]:
+) -> tuple[object, Break | None]:
     """The result of tracing, or else the graph break at which Dynamo gave up on the frame."""
     result, fatal = None, None
     with stage("Dynamo"), frame.noting_breaks() as breaks:
         try:
             result = trace()
         except Exception as error:
-            if not any(found.error is error for found in breaks):
+            fatal = next((found for found in breaks if found.error is error), None)
+            if fatal is None:
                 raise
-            fatal = error
     for found in breaks:
-        emit(GraphBreak(found.reason, Source(found.file, found.line), found.error is fatal))
+        skips = fatal is not None and found.error is fatal.error
+        emit(GraphBreak(found.reason, Source(found.file, found.line), skips))
     breaks.clear()  # an error holds its frames
     return result, fatal
 
 
+def _remember(frame: FrameCompile, error: Exception, notice: StillInEager) -> None:
+    if how := frame.given_up(error):
+        _given_up[frame.code] = how, notice
+
+
+def _repeat_refusal(frame: FrameCompile) -> object | None:
+    """For a frame that comes here only because a watch has begun. Nothing is traced again."""
+    how, notice = _given_up.get(frame.code, (None, None))
+    answer = how and frame.give_up_again(how)
+    if answer is None:
+        _given_up.pop(frame.code, None)
+    else:
+        emit(notice)
+    return answer
+
+
+def _watch_began(began: WatchBegan) -> None:
+    for code in list(_given_up):
+        ask_again(code)
+
+
 def report_frame(frame: FrameCompile, trace: Callable[[], object]) -> object:
+    if (answer := _repeat_refusal(frame)) is not None:
+        return answer
     code, arguments = frame.code, _describe(frame.locals)
-    source = Source(code.co_filename, code.co_firstlineno)
+    name, source = function_name(code, frame.locals), Source(code.co_filename, code.co_firstlineno)
     closest = partial(_closest, frame, arguments)
     need = NewFrame(source, frame.locals, frame.globals, arguments, frame.all_dynamic, closest)
-    with Miss(function_name(code, frame.locals)) as miss:
+    with Miss(name) as miss:
         try:
             miss.confirm(need)
         except FuserError:
@@ -103,7 +129,17 @@ def report_frame(frame: FrameCompile, trace: Callable[[], object]) -> object:
             result, fatal = _reporting_breaks(frame, trace)
     # A miss that raises is not reported, so these raise only now.
     if limit:
-        return trace()
+        try:
+            return trace()
+        except Exception as error:
+            reason = f"it stops at {limit[1]} traces, and none of them serves this call"
+            _remember(frame, error, StillInEager(name, reason, source, limit[0]))
+            raise
     if fatal:
-        raise fatal
+        line = Source(fatal.file, fatal.line)
+        _remember(frame, fatal.error, StillInEager(name, fatal.reason, line, None))
+        raise fatal.error
     return result
+
+
+subscribe(WatchBegan, _watch_began)

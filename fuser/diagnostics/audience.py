@@ -13,6 +13,8 @@ from concretize.errors import ArgumentError
 from fuser.diagnostics import logfile
 from fuser.diagnostics.events import Event, printable
 from fuser.diagnostics.report import Report
+from fuser.events.bus import emit
+from fuser.events.notices import WatchBegan
 from fuser.settings import settings
 
 TOPICS = ("recompiles", "graphs", "kernels")
@@ -46,6 +48,7 @@ def watch(*, limit: int = 1000, graphs: bool = False) -> Iterator[Report]:
     with _lock:
         _watches[token] = _Watch(report, limit, graphs)
     try:
+        emit(WatchBegan())
         yield report
     finally:
         with _lock:

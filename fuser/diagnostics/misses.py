@@ -164,6 +164,12 @@ def _graph_break(found: notices.GraphBreak) -> None:
         _aside(Level.GRAPH_BREAK, _at(found.source, note, advice.GRAPH_BREAK))
 
 
+def _still_in_eager(still: notices.StillInEager) -> None:
+    note = f"Dynamo gave up on it in an earlier call: {still.reason}"
+    what_to_do = advice.SKIPPED if still.limit is None else advice.LIMIT.format(still.limit)
+    _aside(Level.EAGER, _at(still.source, note, what_to_do), still.function)
+
+
 def _left_to_aten(left: notices.LeftToATen) -> None:
     note = f"`{left.op}` is not fused, since {left.reason}"
     _aside(Level.LEFT_TO_ATEN, _at(left.source, note, advice.LEFT_TO_ATEN), left.function)
@@ -209,5 +215,6 @@ subscribe(notices.TraceEvicted, _trace_evicted)
 subscribe(notices.KernelBuilt, _kernel_built)
 subscribe(notices.Reset, _reset)
 subscribe(notices.GraphBreak, _graph_break)
+subscribe(notices.StillInEager, _still_in_eager)
 subscribe(notices.LeftToATen, _left_to_aten)
 subscribe(notices.RanInEager, _ran_in_eager)

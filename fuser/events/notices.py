@@ -37,6 +37,20 @@ class GraphBreak(NamedTuple):
     """Whether it gave up on the whole function, and not on this line alone."""
 
 
+class StillInEager(NamedTuple):
+    """A function that Dynamo gave up on earlier has been called again."""
+
+    function: str
+    reason: str
+    source: Source
+    limit: str | None
+    """The setting whose limit it reached, unless a graph break stopped it."""
+
+
+class WatchBegan(NamedTuple):
+    """Someone wants to hear even of what happens on every call."""
+
+
 class LeftToATen(NamedTuple):
     """An op of a new graph has no lowering that applies. Library calls do not count."""
 

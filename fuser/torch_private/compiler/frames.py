@@ -27,8 +27,11 @@ _USED = (
     "torch._dynamo.eval_frame:innermost_fn",
     "torch._dynamo.guards:get_guard_fail_reason_helper",
 )
+_UNSEEN = "a watch does not see the functions that were left in eager before it"
+_STRATEGIES = ("torch._dynamo.eval_frame:set_code_exec_strategy", "torch._dynamo:types")
 _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 _PARAMETERS = {"code", "globals", "locals", "compiler_fn", "cache_size", "compile_id", "skip"}
+_PARAMETERS |= {"frame_state", "one_graph"}
 _LOGS_BREAKS = "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break"
 
 
@@ -46,6 +49,23 @@ def _break_of(error: Exception, code: CodeType) -> Break:
     stack = [(at.filename, at.lineno) for at in getattr(error, "real_stack", None) or ()]
     users = [place for place in stack if not place[0].startswith(_TORCH_FILES)]
     return Break(error, reason, *(users or stack or [(code.co_filename, code.co_firstlineno)])[-1])
+
+
+class GivenUp(NamedTuple):
+    """How Dynamo runs a code object that it will trace no more. It then calls no hook for it."""
+
+    state: object
+    """Dynamo's own for that code, which `torch.compiler.reset` replaces."""
+    strategy: object | None
+    """None to skip the frame."""
+
+
+def ask_again(code: CodeType) -> None:
+    """The next call of this code that no trace serves is handed to `intercept_frames` once more."""
+    set_strategy, types = (find(name, _UNSEEN) for name in _STRATEGIES)
+    if set_strategy and types:
+        usual = types.FrameAction.DEFAULT
+        set_strategy(code, types.FrameExecStrategy(usual, usual))
 
 
 class FrameCompile:
@@ -98,6 +118,21 @@ class FrameCompile:
         takes_backend = "backend" in inspect.signature(explain).parameters
         backend = [innermost(self._given["compiler_fn"])] * takes_backend
         return explain(entry.guard_manager, self.locals, entry.compile_id, *backend)
+
+    def given_up(self, error: Exception) -> GivenUp | None:
+        """What follows from the error that ended its tracing, unless that reaches the caller."""
+        is_soft = isinstance(error, torch._dynamo.exc.Unsupported | torch._dynamo.exc.UserError)
+        if self._given["one_graph"] or not is_soft:
+            return None
+        return GivenUp(self._given["frame_state"], getattr(error, "frame_exec_strategy", None))
+
+    def give_up_again(self, earlier: GivenUp) -> object | None:
+        """What to answer Dynamo instead of tracing, unless it has been reset since."""
+        if self._given["frame_state"] is not earlier.state or self._given["one_graph"]:
+            return None
+        self.uncount()
+        strategy = [] if earlier.strategy is None else [earlier.strategy]
+        return torch._dynamo.types.ConvertFrameReturn(*strategy)  # type: ignore[arg-type]
 
     def uncount(self) -> None:
         """Keeps a trace that is not made from counting towards Dynamo's limit."""

@@ -48,6 +48,28 @@ def test_a_function_that_a_graph_break_leaves_in_eager_leads_the_report():
     assert "builtin" in event.note and report.summary.endswith("Not compiled: noisy.")
 
 
+def test_each_later_watch_sees_a_call_that_dynamo_has_given_up_on():
+    f, x = compiled(noisy), r(4)
+    f(x)
+    assert events_of(lambda: None) == []
+    for _ in range(2):
+        with fuser.no_recompiles():
+            (event,) = events_of(lambda: [f(x), f(x)])
+        assert (event.level, event.function) == ("runs in eager", "noisy")
+        assert (event.source.text, event.advice) == ('print(end="")', advice.SKIPPED)
+    torch.compiler.reset()
+    assert [event.level for event in events_of(f, x)] == ["Dynamo trace", "runs in eager"]
+
+
+def test_a_later_watch_sees_the_calls_that_are_past_the_recompile_limit():
+    f, x = compiled(lambda x, label: x * len(label)), r(4)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        f(x, "a"), f(x, "bb")
+    assert events_of(f, x, "a") == []
+    (event,) = events_of(f, x, "ccc")
+    assert event.level == "runs in eager" and "recompile_limit" in event.advice
+
+
 def test_a_graph_break_names_its_line_and_what_follows_it():
     events = events_of(compiled(branching), torch.ones(4))
     (event,) = at("graph break", events)
