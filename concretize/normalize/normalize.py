@@ -3,6 +3,7 @@
 from concretize.concrete.ir import ConcreteGraph
 from concretize.concrete.rewriter import remove_dead_code
 from concretize.normalize.decompose import decompose
+from concretize.normalize.delay import delay_products
 from concretize.normalize.ordering import order_writes
 from concretize.normalize.outputs import narrow_sliced_outputs, separate_outputs
 from concretize.normalize.updates import place_updates
@@ -11,5 +12,5 @@ from concretize.normalize.verify import verify
 
 def normalize(graph: ConcreteGraph) -> ConcreteGraph:
     graph = separate_outputs(*decompose(narrow_sliced_outputs(graph)))
-    graph = place_updates(remove_dead_code(graph))
+    graph = place_updates(delay_products(remove_dead_code(graph)))
     return verify(order_writes(remove_dead_code(graph)))

@@ -227,6 +227,23 @@ def test_an_activation_between_two_products_is_computed_once():
     assert ["gelu" in covered for covered in ops] == [True, False]
 
 
+def test_a_product_is_added_to_a_later_scatter_in_its_own_kernel():
+    def tied(x, grad, rows):
+        product = (x.T @ grad).T
+        table = torch.zeros_like(product).index_add(0, rows, x)
+        x.mul_(2)
+        return product + table
+
+    inputs = whole(5, 8), whole(5, 30), torch.tensor([3, 0, 3, 29, 7])
+    call = fuser.jit(tied).definition(*inputs).concretize(inputs)
+    lowered = lower_graph(call.graph, generates=lambda node: True)
+    ops = [{lowered.graph.nodes[p].op for p in launch.covered} for launch in lowered.launches]
+    assert sum({"dot", "add"} <= each for each in ops) == 1
+    copies = [x.clone() for x in inputs]
+    assert torch.equal(fuser.jit(tied)(*inputs), tied(*copies))
+    assert torch.equal(inputs[0], copies[0])
+
+
 def test_gradients_are_generated_too():
     inputs = [whole(*shape).requires_grad_() for shape in ((2, 20, 40), (30, 40), (30,))]
     ours, eager = (
