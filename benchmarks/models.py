@@ -67,18 +67,19 @@ def _train(model, ids):
     return torch.autograd.grad(loss, list(model.parameters()))[1]
 
 
+@torch.no_grad()
+def decode(model, prompt, ids):
+    """Each call starts again from the cache of the prompt."""
+    cache = copy.copy(prompt)
+    cache.layers = [copy.copy(layer) for layer in prompt.layers]
+    return model(input_ids=ids, past_key_values=cache, use_cache=True).logits
+
+
 def _decode_step(model, device):
-    """One token after a prompt of 64. Each call starts again from the same cache."""
+    """One token after a prompt of 64."""
     with torch.no_grad():
         prompt = model(input_ids=tokens(1, 64, device), use_cache=True).past_key_values
-
-    def step(runner, ids):
-        cache = copy.copy(prompt)
-        cache.layers = [copy.copy(layer) for layer in prompt.layers]
-        with torch.no_grad():
-            return runner(input_ids=ids, past_key_values=cache, use_cache=True).logits
-
-    return step
+    return lambda runner, ids: decode(runner, prompt, ids)
 
 
 def _compare(model, step, ids, seconds):

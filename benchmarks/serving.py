@@ -1,6 +1,5 @@
 """Pretrained models at the sizes that they are served at, where matmul and attention dominate."""
 
-import copy
 import statistics
 import time
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 import torch
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.models import compiled, tokens
+from benchmarks.models import compiled, decode, tokens
 from benchmarks.products import reader
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -61,11 +60,8 @@ def _onnx_runtime():
 
 def _runners(model, step):
     """`step` takes the model first."""
-    return {
-        "eager": partial(step, model),
-        "fuser": partial(step, compiled(model, "fuser")),
-        "fuser_jit": partial(CONTENDERS["fuser_jit"](step), model),
-    }
+    jitted = CONTENDERS["fuser_jit"](step)
+    return {"eager": partial(step, model), "fuser_jit": partial(jitted, model)}
 
 
 def _embed(model, input_ids, attention_mask, token_type_ids):
@@ -79,19 +75,14 @@ def minilm():
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(_MINILM, add_pooling_layer=False).eval()
-    runners, results = _runners(model, _embed) | {"onnx_runtime": _onnx_runtime()}, {}
+    runners, results = _runners(model, _embed), {}
+    runners |= {"fuser": partial(_embed, compiled(model, "fuser")), "onnx_runtime": _onnx_runtime()}
     for batch, length in _QUERIES:
         ids = tokens(batch, length, "cpu")
         inputs = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
         calls = {name: partial(run, input_ids=ids, **inputs) for name, run in runners.items()}
         results[f"all-MiniLM-L6-v2, {batch}x{length}"] = _compare(calls)
     return results
-
-
-def _decode(model, prompt, ids):
-    cache = copy.copy(prompt)
-    cache.layers = [copy.copy(layer) for layer in prompt.layers]
-    return model(input_ids=ids, past_key_values=cache, use_cache=True).logits
 
 
 def _prefill(model, ids):
@@ -106,11 +97,10 @@ def _on(runners, *args):
 def smollm(dtype):
     from transformers import AutoModelForCausalLM
 
-    torch.compiler.reset()
     model = AutoModelForCausalLM.from_pretrained(_SMOLLM, dtype=dtype).eval()
     title, results = f"SmolLM2-135M in {str(dtype).removeprefix('torch.')}", {}
     tolerance = 1e-4 if dtype is torch.float32 else 0.1  # thirty layers of 8-bit roundings
-    runners, read = _runners(model, _decode), reader(sum(w.nbytes for w in model.parameters()))
+    runners, read = _runners(model, decode), reader(sum(w.nbytes for w in model.parameters()))
     for batch in (1, 4):
         prompt = model(input_ids=tokens(batch, _PROMPT, "cpu"), use_cache=True).past_key_values
         calls = _on(runners, prompt, tokens(batch, 1, "cpu"))

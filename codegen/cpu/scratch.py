@@ -2,7 +2,8 @@
 
 The process keeps one block between launches. If it were freed, `malloc` could hand its pages back
 to the system, and faulting them in again can take longer than the kernel. A launch that finds the
-block in use, or too small, allocates its own.
+block in use, or too small, allocates its own. A new block is cleared, so that all its pages are
+mapped: to prefetch from one that is not takes a walk of the page tables, every time.
 """
 
 import ctypes
@@ -12,12 +13,14 @@ from codegen.cpu.llvm import Function, Register
 KEPT_SYMBOL = "kept_scratch"
 KEPT = ctypes.c_void_p()
 """The block, or null. Its first word is its size."""
-_MOST_KEPT = 16 << 20
+_MOST_KEPT = 64 << 20
 _HEADER, _LINE = 8, 64
+_FETCHED_BEYOND = 32 << 10
 
 _DEFINITIONS = f"""
 @{KEPT_SYMBOL} = external global ptr
 declare ptr @malloc(i64)
+declare ptr @memset(ptr, i32, i64)
 declare void @free(ptr)
 
 define internal ptr @take_scratch(i64 %size) {{
@@ -32,11 +35,12 @@ reuse:
   ret ptr %kept
 allocate:
   call void @free(ptr %kept)
-  %bytes = add i64 %size, {_HEADER + _LINE}
+  %bytes = add i64 %size, {_HEADER + _LINE + _FETCHED_BEYOND}
   %block = call ptr @malloc(i64 %bytes)
   %failed = icmp eq ptr %block, null
   br i1 %failed, label %done, label %mark
 mark:
+  call ptr @memset(ptr %block, i32 0, i64 %bytes)
   store i64 %size, ptr %block
   br label %done
 done:
