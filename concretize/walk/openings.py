@@ -3,6 +3,9 @@
 An open extent may be 0 in one call and not in the next. Where an op has to know which, and this
 call's is 0, the walk starts again and decides that extent at the op which made it. So a tensor
 that is known to be empty is a `full` from the start, as in any other walk.
+
+It also starts again if a reduction was left open and a later op decides that its extents are 1,
+since a kernel has no loop for such an extent.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,8 +19,8 @@ from concretize.symbolic.conditions import eq, ge
 from concretize.symbolic.poly import ONE, ZERO, Poly
 from concretize.walk.decisions import Decisions
 
-Origin = tuple[int, int]
-"""The dynamic node that made an open extent, and its axis."""
+Origin = tuple[int, int | None]
+"""The dynamic node that made an open extent, and its axis. A reduction has None."""
 
 _MAY_BE_VIEWS = frozenset(
     ("slice", "select", "reshape", "expand", "permute", "squeeze", "unsqueeze", "set", "aliased")
@@ -25,7 +28,7 @@ _MAY_BE_VIEWS = frozenset(
 
 
 class MustDecide(Exception):
-    """These open extents are 0 in this call, and an op needs to know it."""
+    """These open extents are 0 in this call, or these reductions single, and that must be known."""
 
     def __init__(self, origins: Iterable[Origin]) -> None:
         self.origins = frozenset(origins)
@@ -48,6 +51,7 @@ class Openings(Decisions):
         self._examined = 0
         self.empty_now: dict[Origin, Poly] = {}
         """The open extents that are 0 in this call."""
+        self._open_reductions: dict[Origin, Sequence[Poly]] = {}
 
     def key(self) -> Key:
         exact = super().key()
@@ -84,6 +88,20 @@ class Openings(Decisions):
             self.empty_now[self.position, axis] = extent
         self.leave_open(kind, axis, extent)
         return extent
+
+    def open_reduction(self, extents: Sequence[Poly]) -> bool:
+        """Whether the current op reduces over these even in the calls where they are 1."""
+        origin = self.position, None
+        if origin in self._decided or not self.leaves_open(Kind.REDUCED, *extents):
+            return False
+        self.leave_open(Kind.REDUCED, None)
+        self._open_reductions[origin] = extents
+        return True
+
+    def single_reductions(self) -> list[Origin]:
+        """The open ones whose extents have since been decided to be 1."""
+        found = self._open_reductions.items()
+        return [origin for origin, extents in found if all(self.resolve(n) == ONE for n in extents)]
 
     def size(self, extent: Poly, axis: int) -> Poly:
         """An extent that a scalar gives: as `settle`, unless it is left open."""

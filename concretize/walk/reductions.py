@@ -20,8 +20,7 @@ from concretize.walk.state import Number, Tensor, Walk, rule
 
 
 def _is_single(walk: Walk, extents: Sequence[Poly]) -> bool:
-    if any(extent != ONE for extent in extents) and walk.leaves_open(Kind.REDUCED, *extents):
-        walk.leave_open(Kind.REDUCED, None)
+    if any(extent != ONE for extent in extents) and walk.open_reduction(extents):
         return False
     walk.decide_emptiness(extents)
     branches = {

@@ -72,7 +72,7 @@ def run_walk(
             return _visit_all(walk, device)
         except MustDecide as needed:
             restarts += 1
-            decided |= needed.origins if restarts <= _CAREFUL_RESTARTS else set(walk.empty_now)
+            decided |= needed.origins.union(walk.empty_now if restarts > _CAREFUL_RESTARTS else ())
         except FuserError:
             on_failure(walk)
             raise
@@ -103,6 +103,8 @@ def _visit_all(walk: Walk, device: torch.device | None) -> Concretization:
     )
     if walk.empty_now and any(new.is_empty != old.is_empty for new, old in zip(nodes, walk.nodes)):
         raise walk.must_decide(())
+    if single := walk.single_reductions():
+        raise MustDecide(single)
     concrete = ConcreteGraph(nodes, outputs, writes, overlapping, walk.symbols)
     return Concretization(walk.key(), remove_dead_code(concrete), graph, device)
 

@@ -190,3 +190,13 @@ def test_warm_up_covers_free_bounds_with_general_plans(function):
     assert fuser.warm_up(run, fuser.TensorSpec([8, 8]), *bounds).plans <= 3
     with fuser.no_recompiles():
         sweep(function, 200, run)
+
+
+def test_an_open_reduction_whose_extent_a_later_op_decides_to_be_one(few_exact_plans):
+    def function(x, y):
+        return x.sum(1) + x.sum(0).sum() + (x * y).amax(1), x.cumsum(1)
+
+    run = fuser.jit(function)
+    for widths in ((3, 3), (1, 3), (1, 1), (3, 1), (1, 2)):
+        x, y = (torch.randn(4, width) for width in widths)
+        assert_close(run(x, y), function(x, y))
