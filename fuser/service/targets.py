@@ -58,6 +58,6 @@ def targets_on(device: torch.device, autotune: bool = False) -> TargetFor:
 
 
 def targets_named(name: str) -> TargetFor:
-    """This target for every kernel but those on the CPU."""
-    target = target_named(name)
-    return lambda device: target_for(device) if device.type == "cpu" else target
+    """This target for every kernel, except that a GPU's does not take those on the CPU."""
+    target, is_gpu = target_named(name), str(name) != "cpu"
+    return lambda device: target_for(device) if is_gpu and device.type == "cpu" else target

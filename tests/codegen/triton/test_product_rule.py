@@ -130,8 +130,9 @@ def test_warm_up_builds_both():
 
 
 def test_a_named_target_has_its_own_rule(monkeypatch, kernels_of):
-    monkeypatch.delenv("FUSER_TARGET")
     fused = fuser.jit(int8)
+    assert {k.target.name for k in kernels_of(fused, *CASES["int8"][1], target="cpu")} == {"cpu"}
+    monkeypatch.delenv("FUSER_TARGET")
     for name, multiplies in (("int8", True), ("int8, many rows", False)):
         kernels = kernels_of(fused, *CASES[name][1], target="cuda:sm_90")
         assert any("tl.dot(" in kernel.source for kernel in kernels) == multiplies
