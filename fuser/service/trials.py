@@ -24,7 +24,7 @@ from fuser.service.targets import target_for, targets_on
 log = logging.getLogger("fuser")
 
 
-class _StandIn(NamedTuple):
+class _TrialOperand(NamedTuple):
     shape: tuple[int, ...]
     order: tuple[int, ...]
 
@@ -55,7 +55,7 @@ def generated_wins(candidate: Candidate, device: torch.device) -> bool | None:
     if not isinstance(target, AutotuningTarget) or torch.are_deterministic_algorithms_enabled():
         return None
     stand_ins = [
-        _StandIn(tuple(map(graph.symbols.value, operand.shape)), operand.order)
+        _TrialOperand(tuple(map(graph.symbols.value, operand.shape)), operand.order)
         for operand in (graph.nodes[arg] for arg in node.args[:2])
     ]
     if any(0 in shape for shape, _ in stand_ins):  # as in a general plan's first call
