@@ -110,14 +110,17 @@ class CallResults:
 
     def of(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, object]) -> Expected:
         shape, name = self._by_rule(op, args, kwargs), name_of(op)
-        if shape is None or name not in _KEEP_TYPE:
-            if torch.Tag.dynamic_output_shape in op.tags or self._has_data(args, kwargs):
+        schema = schema_of(op)
+        has_data = torch.Tag.dynamic_output_shape in op.tags or self._has_data(args, kwargs)
+        is_in_place = schema.written == schema.returned == ("self",)
+        if shape is None or not (name in _KEEP_TYPE or (has_data and is_in_place)):
+            if has_data:
                 return self._from_fakes(op, args, kwargs, shape)
             return self._from_meta(op, args, kwargs, shape)
         # These need no meta kernel, which would import Dynamo.
         order = self._order_by_rule(name, args, len(shape))
         like = torch.empty_permuted([2] * len(shape), [*order], dtype=args[0].dtype)
-        return Expected((like, [like] if schema_of(op).written else []), [shape, shape])
+        return Expected((like, [like] if schema.written else []), [shape, shape])
 
     def _has_data(self, *arguments: object) -> bool:
         """Whether a size or a number among them is from data."""

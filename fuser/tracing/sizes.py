@@ -12,6 +12,7 @@ from concretize.symbolic.poly import Poly
 from concretize.walk.open_shapes import OpenShapes
 from fuser.builder.ops import Ops
 from fuser.builder.values import GraphValue, Scalar, Tensor
+from fuser.torch_private import modes
 from fuser.tracing.terms import Term, Terms
 
 Shape = tuple[Term, ...]
@@ -42,8 +43,10 @@ class Sizes:
         terms.require = self._require
 
     def _require(self, term: Term) -> None:
-        recorder = self._ops.recorder
-        recorder.require(self.operand(term), f"the sizes from data must be such that {term.text}")
+        message = f"the sizes from data must be such that `{term.text}`"
+        if formula := modes.autograd_node():
+            message += f", as {formula} was traced for large sizes that do not broadcast"
+        self._ops.recorder.require(self.operand(term), message)
         self.assumed.append(len(self._nodes) - 1)
 
     def declare(self, tensor: Tensor, shape: Shape) -> None:

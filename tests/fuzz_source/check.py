@@ -20,10 +20,10 @@ from tests.fuzz_source.program import observe
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-11}
 """As a share of a tensor's largest element, or of 1. An exact program's values get none."""
 
-_REFUSALS = ("jit cannot", "elements share memory")
+_REFUSALS = ("jit cannot", "elements share memory", "sizes from data must be")
 
-KINDS_FOR = {"jit": KINDS, "backend": KINDS - {"numpy"}}
-"""The manual lists what Dynamo does to a NumPy scalar."""
+KINDS_FOR = {"jit": KINDS, "backend": KINDS - {"numpy", "data"}}
+"""The manual lists what Dynamo does to a NumPy scalar. It breaks the graph at a size from data."""
 
 
 class Disagreement(AssertionError):

@@ -104,6 +104,21 @@ _STEPS = """
     {v}.clamp_(min={f})
     {v}[{v} > {f}] = 0
 """
+_FROM_DATA = """
+    = {v}[{v} > {f}]
+    = {v}[{w}[:, 0] < {f}]
+    = {v}.masked_select({w} > {f})
+    = {v}[torch.where({v} > {f})]
+    = ({v} > {f}).nonzero().to({v}.dtype)
+    = {v}[: ({w} > {f}).sum() % 4]
+    = {v}[..., int(({w} > {f}).sum()) % 3 - 1 :]
+    = {v} * {w}.flatten()[0].item()
+    = {v} + len({w}[{w} > {f}])
+    = {v}.repeat_interleave(({v}[:, 0] > {f}) + 1, 0)
+    = torch.segment_reduce({v}, "max", offsets=torch.arange(3) * {v}.shape[0] // 2, initial=-9)
+    {v}[({w} > {f}).sum() % 3 :] += 1
+    {v}[{v} > {f}] *= 2
+"""
 _ROUNDED = """
     = {v}.sum({d})
     = {v}.mean({d}, keepdim=True)
@@ -200,6 +215,7 @@ GROUPS = (
     _group("layout", 1, _LAYOUT),
     _group("arithmetic", 3, _STEPS, Rounding.JUMPS),
     _group("arithmetic", 3, _ROUNDED, Rounding.MOVES),
+    _group("data", 3, _FROM_DATA, Rounding.JUMPS),
     _group("products", 3, _PRODUCTS, Rounding.MOVES),
     _group("powers", 1, _POWERS, Rounding.MOVES),
     _group("writes", 10, _WRITES),

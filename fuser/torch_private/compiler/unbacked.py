@@ -1,7 +1,9 @@
 """Runs an op on fake tensors, some of whose sizes have no value."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -20,5 +22,7 @@ def unknown_sizes() -> Iterator[Callable[[Hashable], torch.SymInt]]:
             torch._check(sizes[name] >= 0)
         return sizes[name]
 
-    with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True):
-        yield size
+    # It would log each error with its traceback, and the caller words them itself.
+    with patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True):
+        with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True):
+            yield size
