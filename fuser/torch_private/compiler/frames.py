@@ -14,6 +14,7 @@ import torch
 from fuser.torch_private.compiler.dynamo import guarding_hooks, wraps_backend
 from fuser.torch_private.compiler.optional import find, replaced
 from fuser.torch_private.compiler.randomness import dropout_as_in_eager
+from fuser.torch_private.compiler.rewrites import rewrites_as_in_eager
 from fuser.torch_private.compiler.subscripts import keeping_indices_symbolic
 
 log = logging.getLogger("fuser.backend")
@@ -166,7 +167,7 @@ def intercept_frames(
             return stock(*bound.args, **bound.kwargs)
         given["skip"] = given.get("skip", 0) + 2
         # Dynamo itself answers questions about the strides of what `dropout` gives.
-        with guarding_hooks(), dropout_as_in_eager(), keeping_indices_symbolic():
+        with guarding_hooks(), dropout_as_in_eager(), keeping_indices_symbolic(), rewrites_as_in_eager():
             return around(
                 FrameCompile(given), functools.partial(stock, *bound.args, **bound.kwargs)
             )

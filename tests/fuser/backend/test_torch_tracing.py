@@ -300,3 +300,32 @@ def test_a_graph_that_is_run_as_it_is_draws_one_mask_under_checkpoint(
 
     monkeypatch.setenv("FUSER_CHECK", checks)
     check(function, torch.randn(50, requires_grad=True), torch.randn(6))
+
+
+def test_a_half_type_does_not_overflow_inside_one_op():
+    def steps(x, g, s):
+        moved = [x * -6e4]
+        torch._foreach_lerp_(moved, [g * 100], s)
+        in_place = x.clone().addcmul_(g, g, value=s), x.clone().addcdiv_(g, 1 / g, value=s)
+        return moved, in_place, torch.addcdiv(x, g, 1 / g, value=s)
+
+    x, g = torch.ones(3).half(), torch.full((3,), 400).half()
+    assert_close(torch.compile(steps, backend="fuser")(x, g, 0.001), steps(x, g, 0.001))
+
+
+def test_a_step_of_adam_is_one_kernel_for_any_rate():
+    def step(weight, square, grad, rate):
+        square.mul_(0.99).addcmul_(grad, grad, value=0.01)
+        return weight.addcdiv_(grad, square.sqrt() + 1, value=-rate)
+
+    compiled = torch.compile(step, backend="fuser", dynamic=True)
+    for rate in (0.1, 0.2, 0.3):
+        assert_matches(compiled, step, *(torch.rand(5) for _ in range(3)), rate)
+    assert (graphs_traced(), fallbacks(), fuser.stats().kernels_compiled) == (1, 0, 1)
+
+
+def test_full_takes_its_dtype_from_a_tensor():
+    def filled(n):
+        return torch.full((2,), n), torch.full((2,), n > 0), torch.full((2,), n, dtype=torch.half)
+
+    exactly(torch.compile(filled, backend="fuser"), filled, torch.tensor(7, dtype=torch.int32))
