@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -19,6 +19,7 @@ from fuser.tracing.terms import NeedsData
 
 _READ_DATA = ("tensor_split", "ctc_loss", "_pad_packed_sequence", "_pack_padded_sequence")
 """Composite ops whose C++ reads an operand's memory directly, where it would find none."""
+_MATMULS = ("matmul", "__matmul__", "linalg_matmul")
 _CONVERSIONS = ("to", "cpu", "cuda", "float", "double", "half", "bfloat16", "int", "long", "bool")
 
 
@@ -75,6 +76,16 @@ def _with_numbers(func: Any, args: Any, kwargs: Any) -> object:
         if inspect.isfunction(func) or not any(map(_holds_an_int, (*args[1:], *kwargs.values()))):
             raise
     return func(*args[:1], *map(_as_int, args[1:]), **mapped(_as_int, kwargs))
+
+
+def _ends_contiguous(name: str, operands: Sequence[object]) -> bool:
+    """Whether eager's C++ calls `contiguous` in this op, which does nothing to a traced tensor."""
+    x = operands[0] if operands else None
+    if not isinstance(x, Traced):
+        return False
+    if name == "group_norm":
+        return not x.tracer.layouts.is_channels_last(x.tracer.memory.layout(x.place))
+    return name in _MATMULS and x.ndim == 2 and getattr(operands[1], "ndim", 0) > 2
 
 
 class FunctionMode(TorchFunctionMode):
@@ -138,6 +149,8 @@ class FunctionMode(TorchFunctionMode):
             result = func(*mapped(decided, args), **mapped(decided, kwargs))
         finally:
             self._tracer.function = ""
+        if "out" not in kwargs and _ends_contiguous(name, [*args, *kwargs.values()]):
+            result = cast("Traced", result).contiguous()
         if self._tracer.false_views:
             result = mapped(self._cut_loose, result)
             self._tracer.false_views.clear()

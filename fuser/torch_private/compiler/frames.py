@@ -167,7 +167,12 @@ def intercept_frames(
             return stock(*bound.args, **bound.kwargs)
         given["skip"] = given.get("skip", 0) + 2
         # Dynamo itself answers questions about the strides of what `dropout` gives.
-        with guarding_hooks(), dropout_as_in_eager(), keeping_indices_symbolic(), rewrites_as_in_eager():
+        with (
+            guarding_hooks(),
+            dropout_as_in_eager(),
+            keeping_indices_symbolic(),
+            rewrites_as_in_eager(),
+        ):
             return around(
                 FrameCompile(given), functools.partial(stock, *bound.args, **bound.kwargs)
             )

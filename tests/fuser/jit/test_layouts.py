@@ -421,3 +421,10 @@ def test_ravel_copies_a_column_that_has_a_gradient():
         return y[:, 1].ravel().mul_(3), torch.ravel(y).add_(1), y
 
     assert_matches(fuser.jit(function), function, torch.randn(4, 6, requires_grad=True))
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("op", [lambda x: x[0] @ x, lambda x: torch.group_norm(x, 2)])
+def test_an_op_that_calls_contiguous_inside_gives_a_contiguous_result(op, tracked):
+    x = torch.randn(4, 4, 4, requires_grad=tracked).transpose(0, 2)
+    assert_close(fuser.jit(op)(x), op(x), check_stride=True)
