@@ -1,5 +1,6 @@
 """What C++ asks of a symbolic number."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,6 +14,14 @@ def _operation(op: str) -> Callable[..., Any]:
     return lambda self, *others: self.table(op, self, *others)
 
 
+def _divide(self: Any, divisor: Any) -> object:
+    """In C++ a division by zero gives an infinity or NaN, where Python's raises."""
+    table = self.table
+    is_zero = table("eq", divisor, 0)
+    quotient = table("div", self, table("where", is_zero, 1.0, divisor))
+    return table("where", is_zero, table("mul", self, math.inf), quotient)
+
+
 class SymbolicNode:
     """What C++ asks of the `node` of a `torch.SymInt`, in terms of a `Term` and its table."""
 
@@ -22,7 +31,7 @@ class SymbolicNode:
     shape_env = expr = None
 
     add, sub, mul, mod = map(_operation, ("add", "sub", "mul", "remainder"))
-    truediv = float_truediv = int_truediv = _operation("div")
+    truediv = float_truediv = int_truediv = _divide
     floordiv = int_floordiv = _operation("floor_divide")
     pow = float_pow = _operation("pow")
     eq, ne, gt, lt, le, ge = map(_operation, ("eq", "ne", "gt", "lt", "le", "ge"))

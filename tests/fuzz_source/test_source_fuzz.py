@@ -25,20 +25,25 @@ def run(front_end, programs):
         except Disagreement as failure:
             failure.add_note(f"--seed {program.seed}\n{program}")
             raise
+    return counts
+
+
+def assert_few_excused(counts):
     assert counts["refused"] <= 0.05 * counts["programs"], counts
     assert counts["elements excused"] <= 0.02 * counts["elements"], counts
 
 
 def test_random_programs_agree_with_eager_through_jit():
-    run("jit", map(generate, range(60)))
+    assert_few_excused(run("jit", map(generate, range(60))))
 
 
 def test_random_programs_agree_with_eager_through_the_backend(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     programs = [generate(seed, KINDS_FOR["backend"]) for seed in range(12)]
-    run("backend", programs)
+    counts = run("backend", programs)
     before = counters["aot_autograd"]["autograd_cache_hit"]
-    run("backend", (replace(program, calls=program.calls[::-1]) for program in programs[:4]))
+    counts += run("backend", (replace(one, calls=one.calls[::-1]) for one in programs[:4]))
+    assert_few_excused(counts)
     assert counters["aot_autograd"]["autograd_cache_hit"] > before
 
 

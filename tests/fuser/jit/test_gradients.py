@@ -155,3 +155,16 @@ def test_a_second_derivative_is_an_error():
     x = randn(3, requires_grad=True)
     with pytest.raises(fuser.FuserError, match="__wrapped__"):
         torch.autograd.grad(fuser.jit(torch.sin)(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.var(1, correction=0),
+        lambda x: F.scaled_dot_product_attention(x, x, torch.ones(x.shape[0], 2)),
+    ],
+)
+def test_a_formula_of_torchs_may_divide_by_a_size_of_zero(function, like_eager):
+    shapes = [(3, 2), (0, 0), (3, 0)]
+    like_eager(function, lambda: [(torch.randn(s, requires_grad=True),) for s in shapes])
