@@ -86,6 +86,14 @@ def test_every_back_end_runs_the_parts(name, device):
     assert_matches(fuser.jit(function), function, *(x.to(device) for x in arguments))
 
 
+@pytest.mark.gpu
+def test_numbers_are_read_from_whichever_device_holds_them(like_eager):
+    def function(x, at):
+        return x[at[0] : at[1]] * 2, torch.arange((x > 0).sum(), device=x.device), x[at > 1]
+
+    like_eager(function, lambda: [(randn(3, device="cuda"), tensor([0, 2, 3]))])
+
+
 def _steps(function, *arguments):
     return cut(fuser.jit(function).definition(*arguments)._graph).steps
 
