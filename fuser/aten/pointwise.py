@@ -103,9 +103,10 @@ def _addcdiv(ops: Ops, x: Tensor, a: Tensor, b: Tensor, value: Number = 1) -> Te
 @rounded_once
 def _lerp(ops: Ops, start: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
     # Each half is measured from its own end, so that both ends are exact.
-    gap = end - start
+    # A result lies in memory as its first operand does, so `end` never comes first.
+    gap = -start + end
     if isinstance(weight, int | float):
-        return start + gap * weight if abs(weight) < 0.5 else end - gap * (1 - weight)
+        return start + gap * weight if abs(weight) < 0.5 else -(gap * (1 - weight)) + end
     early = ops.recorder.pointwise("abs", weight) < 0.5
-    result: Tensor = ops.where(early, start + gap * weight, end - gap * (1 - weight))
+    result: Tensor = ops.where(early, start + gap * weight, -(gap * (1 - weight)) + end)
     return result

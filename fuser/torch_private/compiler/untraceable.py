@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from torch.utils._pytree import tree_leaves
 
 from fuser.torch_private.compiler.optional import find, replaced
+from fuser.torch_private.compiler.writes import keeping_order
 
 aten = torch.ops.aten
 
@@ -101,11 +102,15 @@ def _checking_writes(stock: Callable[..., Any]) -> Callable[..., object]:
         if by_strides and in_forward and (views_of(args[0].elem) or not _fills_storage(args[0])):
             addressed.note(args[0], writes=False)
         if isinstance(op, OpOverload) and op._schema.is_mutable:
-            for target in _written(op, args, kwargs or {}):
+            targets = _written(op, args, kwargs or {})
+            for target in targets:
                 addressed.note(target, writes=True)
                 for view in views_of(target.elem):
                     if name := _REPEATING_VIEWS.get(type(view).__name__):
                         raise Untraceable(f"it writes through `{name}`")
+            if in_forward and torch.Tag.inplace_view not in op.tags:
+                with keeping_order(targets):
+                    return stock(mode, op, types, args, kwargs)
         return stock(mode, op, types, args, kwargs)
 
     return stock if views_of is None else dispatch

@@ -329,3 +329,15 @@ def test_full_takes_its_dtype_from_a_tensor():
         return torch.full((2,), n), torch.full((2,), n > 0), torch.full((2,), n, dtype=torch.half)
 
     exactly(torch.compile(filled, backend="fuser"), filled, torch.tensor(7, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_written_tensor_keeps_the_order_of_its_axes(tracked):
+    def written(x, y):
+        whole, viewed = x * 2, y * 2
+        whole.masked_fill_(y > 0, 1)
+        viewed.t().tril_()
+        return whole + 1, viewed + 1, x.lerp(y, 0.75), torch.randn_like(whole)
+
+    x, y = (torch.randn(5, 5, requires_grad=tracked) for _ in "xy")
+    assert_matches(torch.compile(written, backend="fuser"), written, x.t(), y)
