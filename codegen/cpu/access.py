@@ -189,16 +189,15 @@ class Lanes:
             return
         values = self._spill(pack(f, value, type))
         indices = None if isinstance(index, Linear) else self._spill(self.vector(index))
-        masks = mask and self._spill(pack(f, self.vector(mask), Type.BOOL))
-        with f.loop(0, self.count or self.width, hint="lane") as lane:
+        lanes, count = mask and self._masked(mask), self.count or self.width
+        with f.true_lanes(lanes) if lanes else f.loop(0, count, hint="lane") as lane:
             if isinstance(index, Linear):
                 at = f.add(self.first(index), f.mul(lane, index.step))
             else:
                 assert indices is not None
                 at = f.load(f.offset(indices, "i64", lane), "i64")
             one = widen(f, f.load(f.offset(values, element, lane), element), type)
-            active = masks and widen(f, f.load(f.offset(masks, "i8", lane), "i8"), Type.BOOL)
-            store_one(f, pointer, at, type, one, active, accumulate)
+            store_one(f, pointer, at, type, one, None, accumulate)
 
 
 class Step(Lanes):

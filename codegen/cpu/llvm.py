@@ -247,6 +247,16 @@ class Function:
             yield position
             cursor.set(self.add(position, step))
 
+    @contextmanager
+    def true_lanes(self, mask: Register) -> Iterator[Register]:
+        """Loops over their numbers, in order, with no branch on each of the others."""
+        packed = self.emit(f"i{mask.lanes}", 0, f"bitcast {mask} to i{mask.lanes}")
+        cursor = self.variable(self.sub(0, self.convert("zext", packed, "i64")), "lanes")
+        with self.advancing(cursor, constant("i64", 0), "lane") as negated:  # until none is left
+            bits = self.sub(0, negated)
+            yield self.call("llvm.cttz.i64", "i64", 0, bits, constant("i1", True))
+            cursor.set(self.sub(0, self.binary("and", bits, self.sub(bits, 1))))
+
 
 class Variable:
     """A mutable local, which LLVM turns into SSA form."""

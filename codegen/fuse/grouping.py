@@ -195,8 +195,8 @@ class _Grouper:
         ops = {self.nodes[member].op for member in (*segment.space.stages, stage)}
         if "cumsum" in ops and ops & REDUCE:
             return "a running sum does not share a kernel with a reduction"
-        if ops & RAGGED and (self.nodes[stage].op in _NO_EPILOGUE or "ragged_number" in ops):
-            return "a loop over a loaded range shares a kernel only with its epilogue"
+        if ops & RAGGED and (self.nodes[stage].op in _NO_EPILOGUE or "ragged_reduce" not in ops):
+            return "a loop that data steers shares a kernel only with its epilogue"
         if "dot" in ops and (reason := self._not_with_products(segment.space, stage)):
             return reason
         reason = "their shapes or reduced axes differ"

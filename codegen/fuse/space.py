@@ -27,6 +27,8 @@ class Domain:
         if node.op == "dot":
             shape = (*node.shape, graph.nodes[node.args[0]].shape[-1])
             return Domain(shape, row_major(len(shape)), node.attrs.axes)
+        if node.op == "compact":
+            return Domain(graph.nodes[node.args[0]].shape, (0,), (0,))
         if node.op in RAGGED:  # an extent of 1 would have no loop to stop
             rows = node.shape if node.op == "ragged_reduce" else graph.nodes[node.args[0]].shape
             longest = Poly.of(2) if node.params[0] in (ZERO, ONE) else node.params[0]

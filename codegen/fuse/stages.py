@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from codegen.fuse.draft import Draft, DraftStore, Mask, Pointee
+from codegen.fuse.draft import Argument, Draft, DraftStore, Mask, Pointee
 from codegen.fuse.evaluate import Evaluator, Passed, Point, Steps
 from codegen.fuse.index import ORIGIN, Index
 from codegen.fuse.memory import Location, Memory
@@ -76,6 +76,9 @@ class StageLowering:
         if node.op == "update":
             evaluator.run(self._update(stage, point))
             return
+        if node.op == "compact":
+            self._compact(stage, point)
+            return
         if node.op == "ragged_number":
             self._number_ranges(stage, point)
             return
@@ -113,6 +116,22 @@ class StageLowering:
         address = self.evaluator.address(self.memory.locations[stage], (along,))
         write = DraftStore(Pointee(stage, address.offset, Type.INT64), per_element=True)
         draft.store(write, address, draft.cast(draft.index(row), Type.INT64), None)
+
+    def _compact(self, stage: int, point: Point) -> None:
+        """Each true element stores its position after those of the true ones before it."""
+        draft, node, wide = self.draft, self.nodes[stage], Type.INT64
+        chosen = self.evaluator.run(self.evaluator.fetch(node.args[0], point))
+        so_far = one = draft.cast(chosen, wide)
+        if self.space.inner:
+            so_far = draft.add("scan", wide, one, attr="sum")
+        before = draft.add("sub", wide, so_far, one)
+        room = draft.add("scalar", wide, attr=Argument(node.shape[0]))
+        stores = draft.both(chosen, draft.add("lt", Type.BOOL, before, room))
+        place = Index.of(draft.add("cast", Type.INDEX, before))
+        address = self.evaluator.address(self.memory.locations[stage], (place,))
+        target = Pointee(stage, address.offset, wide)
+        write = DraftStore(target, bool(self.space.inner), scattered=True)
+        draft.store(write, address, draft.cast(draft.index(point[0]), wide), stores)
 
     def _update(self, stage: int, point: Point) -> Steps:
         node, location = self.nodes[stage], self.memory.locations[stage]

@@ -25,6 +25,7 @@ a broadcast that is left open is a `slice` whose step the host makes 0 or 1.
     update     x, values, *indices picks, wraps, accumulate     starts, steps, extents
     ragged_reduce  x, starts, stops    kind                     the extent that the ranges lie in
     ragged_number  starts, stops                                the same
+    compact    mask
     transfer   x                   non_blocking
     call       *operands           call
     result     call                position
@@ -56,7 +57,8 @@ from concretize.symbolic.poly import ZERO, Poly, Shape
 from concretize.symbolic.symbols import Symbols
 
 VIEWS = frozenset(("slice", "reshape", "permute", "expand"))
-RAGGED = frozenset(("ragged_reduce", "ragged_number"))
+RAGGED = frozenset(("ragged_reduce", "ragged_number", "compact"))
+"""Their loops do not follow the axes of their results."""
 
 
 Order = tuple[int, ...]

@@ -429,6 +429,14 @@ def _ragged_number(name: str, args: Operands) -> Typed:
     return torch.int64, 1
 
 
+@_op("compact", attributes.Nothing)
+def _compact(name: str, args: Operands) -> Typed:
+    """(mask, count): the positions at which a vector is true, of which there are `count`."""
+    mask, count = args
+    _need(_rank(mask, "b") == _integers([count], "counts"), "expected a vector")
+    return torch.int64, 1
+
+
 @_op("aliased", attributes.Aliased)
 def _aliased(name: str, args: Operands, axes: tuple[int, ...], also: int | None) -> Typed:
     """(values, x, *steps, *starts): `values`, which a front end knows to lie in `x`'s memory.

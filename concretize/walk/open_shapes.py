@@ -66,8 +66,8 @@ class OpenShapes:
                 return shapes.indexed(x, attrs.axes, self.broadcast(rest)).shape
             case "ragged_reduce":
                 return (*rest[0], *x[len(rest[0]) :])
-            case "ragged_number":
-                return (rest[1],)
+            case "ragged_number" | "compact":
+                return (rest[-1],)
             case "cast" | "set" | "aliased" | "transfer" | "along":
                 return tuple(x)
             case "index_put" | "scatter" | "slice_scatter":

@@ -1,9 +1,9 @@
-"""Ops over ranges of an axis whose ends are in tensors. Only kernels read those."""
+"""Ops whose data says where each result comes from or goes. Only kernels read that data."""
 
 import torch
 
 from concretize.graph.ir import Node
-from concretize.symbolic.conditions import eq
+from concretize.symbolic.conditions import eq, le
 from concretize.symbolic.poly import ONE, ZERO
 from concretize.walk.state import Number, Tensor, Walk, rule
 
@@ -34,3 +34,11 @@ def _ragged_number(walk: Walk, node: Node, starts: Tensor, stops: Tensor, size: 
     if starts.is_empty and length != ZERO:
         raise walk.error(f"there is nothing to repeat, but {walk.value(length)} results are wanted")
     return walk.fresh(node.op, [starts.node, stops.node], torch.int64, [length], params=[length])
+
+
+@rule("compact")
+def _compact(walk: Walk, node: Node, mask: Tensor, count: Number) -> Tensor:
+    if not walk.requires(le(count.poly, mask.shape[0])):
+        raise walk.error("a mask cannot select more elements than it has")
+    length = walk.size(count.poly, 0)
+    return walk.fresh(node.op, [mask.node], torch.int64, [ZERO if mask.is_empty else length])

@@ -27,12 +27,7 @@ def true_positions(ops: Ops, x: Tensor) -> Tensor:
     if key not in read:
         mask = ops.reshape(x if x.dtype is torch.bool else x != 0, [math.prod(x.shape)])
         count = ops.maximum(read_item(ops, ops.sum(mask)), 0)
-        with ops.recorder.on(x.node.device):
-            room, every = ops.full([count + 1], 0), ops.iota(mask.size(0))
-        # The other elements all write a spare place at the end.
-        places = ops.where(mask, ops.cumsum(mask, 0) - 1, count)
-        filled = ops.recorder.tensor("index_put", [room, every, places], (0,), False, False)
-        read[key] = ops.pad(filled, [0, -1])
+        read[key] = ops.recorder.tensor("compact", [mask, count])
     positions: Tensor = read[key]
     return positions
 

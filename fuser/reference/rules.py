@@ -221,6 +221,8 @@ def apply(
             return _ragged_reduce(attrs.kind, x, starts, stops)
         case "ragged_number", (starts, stops, size):
             return torch.repeat_interleave((stops - starts).long(), output_size=size)
+        case "compact", (mask, count):
+            return mask.nonzero().reshape(count)
         case "aliased", (values, x, *numbers):
             return values if accurate else _aliased(values, x, numbers, *attrs)
         case "transfer", (x,):

@@ -15,7 +15,7 @@ from fuser.reference.memory import blocks, tensors_among, unrepeated
 
 MAX_LISTED = 1024
 """A larger tensor is filled at random, and an integer one within the range of its values."""
-_GIVEN = ("input", "result", "unsized", "item", "ragged_reduce", "ragged_number")
+_GIVEN = ("input", "result", "unsized", "item", "ragged_reduce", "ragged_number", "compact")
 """The ops whose values the script takes as inputs."""
 _SPELLINGS = {
     "trunc_div": 'div({}, rounding_mode="trunc")',

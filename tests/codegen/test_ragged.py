@@ -1,4 +1,4 @@
-"""Kernels whose loops run over ranges that they load."""
+"""Kernels whose data says where they read or write."""
 
 import pytest
 import torch
@@ -61,6 +61,13 @@ def test_a_softmax_in_each_segment_needs_no_read(device):
         return weights / spread(torch.segment_reduce(weights, "sum", offsets=offsets))
 
     _like_eager(function, device, (randn(39, 5), OFFSETS - 1))
+
+
+def test_the_positions_of_a_mask_of_any_layout_equal_eagers(device):
+    nonzero = fuser.jit(lambda mask: mask.nonzero(as_tuple=True))
+    mask = randn(5003) > 1
+    for given in (mask, mask[::3], mask[:1] | True, torch.ones(1, dtype=torch.bool).expand(70)):
+        assert_close(nonzero(given.to(device)), given.nonzero(as_tuple=True), check_device=False)
 
 
 def test_threads_share_one_long_segment():
