@@ -146,7 +146,7 @@ _PRODUCTS = """
     = ({v} @ {w}.mT * {f} / 8).softmax(-1) @ {w}
     = attend({v}[None], {w}[None], {w}[None], scale=abs({f}) / 8)[0]
     = attend({v}[None, None], {w}[None, None] / 8, {w}[None, None], is_causal=True)[0, 0]
-    = attend({v}[None, None], {w}[None, None] / 8, {v}[None, None], {w}[:, :1].detach())[0, 0]
+    = attend({v}[None], {w}[None] / 8, {w}[None], {w}[:, :1].detach().sum(1)[None])[0]
     {v}[..., :1] = {v} @ {w}[:1].mT
     {v}.addmm_({w} @ {w}.t(), -{w}, beta=0.5)
 """
