@@ -5,12 +5,13 @@ call finds them on meta tensors, and passes them to the fusion as extra inputs. 
 cannot be done, since data decides the sizes, the fusion takes them from the results themselves.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
+from concretize.graph.calls import LibraryCall, find_op
 from fuser.aten import library
 from fuser.aten.attention import guessed_order
 from fuser.aten.corrections import SHAPE_RULES
@@ -73,30 +74,38 @@ def _meta_invocation(
     return library.invocation(op, positional, named, prepare=prepare)
 
 
-def _on_meta(op: OpOverload, invoked: library.Invocation) -> Callable[..., Any]:
-    """It takes a shape for each tensor, and holds nothing of the trace."""
-    call, rule = invoked.call, SHAPE_RULES.get(op, op)
-    dtypes = [x.dtype if isinstance(x, Tensor) else None for x in invoked.operands]
-
-    def run(*operands: Any) -> Any:
-        tensors = [
-            given if dtype is None else torch.empty(given, dtype=dtype, device="meta")
-            for dtype, given in zip(dtypes, operands)
-        ]
-        return call.invoke(tensors, rule)
-
-    return run
+def _on_meta(call: LibraryCall, dtypes: Sequence[torch.dtype | None], *operands: Any) -> Any:
+    """It takes a shape for each operand that has a dtype."""
+    tensors = [
+        given if dtype is None else torch.empty(given, dtype=dtype, device="meta")
+        for dtype, given in zip(dtypes, operands)
+    ]
+    op: Any = find_op(call.name)
+    return call.invoke(tensors, SHAPE_RULES.get(op, op))
 
 
-def _measurer(run: Callable[..., object]) -> Callable[..., object]:
-    @lru_cache(REMEMBERED_SHAPES, typed=True)
-    def measure(*operands: object) -> tuple[object, ...]:
-        """Each result's shape, or itself if it is no tensor. Last come their ranks."""
-        leaves = pytree.tree_leaves(run(*operands))
-        shapes = (x.shape if isinstance(x, torch.Tensor) else x for x in leaves)
-        return (*shapes, tuple(getattr(x, "ndim", None) for x in leaves))
+def _dtypes(invoked: library.Invocation) -> tuple[torch.dtype | None, ...]:
+    return tuple(x.dtype if isinstance(x, Tensor) else None for x in invoked.operands)
 
-    return measure
+
+def _measure(
+    call: LibraryCall, dtypes: Sequence[torch.dtype | None], *operands: object
+) -> tuple[object, ...]:
+    leaves = pytree.tree_leaves(_on_meta(call, dtypes, *operands))
+    shapes = (x.shape if isinstance(x, torch.Tensor) else x for x in leaves)
+    return (*shapes, tuple(getattr(x, "ndim", None) for x in leaves))
+
+
+class Measure:
+    """Gives the shape of each result of a call, or the result if it is no tensor. Last come their
+    ranks. It holds nothing of the trace."""
+
+    def __init__(self, call: LibraryCall, dtypes: Sequence[torch.dtype | None]) -> None:
+        self.call, self.dtypes = call, dtypes
+        self._answer = lru_cache(REMEMBERED_SHAPES, typed=True)(partial(_measure, call, dtypes))
+
+    def __call__(self, *operands: object) -> tuple[object, ...]:
+        return self._answer(*operands)
 
 
 def _is_channels_last(x: Any) -> bool:
@@ -156,7 +165,7 @@ class CallResults:
 
     def _example(self, op: OpOverload, invoked: library.Invocation, given: Iterable[object]) -> Any:
         try:
-            return _on_meta(op, invoked)(*given)
+            return _on_meta(invoked.call, _dtypes(invoked), *given)
         except (RuntimeError, NotImplementedError) as error:
             cause = str(error).partition("\n")[0].rstrip(".")
             message = f"jit cannot find the sizes of the results of {op}: {cause}"
@@ -177,7 +186,9 @@ class CallResults:
         expected = None if rule is None else tuple(size.value for size in rule)
         if all(isinstance(x, torch.Tensor) and x.shape == expected for x in leaves):
             return Expected(example, [rule] * len(leaves), in_format)
-        measured = terms.python(_measurer(_on_meta(op, invoked)), described, f"{name_of(op)}(...)")
+        measured = terms.python(
+            Measure(invoked.call, _dtypes(invoked)), described, f"{name_of(op)}(...)"
+        )
         *results, ranks = (terms.item(measured, i, False) for i in range(len(measured.value)))
         shapes = [
             result if rank is None else [terms.item(result, axis) for axis in range(rank)]

@@ -155,3 +155,4 @@ def _demand_distinct(state: State, links: Iterable[Link]) -> None:
             ids = ", ".join(f"id({link.variable})" for link in group)
             names = ", ".join(link.name for link in group[:3]) + ", ..." * (len(group) > 3)
             state.demand(None, f"len({{{ids}}}) == {len(group)}", names, "distinct")
+            state.distinct.append(group)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from fuser.torch_private import modes
 from fuser.tracing.differentiated import Differentiated
 from fuser.tracing.effects import unmade
 from fuser.tracing.entry import Entry
+from fuser.tracing.forms import Form, form_of
 from fuser.tracing.gradients import differentiate
 from fuser.tracing.lasting import is_new_leaf
 from fuser.tracing.numbers import SYMBOLIC, number, numpy_type
@@ -27,17 +29,27 @@ from fuser.tracing.tracer import Tracer
 
 _ALWAYS_EAGER = "it uses streams, views or gradients in a way that a fusion cannot follow"
 _SOMETIMES_EAGER = "it writes memory that its inputs share in this call"
+_NO_FORM = Form("other", "a NumPy scalar, or a view that a tensor picks")
 
 
 @dataclass(frozen=True, eq=False)
 class Outline:
-    """What warm-up needs to know of a trace."""
+    """What warm-up and export need to know of a trace."""
 
     guards: tuple[Expr, ...]
     origins: tuple[str | Expr, ...]
     """For each input of the fusion, the variable of its link, or what computes it."""
     device: torch.device
     gradients: Differentiated | None
+    result: Form
+    """A leaf is an "output" of the fusion, by position, or a link that was "given", by variable."""
+    assigned: tuple[tuple[str, Link], ...]
+    """The name of what each call assigns, and what holds that."""
+    eager_because: str | None
+    """Why every call runs eagerly."""
+    written: tuple[str, ...]
+    hazards: frozenset[tuple[str, str]]
+    """Of each pair of variables, the second tensor is used after the first is written."""
 
 
 class Ending:
@@ -52,8 +64,10 @@ class Ending:
         self._links = {traced.place: link for link, traced in tracer.inputs.items()}
         self._written: list[Link] = []
         self._returned: dict[int, tuple[int, Any]] = {}
+        self._leaf_forms: dict[int, Form] = {}
         ops.recorder.source = subject.source
         self._result = result_code(result, self._leaf, state, subject.source)
+        self._form = form_of(result, partial(self._leaf_form, state))
         items = [item for _, item in self._returned.values()]
         for item in items:  # so that every doubt that matters is settled first
             tracer.value(item)
@@ -125,7 +139,7 @@ class Ending:
         tracer = self._tracer
         if not isinstance(item, (torch.Tensor, *SYMBOLIC)):
             return None
-        item = tracer.lifted(item)
+        identity, item = id(item), tracer.lifted(item)
         link = self._link_of(item.place) if isinstance(item, Traced) else None
         if link is None and isinstance(item, Traced):
             self._is_eager |= is_new_leaf(item)
@@ -134,9 +148,17 @@ class Ending:
         if link is None or not tracer.autograd:  # `definition` should still give it
             position, _ = self._returned.setdefault(id(item), (len(self._returned), item))
         if link is not None:
+            self._leaf_forms[identity] = Form("given", link.variable)
             return link.variable
         kind, code = numpy_type(item), f"outputs[{position}]"
+        self._leaf_forms[identity] = _NO_FORM if kind else Form("output", position)
         return f"{self._constant(kind)}({code})" if kind else code
+
+    def _leaf_form(self, state: State, item: object) -> Form | None:
+        if isinstance(item, (torch.Tensor, *SYMBOLIC)):
+            return self._leaf_forms.get(id(item), _NO_FORM)
+        link = state.link_of(item)
+        return Form("other", f"`{link.name}`") if link and not link.is_argument else None
 
     def _real_view(self, item: object) -> str | None:
         """Code that takes it from the real input: where that is written, so that autograd knows
@@ -213,7 +235,17 @@ class Ending:
         computed = tracer.sizes.computed
         origins = tuple(links[n].variable if n in links else computed[n].expression for n in passed)
         guards = tuple(guard.test for guard in tracer.terms.guards.values())
-        self.outline = Outline(guards, origins, tracer.device, self._gradients)
+        self.outline = Outline(
+            guards,
+            origins,
+            tracer.device,
+            self._gradients,
+            self._form,
+            tuple((effect.name, effect.holder) for effect in self._effects),
+            _ALWAYS_EAGER if self._is_eager else None,
+            tuple(link.variable for link in self._written),
+            frozenset((links[a].variable, links[b].variable) for a, b in self._hazards),
+        )
         self._check_current_gpu(entry)
         if tracer.enables_grad:
             self._check_grad_mode(entry)
@@ -251,7 +283,7 @@ class Ending:
         if self._hazards:
             involved = sorted({node for pair in self._hazards for node in pair})
             position = {node: number for number, node in enumerate(involved)}
-            shows = _write_shows({(position[a], position[b]) for a, b in self._hazards})
+            shows = write_shows({(position[a], position[b]) for a, b in self._hazards})
             tensors = "".join(f"{links[node].variable}, " for node in involved)
             tests.append(f"{entry.constant(shows)}(({tensors}))")
         if self._copies and len(inputs) > 1:
@@ -267,7 +299,7 @@ def _may_be_picked(place: Place) -> bool:
     return place.picked
 
 
-def _write_shows(hazards: set[tuple[int, int]]) -> Callable[[Sequence[torch.Tensor]], bool]:
+def write_shows(hazards: set[tuple[int, int]]) -> Callable[[Sequence[torch.Tensor]], bool]:
     """Of each pair of positions, the second tensor is used after the first is written."""
     written = sum({1 << first for first, _ in hazards})
     return lambda tensors: not hazards.isdisjoint(overlapping_pairs(tensors, written))

@@ -1,7 +1,7 @@
 """Questions about memory layout. Concretization already knows eager's rules, so it is asked."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -36,7 +36,10 @@ def _strides(graph: ConcreteGraph) -> tuple[int, ...]:
     return tuple(graph.symbols.value(stride) for stride in output.view[1].strides)
 
 
-def _is_contiguous(
+QUESTIONS = {"is a view": _shares_memory, "strides": _strides}
+
+
+def lies_in_format(
     shape: tuple[int, ...], strides: tuple[int, ...], form: torch.memory_format
 ) -> bool:
     return torch.empty_strided(shape, strides, device="meta").is_contiguous(memory_format=form)
@@ -90,14 +93,14 @@ class Layouts:
             return True
         if self.in_backward:
             return False
-        return bool(self._terms.decide(self._ask(_shares_memory, [base, result], "is a view")))
+        return bool(self._terms.decide(self._ask("is a view", [base, result])))
 
     def strides(self, tensor: Tensor) -> Term:
         if self.in_backward:
             return self._terms.packed(self._terms.dense_strides(self._sizes.of(tensor)))
         if tensor.position in self.inputs:
             return self.inputs[tensor.position][1]
-        return self._ask(_strides, [self._ops.recorder.tensor("slice", [tensor], ())], "strides")
+        return self._ask("strides", [self._ops.recorder.tensor("slice", [tensor], ())])
 
     def may_overlap(self, tensor: Tensor) -> bool:
         """Whether two of its elements may be one in memory."""
@@ -109,7 +112,7 @@ class Layouts:
         if form == torch.contiguous_format and known and terms.decide(known):
             return True
         operands = [terms.packed(self._sizes.of(tensor)), self.strides(tensor), form]
-        return bool(terms.decide(terms.python(_is_contiguous, operands, "is contiguous")))
+        return bool(terms.decide(terms.python(lies_in_format, operands, "is contiguous")))
 
     def is_channels_last(self, tensor: Tensor) -> bool:
         """The guards cover only the inputs' formats, since an exact one would concretize for each
@@ -148,9 +151,7 @@ class Layouts:
         inputs = tuple(spec._replace(node=new[spec.node]) for spec in builder.inputs)
         return Graph(tuple(nodes), inputs, tuple(new[x.position] for x in outputs), ())
 
-    def _ask(
-        self, read: Callable[[ConcreteGraph], object], tensors: list[Tensor], text: str
-    ) -> Term:
+    def _ask(self, question: str, tensors: list[Tensor]) -> Term:
         graph = self._before_reads(tensors)
         operands: list[Term] = []
         for spec in self._ops.recorder.graph.inputs:
@@ -158,21 +159,29 @@ class Layouts:
             operands += (
                 [self._sizes.computed[spec.node]] if is_scalar else self.inputs[spec.node][:2]
             )
-        return self._terms.python(_prober(graph, read), operands, text)
+        return self._terms.python(Probe(graph, question), operands, question)
 
 
-def _prober(graph: Graph, read: Callable[[ConcreteGraph], Any]) -> Callable[..., object]:
-    @lru_cache(REMEMBERED_SHAPES)
-    def probe(*operands: Any) -> object:
-        given = iter(operands)
-        inputs = [
-            next(given)
-            if spec.shape is None
-            else torch.empty_strided(
-                next(given), next(given), dtype=graph.nodes[spec.node].dtype, device="meta"
-            )
-            for spec in graph.inputs
-        ]
-        return read(concretize(graph, inputs).graph)
+class Probe:
+    """Answers one of `QUESTIONS` about a graph's outputs. It takes each number that the graph
+    takes, and the shape and the strides of each tensor."""
 
-    return probe
+    def __init__(self, graph: Graph, question: str) -> None:
+        self.graph, self.question = graph, question
+        self._answer = lru_cache(REMEMBERED_SHAPES)(partial(_probe, graph, QUESTIONS[question]))
+
+    def __call__(self, *operands: object) -> object:
+        return self._answer(*operands)
+
+
+def _probe(graph: Graph, read: Callable[[ConcreteGraph], object], *operands: Any) -> object:
+    given = iter(operands)
+    inputs = [
+        next(given)
+        if spec.shape is None
+        else torch.empty_strided(
+            next(given), next(given), dtype=graph.nodes[spec.node].dtype, device="meta"
+        )
+        for spec in graph.inputs
+    ]
+    return read(concretize(graph, inputs).graph)

@@ -130,6 +130,8 @@ class State:
         """Is told of each tensor, other than an argument, that an op is about to take."""
         self.pinned: set[Link] = set()
         """Those whose `id` the function took."""
+        self.distinct: list[list[Link]] = []
+        """In each group, no two may be one object."""
         self.names: set[str] = set()
         """The attributes and globals that the user's code has asked for, of anything."""
         self.effects: list[Effect] = []

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
+from codegen.plan.ir import Plan
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.key import Key, Question
 from concretize.errors import FuserError, LimitError, Source
@@ -17,6 +19,7 @@ from concretize.walk.state import Walk
 from concretize.walk.walk import run_walk
 from fuser.service.generality import Generality
 from fuser.service.plans import PlanCache
+from fuser.service.products import plan_for
 from fuser.warmup.inputs import Input, RangedTensor, Reader, exists, on_meta
 from fuser.warmup.ranges import Point, Range, ranges_of
 from fuser.warmup.routes import Failed, FrontEnd, ReachedFusion
@@ -45,6 +48,11 @@ class Found:
     """Inputs that have its key, with meta tensors."""
     opened: frozenset[Question]
     reaches: list[Reach] = field(default_factory=list)
+
+    @cached_property
+    def plan(self) -> Plan:
+        rule = self.plans.product_rule(self.device)
+        return plan_for(self.call, rule, self.plans.owns_inputs).plan
 
 
 class _Widened(Exception):

@@ -76,6 +76,9 @@ class JitFrontEnd:
         self._traces, self._arguments = traces, by_parameter(subject, args, kwargs)
         self._signature = inspect.signature(subject, follow_wrapped=False)
         self.leaves = named_leaves(self._arguments)
+        self.traced: dict[Trace, tuple[dict[Link, object], dict[str, str]]] = {}
+        """For each trace that was reached, what its links gave in one call, and the name of the
+        leaf that each argument's variable is."""
 
     def route(self, space: SearchSpace, point: Point) -> Route | Failed:
         function, real = self._traces.subject, realize(self._arguments, point)
@@ -95,7 +98,8 @@ class JitFrontEnd:
             )
             raise TraceError(located(message, function.source))
         self._traces.pinned.add(trace)
-        read, unread = self._read(fetch_again(trace.state, arguments), names, named_leaves(real))
+        self.traced[trace] = fetch_again(trace.state, arguments), names
+        read, unread = self._read(*self.traced[trace], named_leaves(real))
         over_ranges = substitution(read)
         serves = all_of(over_ranges(trace.outline.guards))
         region = space.region(serves, point, no_formula(function.name), all_ranges(unread))

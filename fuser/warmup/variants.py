@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from codegen.kernel.ir import Kernel
 from codegen.plan.ir import Launch
 from codegen.plan.tuning import tune
-from codegen.target import Target, Variant
+from codegen.target import Target, TargetFor, Variant
 from concretize.symbolic.expr import Expr, all_of, evaluate
 from fuser.service.building import Identity, Request
-from fuser.service.products import plan_for
 from fuser.service.targets import targets_on
 from fuser.warmup.space import Search, SearchSpace, no_formula
 from fuser.warmup.survey import Found, Reach
@@ -31,16 +30,20 @@ def _add_variants(
 
 
 def kernels_of(
-    plans: Iterable[Found], space: SearchSpace, advance: Callable[[], object]
+    plans: Iterable[Found],
+    space: SearchSpace,
+    advance: Callable[[], object],
+    targets: TargetFor | None = None,
 ) -> dict[Identity, Request]:
-    """Calls `advance` for each plan."""
+    """Calls `advance` for each plan. The targets are by default those of its devices."""
     requests: dict[Identity, Request] = {}
     variants: dict[tuple[Target, Kernel], set[Variant]] = {}
     for found in plans:
         cache, why = found.plans, no_formula(found.plans.name)
-        plan = plan_for(found.call, cache.product_rule(found.device), cache.owns_inputs).plan
         distinct: dict[tuple[Target, Kernel, tuple[Expr, ...]], Launch] = {}
-        for launch, target, tuning in tune(plan, targets_on(found.device, cache.autotune)):
+        for launch, target, tuning in tune(
+            found.plan, targets or targets_on(found.device, cache.autotune)
+        ):
             facts = tuple(fact.expression for fact in tuning)
             distinct.setdefault((target, launch.kernel, facts), launch)
         for (target, kernel, facts), launch in distinct.items():
