@@ -43,3 +43,9 @@ def is_reader(function: Any) -> bool:
         return False
     is_torchs = str(function.__module__).partition(".")[0] == "torch"
     return is_torchs and _READER.fullmatch(function.__name__) is not None
+
+
+def asks_if_compiling(function: Any) -> bool:
+    """Whether it is `torch.compiler.is_compiling`, or one of its older names."""
+    is_named = type(function) is types.FunctionType and function.__name__ == "is_compiling"
+    return is_named and is_reader(function)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fuser.tracing.accesses import Accesses, StoreEntry
+from fuser.tracing.ambient import asks_if_compiling
 from fuser.tracing.bytecode import Step
 from fuser.tracing.conversions import builtin_for
 from fuser.tracing.frames import EMPTY, function_of, replace_class, slots_of
@@ -41,11 +42,17 @@ def _has_numbers_only(arguments: object) -> bool:
     return Traced not in kinds and not kinds.isdisjoint(STANDS_FOR)
 
 
+def _yes() -> bool:
+    return True
+
+
 class Observer:
     """Has a method for each action in `bytecode.py`."""
 
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, state: State, announces: bool = False) -> None:
+        """With `announces`, the user's code finds `torch.compiler.is_compiling()` true. The call
+        is answered in its frame, since torch's own flag is one for all threads."""
+        self.state, self._announces = state, announces
         self.accesses = Accesses(state)
         self.natives = Natives(self.accesses)
         self.compares_twins = False
@@ -279,15 +286,20 @@ class Observer:
     def _call(self, step: Step, *slots: Any) -> None:
         callee, *given = [item for item in slots if item is not EMPTY]
         names = given.pop() if step.argument is None else step.argument
+        if self._announces and self._is_user and asks_if_compiling(callee) and not given:
+            self._replace(step, slots, callee, _yes)
+            return
         count = len(given) - len(names)
         self._called(step, callee, given[:count], dict(zip(names, given[count:])))
         if self._is_user and not names and (stand_in := builtin_for(callee, given)):
-            position = next(at for at, item in zip(step.operands, slots) if item is callee)
-            replace_class(self._frame, position, stand_in)
+            self._replace(step, slots, callee, stand_in)
         if (callee is map or callee is groupby) and self._wants_real_types():
-            for position, item in zip(step.operands, slots):
-                if item is type:  # C will call it out of sight
-                    replace_class(self._frame, position, self._type_of)
+            self._replace(step, slots, type, self._type_of)  # C will call it out of sight
+
+    def _replace(self, step: Step, slots: tuple[Any, ...], old: object, new: object) -> None:
+        for position, item in zip(step.operands, slots):
+            if item is old:
+                replace_class(self._frame, position, new)
 
     def _call_unpacked(self, step: Step, *slots: object) -> None:
         callee, given, *rest = [item for item in slots if item is not EMPTY]

@@ -125,7 +125,7 @@ def _test_premises(premises: Premises, wants_grad: bool, has_device: bool, link:
 def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
     tracer = Tracer(subject.name, state, premises.device, premises.autograd)
     tracer.decides_views, tracer.terms.are_plain = premises.decides_views, premises.plain_numbers
-    observer, ambient, source = Observer(state), settings(), subject.source
+    observer, ambient, source = Observer(state, announces=True), settings(), subject.source
     grad_mode = torch.is_grad_enabled, torch.is_grad_enabled()
     state.on_use = partial(_test_premises, premises, torch.is_grad_enabled(), bool(_given(state)))
     try:
