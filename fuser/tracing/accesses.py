@@ -33,6 +33,7 @@ from fuser.tracing.values import (
     is_stateful,
     is_value,
     items_of,
+    own_dict,
     receiver_of,
 )
 
@@ -60,10 +61,6 @@ def plain_key(key: object) -> object:
     if type(key) is tuple:
         return tuple(map(plain_key, key))
     return decided(key) if issubclass(type(key), SYMBOLIC) else key
-
-
-def _own_dict(item: object) -> Any:
-    return object.__getattribute__(item, "__dict__")
 
 
 class Accesses:
@@ -113,7 +110,7 @@ class Accesses:
         """An object's `__dict__`."""
         item, kind = link.value, type(link.value)
         if issubclass(kind, types.ModuleType):
-            return self.scope(_own_dict(item), f"{link.name}.")
+            return self.scope(own_dict(item), f"{link.name}.")
         if id(item) not in self._namespaces:
             self._namespaces[id(item)] = self._new_namespace(link)
         return self._namespaces[id(item)]
@@ -129,9 +126,9 @@ class Accesses:
         has_dict = kind.__dictoffset__ or any(base.__name__ == "_local" for base in kind.__mro__)
         if not has_dict:
             return None
-        own = _own_dict(item) if is_hooked else item.__dict__
+        own = own_dict(item) if is_hooked else item.__dict__
         v = link.variable
-        code = f"{state.constant(_own_dict)}({v})" if is_hooked else f"{v}.__dict__"
+        code = f"{state.constant(own_dict)}({v})" if is_hooked else f"{v}.__dict__"
         added = state.add(link, code, f"vars({link.name})", own)
         if added.kind == "object":
             added.check = added.fact = ""
@@ -169,7 +166,7 @@ class Accesses:
         if link is None and has_attributes(item):
             return self.state.root(item, describe(item))
         if link is None and is_user and issubclass(kind, types.ModuleType):
-            return self.state.root(item, str(_own_dict(item).get("__name__")))
+            return self.state.root(item, str(own_dict(item).get("__name__")))
         if link is None and issubclass(kind, type) and self.is_users(item):
             return self.state.root(item, item.__name__)
         return link

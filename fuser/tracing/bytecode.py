@@ -56,7 +56,7 @@ _ACTIONS: dict[tuple[str, int], Sequence[str]] = {
 }
 """By what the observer does about them, and how many operands it takes from the stack."""
 _BY_NAME = {name: action for action, names in _ACTIONS.items() for name in names}
-_GIVE_RESULTS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "MAKE_FUNCTION", "IMPORT_NAME")
+_GIVE_RESULTS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "MAKE_FUNCTION", "IMPORT_NAME", "LOAD_ATTR")
 
 
 class Step(NamedTuple):

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy
 
 from concretize.errors import Source, TraceError, located
-from fuser.tracing.accesses import contents
+from fuser.tracing.accesses import StoreEntry, contents
 from fuser.tracing.observer import Observer
 from fuser.tracing.state import Effect, Link, State
 from fuser.tracing.stores import Container, Store
@@ -62,8 +62,9 @@ def check_borrowed(observer: Observer, written: list[object], where: Source) -> 
             raise TraceError(located(message, where))
 
 
-def counters(observer: Observer) -> list[str]:
-    return [name for store in observer.accesses.stores.values() for name in store.counters()]
+def counters(observer: Observer) -> list[StoreEntry]:
+    stores = observer.accesses.stores.values()
+    return [StoreEntry(store, key) for store in stores for key in store.counters()]
 
 
 def check_backward(observer: Observer, forward: list[Effect], where: Source) -> None:

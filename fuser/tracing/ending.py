@@ -1,7 +1,7 @@
 """The end of a trace: its outputs and writes, and the statements that run its fusion."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from concretize.symbolic.expr import Expr
-from concretize.symbolic.overlap import overlapping_pairs, overlaps_itself, shared_storages
+from concretize.symbolic.overlap import overlaps_itself, shared_storages
 from fuser.builder.values import GraphValue, Tensor
 from fuser.service.parts import PartedPlans, plans_for
 from fuser.torch_private import modes
@@ -18,6 +18,7 @@ from fuser.tracing.effects import unmade
 from fuser.tracing.entry import Entry
 from fuser.tracing.forms import Form, form_of
 from fuser.tracing.gradients import differentiate
+from fuser.tracing.hazards import write_shows
 from fuser.tracing.lasting import is_new_leaf
 from fuser.tracing.numbers import SYMBOLIC, number, numpy_type
 from fuser.tracing.places import Family, Place
@@ -48,8 +49,8 @@ class Outline:
     eager_because: str | None
     """Why every call runs eagerly."""
     written: tuple[str, ...]
-    hazards: frozenset[tuple[str, str]]
-    """Of each pair of variables, the second tensor is used after the first is written."""
+    hazards: tuple[tuple[str, int], ...]
+    """Variables, each with how many of the first in this list are written before its last use."""
 
 
 class Ending:
@@ -73,7 +74,7 @@ class Ending:
             tracer.value(item)
             if isinstance(item, Traced) and item.place.family.origin and item.place.family.clock:
                 tracer.memory.settle(item.place.family)
-        self._hazards = set(tracer.memory.hazards)
+        self._hazards = tracer.memory.hazards.copy()
         self._copies: dict[Link, int] = {}
         places = [item.place for item in items if isinstance(item, Traced)]
         self._is_eager |= self._shares_a_pick(places)
@@ -104,10 +105,9 @@ class Ending:
             self.plans, self._run = program.forward, program.run
             self._is_eager |= tracer.lacks_derivative
             # The backward pass may read any input, and does so after every write.
-            nodes = [traced.place.family.input for traced in tracer.inputs.values()]
-            self._hazards |= {
-                (x.position, n) for x in writes for n in nodes if n is not None and n != x.position
-            }
+            for traced in tracer.inputs.values() if writes else ():
+                assert traced.place.family.input is not None
+                self._hazards.use(traced.place.family.input)
         else:
             tracer.generators.finish(state)
             for output in outputs:
@@ -244,12 +244,12 @@ class Ending:
             tuple((effect.name, effect.holder) for effect in self._effects),
             _ALWAYS_EAGER if self._is_eager else None,
             tuple(link.variable for link in self._written),
-            frozenset((links[a].variable, links[b].variable) for a, b in self._hazards),
+            tuple((links[node].variable, n) for node, n in self._hazards.involved().items()),
         )
         self._check_current_gpu(entry)
         if tracer.enables_grad:
             self._check_grad_mode(entry)
-        if self._run or self._hazards or self._is_eager or isinstance(self.plans, PartedPlans):
+        if self._run or self._hazards.uses or self._is_eager or isinstance(self.plans, PartedPlans):
             entry.check_tensors_now()
         if self._run:
             run = [f"outputs = {entry.constant(self._run)}({inputs})"]
@@ -280,10 +280,9 @@ class Ending:
             f"not {v}.is_contiguous() and {repeats}({v}.shape, {v}.stride())"
             for v in (link.variable for link in self._written)
         ]
-        if self._hazards:
-            involved = sorted({node for pair in self._hazards for node in pair})
-            position = {node: number for number, node in enumerate(involved)}
-            shows = write_shows({(position[a], position[b]) for a, b in self._hazards})
+        if self._hazards.uses:
+            involved = self._hazards.involved()
+            shows = write_shows(list(involved.values()))
             tensors = "".join(f"{links[node].variable}, " for node in involved)
             tests.append(f"{entry.constant(shows)}(({tensors}))")
         if self._copies and len(inputs) > 1:
@@ -297,12 +296,6 @@ def _may_be_picked(place: Place) -> bool:
     while not place.picked and place.source:
         place = place.source[0]
     return place.picked
-
-
-def write_shows(hazards: set[tuple[int, int]]) -> Callable[[Sequence[torch.Tensor]], bool]:
-    """Of each pair of positions, the second tensor is used after the first is written."""
-    written = sum({1 << first for first, _ in hazards})
-    return lambda tensors: not hazards.isdisjoint(overlapping_pairs(tensors, written))
 
 
 def _share_storage(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:

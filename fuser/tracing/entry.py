@@ -70,7 +70,7 @@ class Entry:
     def check(self, condition: str, meaning: str) -> None:
         self._steps.append((condition, meaning))
 
-    def check_tensor(self, link: Link, like: torch.Tensor) -> None:
+    def check_tensor(self, link: Link, like: torch.Tensor, shape: torch.Size | None) -> None:
         """A plan checks the same, so unless a guard reads sizes this waits for the plan to miss."""
         v, device = link.variable, self.constant(like.device)
         condition = (
@@ -78,6 +78,9 @@ class Entry:
             f"and ({v}.device == {device} or takes_meta and {v}.is_meta)"
         )
         self._tensor_checks.append((condition, f"`{link.name}` is {link.fact}"))
+        if shape is not None:
+            meaning = f"`{link.name}.shape` is {list(shape)}"
+            self._tensor_checks.append((f"{v}.shape == {tuple(shape)}", meaning))
 
     def check_tensors_now(self) -> None:
         self._steps += self._tensor_checks

@@ -5,6 +5,7 @@ The offsets in that record differ between releases, so they are found from a fra
 """
 
 import sys
+from _ctypes import PyObj_FromPtr
 from ctypes import c_size_t, py_object, pythonapi, sizeof
 from functools import cache
 from types import FrameType, FunctionType
@@ -42,7 +43,7 @@ def _offsets() -> _Offsets:
 
 def _object_at(address: int) -> Any:
     pointer = _word_at(address).value & _UNTAGGED
-    return py_object.from_buffer(c_size_t(pointer)).value if pointer else EMPTY
+    return PyObj_FromPtr(pointer) if pointer else EMPTY
 
 
 def function_of(frame: FrameType) -> FunctionType:
@@ -53,12 +54,14 @@ def function_of(frame: FrameType) -> FunctionType:
 def slots_of(frame: FrameType, positions: range) -> list[Any]:
     """The frame must be stopped at an instruction at which these slots are in use."""
     start = _word_at(id(frame) + _RECORD).value + _offsets().slots
+    if len(positions) == 1:
+        return [_object_at(start + positions.start * _WORD)]
     return [_object_at(start + position * _WORD) for position in positions]
 
 
-def replace_class(frame: FrameType, position: int, new: object) -> None:
-    """Puts `new` in a slot that holds a class or a builtin. That must last as long as the process,
-    since its reference is not given back: on some releases the slot does not own it."""
+def replace_slot(frame: FrameType, position: int, new: object) -> None:
+    """Puts `new` in a slot that holds a class, a function or a number. That is never freed, since
+    its reference is not given back: on some releases the slot does not own it."""
     start = _word_at(id(frame) + _RECORD).value + _offsets().slots
     pythonapi.Py_IncRef(py_object(new))
     _word_at(start + position * _WORD).value = id(new)

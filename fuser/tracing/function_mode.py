@@ -16,6 +16,7 @@ from fuser.tracing.numbers import SYMBOLIC, decided, numpy_type
 from fuser.tracing.recording import Recording
 from fuser.tracing.tensor import Traced, mapped, refusal, with_gradient_of
 from fuser.tracing.terms import NeedsData
+from fuser.tracing.watch import unwatched
 
 _READ_DATA = ("tensor_split", "ctc_loss", "_pad_packed_sequence", "_pack_padded_sequence")
 """Composite ops whose C++ reads an operand's memory directly, where it would find none."""
@@ -101,7 +102,7 @@ class FunctionMode(TorchFunctionMode):
     ) -> object:
         self._tracer.interrupts.deliver()
         given, name = args, getattr(func, "__name__", "")
-        args, kwargs = self._tracer.lifted(args), self._tracer.lifted(kwargs or {})
+        args, kwargs = unwatched(self._tracer.lifted, (args, kwargs or {}))
         first = args[0] if args else None
         if name in ("__get__", "__set__") and isinstance(first, Traced):
             attribute = getattr(func.__self__, "__name__", "")

@@ -53,7 +53,9 @@ def _trace_backward(
     reach each input node."""
     tangents = []
     for number, result in enumerate(results):
-        value = tracer.define_tensor(f"grad{number}", result.ndim, result.dtype, result.device)
+        value = tracer.define_tensor(
+            f"grad{number}", [-1] * result.ndim, result.dtype, result.device
+        )
         tracer.sizes.declare(value, result.sizes)
         tangents.append(tracer.wrap(Place(value, Family()), result.device))
     targets: list[tuple[Traced, Any]] = [(leaf, leaf) for leaf in tracer.leaves.values()]
@@ -88,13 +90,14 @@ def _trace_backward(
 class _Copier:
     """Copies nodes of the joint graph into a graph of their own."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.builder, self._nodes = GraphBuilder(), nodes
+    def __init__(self, joint: GraphBuilder) -> None:
+        self.builder, self._nodes = GraphBuilder(), joint.nodes
+        self._shapes = {spec.node: spec.shape for spec in joint.inputs}
         self.new: dict[int, int] = {}
 
     def take_as_input(self, position: int, name: str) -> None:
         node = self._nodes[position]
-        shape = None if node.rank is None else (-1,) * node.rank
+        shape = self._shapes.get(position, None if node.rank is None else (-1,) * node.rank)
         self.new[position] = self.builder.input(name, node.dtype, shape, node.source, node.device)
 
     def copy(self, position: int, keeps_aliases: bool = False) -> None:
@@ -175,7 +178,7 @@ def differentiate(
     families = [traced.place.family for traced in tracer.inputs.values()]
     overwritten = {family.input for family in families if family.clock}
 
-    forward = _Copier(nodes)
+    forward = _Copier(joint)
     for position in sorted({*range(boundary), *inputs, *_reached(nodes, given, set())}):
         if position in names:
             forward.take_as_input(position, names[position])
@@ -196,7 +199,7 @@ def differentiate(
         target, value = forward.new[before.position], forward.new[after.position]
         forward.builder.write(target, value, after.node.source)
 
-    backward = _Copier(nodes)
+    backward = _Copier(joint)
     for position in (*given, *tangents):
         backward.take_as_input(position, names.get(position, f"saved{position}"))
     for position in computed:

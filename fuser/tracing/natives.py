@@ -76,7 +76,7 @@ def _hashes_by_id(kind: type) -> bool:
 
 
 def _is_among(callee: object, functions: tuple[object, ...]) -> bool:
-    return any(callee is function for function in functions)
+    return id(callee) in map(id, functions)
 
 
 class Natives:
@@ -244,7 +244,7 @@ class Natives:
     def method(self, receiver: object, name: str, call: Call) -> Sequel | None:
         """One that is written in C."""
         accesses, arguments = self._accesses, call.arguments
-        self._state.orders_work |= orders_work(None, [receiver])
+        self._state.orders_work |= type(receiver) is not dict and orders_work(None, [receiver])
         attribute = arguments[0] if arguments and type(arguments[0]) is str else None
         if name == "__getattribute__" and attribute:
             accesses.load(receiver, attribute, call.is_user, hooked=False)

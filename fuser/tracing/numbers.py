@@ -56,6 +56,16 @@ def decided(value: object) -> Any:
     return kind(plain) if kind else plain
 
 
+def hint(value: object) -> object:
+    """What it is in the call being traced. This adds no guard, so nothing may depend on it."""
+    return value.node.value if isinstance(value, SYMBOLIC) else value
+
+
+def is_decided(value: object) -> bool:
+    """Whether it is a symbolic number whose very value is guarded on."""
+    return isinstance(value, SYMBOLIC) and value.node in value.node.table.guards
+
+
 def is_from_data(value: Any) -> bool:
     return issubclass(type(value), SYMBOLIC) and bool(value.node.table.is_from_data(value.node))
 

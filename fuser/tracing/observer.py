@@ -15,13 +15,14 @@ from fuser.tracing.accesses import Accesses, StoreEntry
 from fuser.tracing.ambient import asks_if_compiling
 from fuser.tracing.bytecode import Step
 from fuser.tracing.conversions import builtin_for
-from fuser.tracing.frames import EMPTY, function_of, replace_class, slots_of
+from fuser.tracing.frames import EMPTY, function_of, replace_slot, slots_of
 from fuser.tracing.natives import Call, Natives, Sequel
 from fuser.tracing.numbers import STANDS_FOR, SYMBOLIC
 from fuser.tracing.roles import Role
 from fuser.tracing.state import Link, State
 from fuser.tracing.tensor import Traced, mapped, refusal
 from fuser.tracing.values import ABSENT, CONTAINERS, class_attribute, is_python, items_of
+from fuser.tracing.varying import Varying
 from fuser.tracing.watch import watched
 
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
@@ -34,6 +35,7 @@ _STANDS_FOR: dict[Any, type] = {**STANDS_FOR, Traced: torch.Tensor}
 _BUILTINS = {n for n, x in vars(builtins).items() if getattr(x, "__module__", None) == "builtins"}
 """Python's own, which are taken never to change. A program may add others."""
 _METAS = (type, type(Traced))
+_USER = Role.USER
 
 
 def _has_numbers_only(arguments: object) -> bool:
@@ -49,10 +51,9 @@ def _yes() -> bool:
 class Observer:
     """Has a method for each action in `bytecode.py`."""
 
-    def __init__(self, state: State, announces: bool = False) -> None:
-        """With `announces`, the user's code finds `torch.compiler.is_compiling()` true. The call
-        is answered in its frame, since torch's own flag is one for all threads."""
-        self.state, self._announces = state, announces
+    def __init__(self, state: State, varying: Varying | None = None) -> None:
+        """Without `varying` the function runs eagerly, and is only watched."""
+        self.state, self._varying = state, varying
         self.accesses = Accesses(state)
         self.natives = Natives(self.accesses)
         self.compares_twins = False
@@ -67,8 +68,8 @@ class Observer:
         """By frame, while it is in a call to C."""
         self._given_to_c: dict[int, object] = {}
         """By frame, the arguments of that call."""
-        self._real_types: dict[int, type] = {}
-        """By frame, while it asks for the `type` of a stand-in."""
+        self._instead: dict[int, object] = {}
+        """By frame, what replaces its instruction's result: a stand-in, or the `type` of one."""
         self._updating: dict[int, StoreEntry] = {}
         """By frame, while it works out the right side of a `+=`."""
         self._frame: Any = None
@@ -123,15 +124,16 @@ class Observer:
                     by_name.get_all()
 
     def step(self, frame: FrameType, role: Role, step: Step) -> None:
-        sequel = self._sequels.pop(id(frame), None)
-        self._given_to_c.pop(id(frame), None)
-        if sequel and step.result:
-            sequel(*slots_of(frame, step.result))
-        if (real := self._real_types.pop(id(frame), None)) and step.result:
-            replace_class(frame, step.result.start, real)
+        key = id(frame)
+        if key in self._sequels:
+            sequel, _ = self._sequels.pop(key), self._given_to_c.pop(key, None)
+            if step.result:
+                sequel(*slots_of(frame, step.result))
+        if key in self._instead and (new := self._instead.pop(key)) is not None and step.result:
+            replace_slot(frame, step.result.start, new)
         if step.action:
-            self._frame, self._is_user = frame, role is Role.USER
-            getattr(self, f"_{step.action}")(step, *slots_of(frame, step.operands))
+            self._frame, self._is_user = frame, role is _USER
+            _ACTIONS[step.action](self, step, *slots_of(frame, step.operands))
 
     def _then(self, sequel: Sequel | None) -> None:
         if sequel:
@@ -172,7 +174,14 @@ class Observer:
         name = step.argument
         if self._is_user:
             self.state.names.add(name)
-        self._loaded(step, self.accesses.load(item, name, self._is_user, step.updates))
+        varying = self._varying if self._is_user else None
+        varies = varying is not None and varying.includes(item, name, step.updates)
+        place = self.accesses.load(item, name, self._is_user, step.updates or varies)
+        if varying and varies and place:
+            if (number := place.store.symbolic(place.key, varying.stand_in)) is not None:
+                self._instead[id(self._frame)] = number
+            place = None
+        self._loaded(step, place)
 
     def _load_inherited(self, step: Step, start: Any, item: object) -> None:
         self.accesses.load_inherited(start, item, step.argument)
@@ -286,8 +295,8 @@ class Observer:
     def _call(self, step: Step, *slots: Any) -> None:
         callee, *given = [item for item in slots if item is not EMPTY]
         names = given.pop() if step.argument is None else step.argument
-        if self._announces and self._is_user and asks_if_compiling(callee) and not given:
-            self._replace(step, slots, callee, _yes)
+        if self._varying and self._is_user and not given and asks_if_compiling(callee):
+            self._replace(step, slots, callee, _yes)  # torch's own flag is one for all threads
             return
         count = len(given) - len(names)
         self._called(step, callee, given[:count], dict(zip(names, given[count:])))
@@ -299,7 +308,7 @@ class Observer:
     def _replace(self, step: Step, slots: tuple[Any, ...], old: object, new: object) -> None:
         for position, item in zip(step.operands, slots):
             if item is old:
-                replace_class(self._frame, position, new)
+                replace_slot(self._frame, position, new)
 
     def _call_unpacked(self, step: Step, *slots: object) -> None:
         callee, given, *rest = [item for item in slots if item is not EMPTY]
@@ -314,9 +323,10 @@ class Observer:
             self.accesses.scope(self._frame.f_globals)
         asks_type = callee is type and len(given) == 1 and type(given[0]) in _STANDS_FOR
         if asks_type and self._wants_real_types():
-            self._real_types[id(self._frame)] = self._type_of(given[0])
-        self._then(self.natives.call(callee, Call(given, named, self._is_user, step.looped)))
-        self._given_to_c[id(self._frame)] = given, named
+            self._instead[id(self._frame)] = self._type_of(given[0])
+        if sequel := self.natives.call(callee, Call(given, named, self._is_user, step.looped)):
+            self._sequels[id(self._frame)] = sequel
+            self._given_to_c[id(self._frame)] = given, named
 
     def _wants_real_types(self) -> bool:
         return self._is_user and not self._in_torch()
@@ -332,3 +342,6 @@ class Observer:
             check = f"type({link.variable}) is {state.constant(real)}"
             state.demand(link, check, f"type({link.name})", real.__name__)
         return real
+
+
+_ACTIONS = {name.removeprefix("_"): method for name, method in vars(Observer).items()}

@@ -13,6 +13,7 @@ from fuser.aten.creation import assigned
 from fuser.builder.ops import Ops
 from fuser.builder.values import Tensor
 from fuser.tracing.aliases import in_place_of, viewed_by
+from fuser.tracing.hazards import Hazards
 
 View = Callable[[Tensor], Tensor]
 VIEW_OPS = (
@@ -96,9 +97,7 @@ class Place:
 class Memory:
     def __init__(self, ops: Ops, may_overlap: Callable[[Tensor], bool]) -> None:
         self._ops, self._may_overlap = ops, may_overlap
-        self._written: set[int] = set()
-        self.hazards: set[tuple[int, int]] = set()
-        """Pairs of inputs, of which the second is used after the first is written."""
+        self.hazards = Hazards()
         self.writes_across_picks = False
         """Whether a write has passed between a `picked` place and its parent."""
 
@@ -130,7 +129,7 @@ class Memory:
     def read(self, place: Place) -> Tensor:
         family = place.family
         if family.input is not None:
-            self.hazards.update((w, family.input) for w in self._written if w != family.input)
+            self.hazards.use(family.input)
         if place.stamp != family.clock:
             if family.doubts and place.lineage()[-1].stamp != family.clock:
                 self.settle(family)
@@ -181,7 +180,7 @@ class Memory:
             place, values = self._above_repeats(place, values)
         self._store(place, values)
         if family.input is not None:
-            self._written.add(family.input)
+            self.hazards.write(family.input)
 
     def _above_repeats(self, place: Place, values: Tensor) -> tuple[Place, Tensor]:
         """The same write, to a place that has each element once. Passed up one view at a time, an

@@ -58,6 +58,9 @@ class Recording(ABC):
         self.names = state.names
         self.decides_views = False
         """Whether to ask at once if a `reshape` or `contiguous` copies, which costs a guard."""
+        self.fixes_weights = False
+        self.fixed_shapes: dict[Link, torch.Size] = {}
+        """Of the parameters, if those are fixed."""
         self.misjudged_view = False
         """Whether autograd took a copy for a view, or the reverse, and a write would show it."""
         self.false_views: set[Family] = set()
@@ -98,15 +101,24 @@ class Recording(ABC):
         self.sizes.define_scalar(term)
         return stand_in
 
+    def add_attribute(self, link: Link) -> object:
+        """A number, which becomes an input of the graph only if an op takes it."""
+        return argument(self.terms, link.variable, link.value, link.name)[1]
+
     def _add_tensor(self, link: Link) -> Traced:
         real, terms = link.value, self.terms
         with modes.without_torch_function():
             if type(real) not in PLAIN_TENSORS or real.layout is not torch.strided:
                 raise refusal(f"jit takes only plain, strided tensors: not `{link.name}`")
             device = self.device if real.is_meta else real.device
-            value = self.define_tensor(link.name, real.ndim, real.dtype, device)
             variable, name = link.variable, link.name
-            shape = terms.per_axis("size", variable, real.shape, f"{name}.shape")
+            if self.fixes_weights and type(real) is torch.nn.Parameter and not link.is_argument:
+                sizes, self.fixed_shapes[link] = list(real.shape), real.shape
+                shape = terms.packed(list(map(terms.constant, sizes)))
+            else:
+                sizes = [-1] * real.ndim
+                shape = terms.per_axis("size", variable, real.shape, f"{name}.shape")
+            value = self.define_tensor(name, sizes, real.dtype, device)
             strides = terms.per_axis("stride", variable, real.stride(), f"{name}.stride()")
             contiguous = terms.leaf(
                 read("contiguous", variable), real.is_contiguous(), f"{name}.is_contiguous()"
@@ -126,10 +138,10 @@ class Recording(ABC):
         return traced
 
     def define_tensor(
-        self, name: str, rank: int, dtype: torch.dtype, device: torch.device
+        self, name: str, sizes: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Tensor:
         with self.recorder.on(self.calls.in_graph(device)):
-            return self.recorder.tensor_input(name, dtype, [-1] * rank)
+            return self.recorder.tensor_input(name, dtype, list(sizes))
 
     def lifted(self, items: object) -> Any:
         """`items`, with an input of the trace for each real tensor."""

@@ -128,6 +128,8 @@ class State:
         """The traced tensors on which it has set attributes, with their names, by id."""
         self.on_use: Callable[[Link], None] = lambda link: None
         """Is told of each tensor, other than an argument, that an op is about to take."""
+        self.varying: frozenset[tuple[int, str]] = frozenset()
+        """The attributes whose numbers the caller knows to vary, each with its object's id."""
         self.pinned: set[Link] = set()
         """Those whose `id` the function took."""
         self.distinct: list[list[Link]] = []

@@ -11,6 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from fuser.tracing.numbers import hint, is_decided
 from fuser.tracing.state import Effect, Link, State
 from fuser.tracing.values import ABSENT, alike, is_value, items_of
 
@@ -69,6 +70,9 @@ class Store:
         self._updates: dict[Any, tuple[Operation, ...]] = {}
         self._expected: set[Any] = set()
         self._loose: set[Any] = set()
+        """The numbers of which only the type is checked."""
+        self._symbols: dict[Any, Any] = {}
+        """The stand-ins that the function was given for some of those."""
 
     def peek(self, key: object) -> object:
         raise NotImplementedError
@@ -94,9 +98,10 @@ class Store:
         return bool(self.written)
 
     def get(self, key: object, to_update: bool = False) -> object:
-        """Notes a read. With `to_update`, the value goes only into `update` and back."""
+        """Notes a read. With `to_update`, the value goes only into `update` and back, or the
+        function gets a `symbolic` one."""
         item = self.peek(key)
-        if key in self._loose and not to_update:
+        if key in self._loose and not (to_update or (key in self._symbols and key in self.written)):
             self._pin(key)
         if self.is_complete or key in self.written or key in self.read:
             return item
@@ -112,6 +117,15 @@ class Store:
             link.fact = type(item).__name__
             self._loose.add(key)
         return item
+
+    def symbolic(self, key: object, make: Callable[[Link], Any]) -> object:
+        """The stand-in for a number that has just been read. None if the real one will do."""
+        if key not in self._loose or key in self.written:
+            return None
+        if key not in self._symbols:
+            self.read[key].kind = "number"
+            self._symbols[key] = make(self.read[key])
+        return self._symbols[key]
 
     def _pin(self, key: object) -> None:
         link = self.read[key]
@@ -148,13 +162,14 @@ class Store:
             self._updates.pop(key, None)
         self._expected.discard(key)
 
-    def counters(self) -> Iterator[str]:
-        """The numbers that the function has both read and changed."""
+    def counters(self) -> Iterator[object]:
+        """The keys of the numbers that the function has changed, and has needed the values of."""
         for key, before in self.written.items():
-            was_read = key in self.read and key not in self._loose
-            are_numbers = type(before) in (int, float) and isinstance(self.peek(key), int | float)
-            if was_read and are_numbers and not alike(before, self.peek(key)):
-                yield self.name_of(key)
+            is_open = key in self._loose and not is_decided(self._symbols.get(key))
+            now = self.peek(key)
+            are_numbers = type(before) in (int, float) and isinstance(now, int | float)
+            if key in self.read and not is_open and are_numbers and not alike(before, hint(now)):
+                yield key
 
     def effects(self) -> Iterator[Effect]:
         for key, before in self.written.items():

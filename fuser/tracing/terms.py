@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from concretize.concrete.layout import dense, row_major
-from concretize.errors import Source, TraceError, located
+from concretize.errors import LimitError, Source, TraceError, located
 from concretize.symbolic.expr import Expr, apply, constant, evaluate, fold, given, read
 from concretize.symbolic.operations import SCALAR_OPS
 from concretize.symbolic.poly import Poly
@@ -20,6 +20,8 @@ from fuser.builder.source import users_line
 from fuser.torch_private.modes import untraced
 from fuser.torch_private.sym_nodes import SymbolicNode
 
+MAX_STEPS = 50_000
+"""A few seconds of tracing, and several times what the largest models need."""
 _LONGEST_TEXT = 160
 _PICKS = ("minimum", "maximum", "where")
 _MADE_UP = {int: 2, float: 2.0, bool: True}
@@ -92,6 +94,7 @@ class Terms:
         """Whether the function is given each number's value, since C code takes no stand-in."""
         self.opaque: dict[Expr, Term] = {}
         """Those that no scalar op gives."""
+        self._steps = 0
         self._terms: dict[tuple[Poly, type], Term] = {}
         self._items: dict[Term, tuple[Term, ...]] = {}
         self._values: dict[Expr, object] = {}
@@ -247,10 +250,21 @@ class Terms:
 
         return self.printer.text(fold([term.expression], plain, self._plain)[0])
 
+    def count_step(self) -> None:
+        """Of each op and each guard."""
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            message = (
+                f"a jit function can run at most {MAX_STEPS:,} ops and tests of its numbers, since "
+                "its loops are unrolled. Compile the loop's body, and keep the loop outside."
+            )
+            raise LimitError(located(message, users_line()))
+
     def decide(self, term: Term) -> Any:
         """Its value. The trace then serves only the calls in which it has this value."""
         if not term.is_constant() and term not in self.guards:
             self._need_value(term)
+            self.count_step()
             self.guards[term] = Guard(term, users_line())
             if term.is_bool() or term.is_int():
                 self.symbols.learn(term.poly, term.value)

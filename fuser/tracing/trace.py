@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from concretize.collector import collector_paused
 from concretize.errors import FuserError, TraceError, located
 from fuser.definition.fusion import FusionDefinition, definition_of
 from fuser.service.parts import Plans
 from fuser.torch_private import modes
 from fuser.tracing import effects
+from fuser.tracing.accesses import StoreEntry
 from fuser.tracing.ambient import Setting, settings
 from fuser.tracing.ending import Ending, Outline
 from fuser.tracing.entry import Entry
@@ -23,6 +25,11 @@ from fuser.tracing.state import Link, State
 from fuser.tracing.structure import Arguments
 from fuser.tracing.subject import Subject
 from fuser.tracing.tracer import Tracer
+from fuser.tracing.varying import Attribute, Varying
+
+MANY_WEIGHTS = 16
+"""With so many parameters, a trace fixes their sizes. Symbols would make each layer unlike the
+others, to be planned and checked on its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +64,11 @@ class Premises:
 
     autograd: bool
     device: torch.device
+    fixes_weights: bool = False
     joins_twins: bool = False
     decides_views: bool = False
     plain_numbers: bool = False
+    varying: frozenset[Attribute] = frozenset()
 
 
 class Restart(BaseException):
@@ -90,12 +99,14 @@ def _at_hand(function: object, arguments: Sequence[object]) -> Iterator[torch.Te
             yield from item.parameters()
 
 
+@collector_paused()
 def make_trace(subject: Subject, arguments: Sequence[object], state: State) -> Trace:
     """`state` has the arguments alone."""
     given = _given(state)
-    likely = [*given, *_at_hand(subject.function, arguments)]
-    autograd = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in likely)
-    premises, first = Premises(autograd, _device_of(given)), state
+    weights = {id(x): x for x in _at_hand(subject.function, arguments)}.values()
+    autograd = torch.is_grad_enabled() and any(x.requires_grad for x in (*given, *weights))
+    is_model = len(weights) >= MANY_WEIGHTS
+    premises, first = Premises(autograd, _device_of(given), is_model, varying=state.varying), state
     while True:
         try:
             return _attempt(subject, state, premises)
@@ -125,7 +136,9 @@ def _test_premises(premises: Premises, wants_grad: bool, has_device: bool, link:
 def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
     tracer = Tracer(subject.name, state, premises.device, premises.autograd)
     tracer.decides_views, tracer.terms.are_plain = premises.decides_views, premises.plain_numbers
-    observer, ambient, source = Observer(state, announces=True), settings(), subject.source
+    tracer.fixes_weights = premises.fixes_weights
+    varying = Varying(state, premises.varying, tracer.add_attribute)
+    observer, ambient, source = Observer(state, varying), settings(), subject.source
     grad_mode = torch.is_grad_enabled, torch.is_grad_enabled()
     state.on_use = partial(_test_premises, premises, torch.is_grad_enabled(), bool(_given(state)))
     try:
@@ -136,6 +149,10 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
             effects.take_back(observer)
             if tracer.misjudged_view and not (premises.decides_views or state.unrepeatable):
                 raise Restart(replace(premises, decides_views=True))
+        places = [(id(store.target), key) for store, key in counters]
+        if places and not state.unrepeatable and all(place in varying.fixed for place in places):
+            chosen = premises.varying.union(map(varying.fixed.__getitem__, places))
+            raise Restart(replace(premises, varying=chosen))
         for name, (read, value) in (ambient | {"grad mode": grad_mode}).items():
             if read() != value:
                 message = f"jit cannot trace a function that leaves torch's {name} changed."
@@ -145,7 +162,8 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
             passed = ", ".join(map(state.constant, given))
             name = f"{reader.__name__}({', '.join(map(repr, given))})"
             state.add(None, f"{state.constant(reader)}({passed})", name, reader(*given))
-        reason = state.unrepeatable or next((f"changes `{n}` and reads it" for n in counters), None)
+        changes = (f"changes `{store.name_of(key)}` and reads it" for store, key in counters)
+        reason = state.unrepeatable or next(changes, None)
         if reason:
             effects.warn(f"a jit function {reason}, so it will be traced again.", source)
         entry = Entry([root.variable for root in state.roots], state.constants)
@@ -160,7 +178,7 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
 
 def _run(
     subject: Subject, tracer: Tracer, observer: Observer, premises: Premises
-) -> tuple[Ending, list[str]]:
+) -> tuple[Ending, list[StoreEntry]]:
     """Also gives the numbers outside the function that it both reads and changes."""
     state, source, seed = observer.state, subject.source, torch.initial_seed()
     grad_enabled = torch.is_grad_enabled()
@@ -237,5 +255,5 @@ def _add_checks(entry: Entry, state: State, tracer: Tracer, ambient: dict[str, S
         for link, (code, flag) in zip(tracer.inputs, flags.items()):
             entry.check(f"{code} is {flag}", f"`{link.name}.requires_grad` is {flag}")
     for link, traced in tracer.inputs.items():
-        entry.check_tensor(link, traced)
+        entry.check_tensor(link, traced, tracer.fixed_shapes.get(link))
     entry.check_guards(tracer.terms.guards.values())

@@ -27,9 +27,12 @@ from fuser.tracing.state import State
 from fuser.tracing.tensor import Traced, mapped, refusal
 from fuser.tracing.terms import NeedsData
 from fuser.tracing.views import ViewRecording
+from fuser.tracing.watch import unwatched
 
 aten = torch.ops.aten
 _ATTENTION = aten.scaled_dot_product_attention.default
+_OF_TORCH = ("aten", "prim")
+"""Any other op may be written in the user's Python."""
 _BY_STRIDES = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_")
 
 
@@ -63,7 +66,11 @@ class Tracer(ViewRecording):
         return self.fresh(self.memory.read(place) if place in self._workspaces else value, device)
 
     def dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        if not (op in QUERIES or self._within or self.layouts.in_backward):
+            self.terms.count_step()
         try:
+            if op.namespace in _OF_TORCH:
+                return unwatched(self._dispatch, op, args, kwargs)
             return self._dispatch(op, args, kwargs)
         except DefinitionError as error:
             raise TraceError(*error.args) from error.__cause__

@@ -155,6 +155,10 @@ def is_python(kind: type, method: str) -> bool:
     return found is not ABSENT and type(found) not in (*NATIVE_METHODS, *UNBOUND_NATIVE_METHODS)
 
 
+def own_dict(item: object) -> Any:
+    return object.__getattribute__(item, "__dict__")
+
+
 def items_of(container: Any) -> list[Any]:
     """All that it holds, keys first, whatever a subclass would say."""
     kind = type(container)

@@ -9,11 +9,14 @@ import sys
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from concretize.errors import TraceError
 from fuser.tracing.bytecode import RELEASES, Step, steps_of
 from fuser.tracing.roles import Role, role_of_code
+
+_UNWATCHED = (Role.OPAQUE, Role.SEALED)
+T = TypeVar("T")
 
 
 class Listener(Protocol):
@@ -57,7 +60,7 @@ class _Watch:
 
     def _watches(self, frame: FrameType, role: Role) -> bool:
         """A library is watched only while it works for the user's code."""
-        if role is Role.OPAQUE or role is Role.SEALED:
+        if role in _UNWATCHED:
             return False
         for_user, caller = role is Role.USER, frame.f_back
         # Code that is in no module is opaque if its caller is.
@@ -94,19 +97,25 @@ class _TraceFunction(_Watch):
             )
 
     def _on_call(self, frame: FrameType, event: str, unused: object) -> Any:
-        role = self._role(frame)
-        if not self._watches(frame, role):
+        role, caller = self._role(frame), frame.f_back
+        if role in _UNWATCHED or not (
+            (caller and caller.f_trace_opcodes) or self._watches(frame, role)
+        ):
             return None
-        steps, tell, listen = steps_of(frame.f_code), self._tell, self._listener.step
+        step_at, listen = steps_of(frame.f_code).get, self._listener.step
 
         def on_event(frame: FrameType, event: str, unused: object) -> None:
-            if event == "opcode" and (step := steps.get(frame.f_lasti)):
-                tell(listen, frame, role, step)
+            if (step := step_at(frame.f_lasti)) and event == "opcode":
+                try:
+                    listen(frame, role, step)
+                except BaseException as error:
+                    self._failure = error
+                    raise
 
         resumes = frame.f_trace_opcodes  # a generator
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         if not resumes:
-            tell(self._listener.enter, frame, role)
+            self._tell(self._listener.enter, frame, role)
         return on_event
 
 
@@ -163,7 +172,7 @@ class _Monitor(_Watch):
             return None
         frame = sys._getframe(1)
         role = self._role(frame)
-        if role is Role.OPAQUE or role is Role.SEALED:
+        if role in _UNWATCHED:
             return self._api.DISABLE
         watched = self._watches(frame, role)
         self._frames[id(frame)] = role if watched else None
@@ -190,6 +199,18 @@ class _Monitor(_Watch):
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Monitor.forget_other_threads)
+
+
+def unwatched(function: Callable[..., T], *arguments: object) -> T:
+    """For work that runs none of the user's code. On Python 3.11, a watch slows every frame."""
+    hook = sys.gettrace()
+    if type(getattr(hook, "__self__", None)) is not _TraceFunction:
+        return function(*arguments)
+    sys.settrace(None)
+    try:
+        return function(*arguments)
+    finally:
+        sys.settrace(hook)
 
 
 def watched(listener: Listener, function: Callable[..., object], *arguments: object) -> Any:
