@@ -4,6 +4,7 @@ from concretize.errors import FuserError
 from fuser.definition.fusion import DataType, FusionDefinition
 from fuser.diagnostics.audience import watch
 from fuser.diagnostics.misses import RecompileError, no_recompiles
+from fuser.exporting.api import export, load
 from fuser.service.service import reset, stats
 from fuser.tracing.function import jit
 from fuser.warmup.ranges import Range, TensorSpec
@@ -16,7 +17,9 @@ __all__ = [
     "Range",
     "RecompileError",
     "TensorSpec",
+    "export",
     "jit",
+    "load",
     "no_recompiles",
     "reset",
     "stats",

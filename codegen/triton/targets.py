@@ -226,9 +226,9 @@ def interpreter_target() -> Target:
 
 
 @cache
-def named_target(name: str) -> Target:
-    """Compiles for a GPU that need not be present."""
-    return GpuTarget(_named_device(name))
+def named_target(name: str, index: int | None = None) -> Target:
+    """Compiles for a GPU that need not be present. `index` is one of that kind to launch on."""
+    return GpuTarget(_named_device(name), index)
 
 
 def device_target(device: torch.device, autotune: bool = False) -> Target:

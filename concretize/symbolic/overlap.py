@@ -35,7 +35,7 @@ def overlapping_pairs(tensors: Sequence[torch.Tensor], written: int) -> list[tup
     storages = [x.untyped_storage() for x in tensors]
     if not overlapping([s.data_ptr() for s in storages], [s.nbytes() for s in storages], written):
         return []
-    starts, spans = [x.data_ptr() for x in tensors], [_span(x) for x in tensors]
+    starts, spans = [x.data_ptr() for x in tensors], [span_of(x) for x in tensors]
     near = overlapping(starts, spans, written)
     pairs: list[tuple[int, int]] = []
     reaching: list[int] = []
@@ -46,7 +46,7 @@ def overlapping_pairs(tensors: Sequence[torch.Tensor], written: int) -> list[tup
     return [(a, b) for pair in pairs for a, b in (pair, pair[::-1]) if written >> a & 1]
 
 
-def _span(tensor: torch.Tensor) -> int:
+def span_of(tensor: torch.Tensor) -> int:
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return (reach + 1) * tensor.element_size() if tensor.numel() else 0
 

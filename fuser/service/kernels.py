@@ -4,7 +4,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from codegen.target import Loaded, Variant
+from codegen.target import CompiledKernel, Loaded, Variant
 from fuser.events.bus import emit
 from fuser.events.misses import Miss, count_kernels, stage
 from fuser.events.needs import NewVariant, WarmKernels
@@ -88,6 +88,14 @@ class KernelCache:
                 with LOCK:
                     self._pinned[identity] = built
                     self._built.pop(identity, None)
+
+    def adopt(self, request: Request, read: Callable[[], CompiledKernel | None]) -> Built | None:
+        """The kernel from memory, or else from `read`. Nothing is compiled."""
+        with turn(request.identity):
+            built = self._find(request)
+            if built is None and (compiled := read()):
+                self._add(request, built := Built(request.kernel, compiled, from_disk=True))
+            return built
 
     def pinned(self, request: Request) -> Built | None:
         return self._pinned.get(request.identity)

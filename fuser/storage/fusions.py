@@ -116,11 +116,16 @@ def _one_item_a_line(value: object) -> str:
     return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
 
 
-def save(graph: Graph, name: str, path: str | os.PathLike[str]) -> None:
+def encode_fusion(graph: Graph, name: str) -> bytes:
     fields = [f'  "{k}": {_one_item_a_line(v)}' for k, v in _document(graph, name).items()]
     data = ("{\n" + ",\n".join(fields) + "\n}\n").encode()
     if len(data) > MAX_BYTES:
         raise FormatError(f"cannot save this fusion: it takes over {MAX_BYTES >> 20} MB.")
+    return data
+
+
+def save(graph: Graph, name: str, path: str | os.PathLike[str]) -> None:
+    data = encode_fusion(graph, name)
     with replacing(path) as file:
         file.write(data)
 
@@ -131,12 +136,16 @@ def _problem(error: ValidationError, *within: str) -> FormatError:
     return FormatError(f"`{place}`: {first['msg']}." if place else f"{first['msg']}.")
 
 
-def _read(path: str | os.PathLike[str]) -> _Fusion:
+def _read(path: str | os.PathLike[str]) -> bytes:
     with open(path, "rb") as file:
         oversized = os.fstat(file.fileno()).st_size > MAX_BYTES
         data = b"" if oversized else file.read(MAX_BYTES + 1)  # a pipe has no size
     if oversized or len(data) > MAX_BYTES:
         raise FormatError(f"it is larger than {MAX_BYTES >> 20} MB, the limit for a saved fusion.")
+    return data
+
+
+def _validated(data: bytes) -> _Fusion:
     try:
         document = _ANY.validate_json(data.decode(json.detect_encoding(data)))
         if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -229,10 +238,14 @@ def _replay(fusion: _Fusion) -> GraphBuilder:
     return builder
 
 
-def load(path: str | os.PathLike[str]) -> tuple[Graph, str]:
+def decode_fusion(data: bytes) -> tuple[Graph, str]:
     """The graph and its name."""
+    fusion = _validated(data)
+    return _replay(fusion).finish(), fusion["name"]
+
+
+def load(path: str | os.PathLike[str]) -> tuple[Graph, str]:
     try:
-        fusion = _read(path)
-        return _replay(fusion).finish(), fusion["name"]
+        return decode_fusion(_read(path))
     except FormatError as error:
         raise FormatError(f"cannot load {os.fspath(path)}: {error}") from None

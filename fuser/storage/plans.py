@@ -26,7 +26,6 @@ from concretize.errors import CompileError, FormatError
 from concretize.graph.calls import LibraryCall, python_in
 from concretize.graph.ir import dtype_name
 from concretize.symbolic.expr import Expr, fold
-from fuser.storage.calls import decode_call, encode_call
 from fuser.storage.version import code_version
 
 _FORMAT = "fuser plan"
@@ -41,7 +40,6 @@ _LEAVES: dict[type, tuple[Callable[[Any], str], Callable[[str], object]]] = {
     float: (float.hex, float.fromhex),
     bytes: (bytes.hex, bytes.fromhex),
     torch.dtype: (dtype_name, _DTYPES.__getitem__),
-    torch.device: (str, torch.device),
     type: (lambda error: error.__name__, _CLASSES.__getitem__),
 }
 """How each type that has no parts becomes a string, and back."""
@@ -70,6 +68,8 @@ class _Encoder:
         if kind in _LEAVES:
             return [kind.__name__, _LEAVES[kind][0](value)]
         match value:
+            case torch.device():  # as in a call, so that one pass can rename them all
+                return {"device": str(value)}
             case Expr():
                 return ["Expr", *fold([value], self._row, self._rows)]
             case Kernel():
@@ -77,6 +77,8 @@ class _Encoder:
             case Invoke(call) if reason := python_in(call):
                 raise FormatError(f"this plan cannot be saved: {reason}.")
             case LibraryCall():
+                from fuser.storage.calls import encode_call
+
                 return ["call", value.name, encode_call(value), value.arity]
             case Enum():
                 return [kind.__name__, value.name]
@@ -95,7 +97,7 @@ class _Decoder:
 
     def value(self, stored: Any) -> Any:
         if not isinstance(stored, list):
-            return stored
+            return torch.device(stored["device"]) if isinstance(stored, dict) else stored
         name, *parts = stored
         if name in _READERS:
             return _READERS[name](*parts)
@@ -105,6 +107,8 @@ class _Decoder:
             case "kernel":
                 return self._kernels[parts[0]]
             case "call":
+                from fuser.storage.calls import decode_call  # pydantic is slow to import
+
                 return decode_call(*parts)
             case "tuple":
                 return tuple(map(self.value, parts))

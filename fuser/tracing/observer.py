@@ -228,6 +228,7 @@ class Observer:
                 self._told_apart.add((a, b))
                 check, name = f"{a.variable} is not {b.variable}", f"{a.name} is {b.name}"
                 self.state.demand(None, check, name, "False")
+                self.state.distinct.append([a, b])
         elif all(link.is_argument and link.kind == "tensor" for link in (a, b)):
             self.compares_twins = True
         else:

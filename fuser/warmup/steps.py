@@ -3,8 +3,8 @@
 import importlib
 import logging
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 
 from rich.console import Console
@@ -22,6 +22,7 @@ from fuser.warmup.ranges import TensorSpec
 from fuser.warmup.routes import FrontEnd
 from fuser.warmup.survey import Survey
 from fuser.warmup.variants import kernels_of
+from fuser.warmup.warmable import Warmable
 
 log = logging.getLogger("fuser")
 
@@ -32,6 +33,8 @@ _SOLVER_LOCK = threading.RLock()
 def _front_end(subject: object, args: Sequence[object], kwargs: Mapping[str, object]) -> FrontEnd:
     if isinstance(subject, FusionDefinition):
         return DefinitionFrontEnd(subject, args, kwargs)
+    if isinstance(subject, Warmable):
+        return subject.front_end(args, kwargs)
     if callable(subject):
         if dynamo_is_loaded():  # otherwise nothing is compiled, and it imports slowly
             from fuser.warmup import compiled
@@ -41,8 +44,8 @@ def _front_end(subject: object, args: Sequence[object], kwargs: Mapping[str, obj
         if traces := traced.traces_of(subject):
             return traced.JitFrontEnd(subject, traces, args, kwargs)
     raise ArgumentError(
-        "warm_up takes a FusionDefinition, a jit function or the result of torch.compile, "
-        f"not {type(subject).__name__}."
+        "warm_up takes a FusionDefinition, a jit function, a loaded program or the result of "
+        f"torch.compile, not {type(subject).__name__}."
     )
 
 
@@ -71,13 +74,11 @@ def _build(survey: Survey, progress: Progress, task: TaskID) -> int:
     return len(requests)
 
 
-def warm(
-    subject: object, args: Sequence[object], kwargs: Mapping[str, object], max_plans: int
-) -> tuple[int, int]:
-    """Gives the numbers of plans and of kernels."""
+@contextmanager
+def surveyed(front_end: FrontEnd, max_plans: int) -> Iterator[tuple[Survey, Progress, TaskID]]:
+    """Finds all that the ranges reach. The block may go on using the solver."""
     if not isinstance(max_plans, int) or max_plans < 1:
         raise ArgumentError(f"`max_plans` must be a positive int, but is {max_plans!r}.")
-    front_end = _front_end(subject, args, kwargs)
     leaves = front_end.leaves
     for leaf in leaves.values():
         if isinstance(leaf, TensorSpec):
@@ -91,4 +92,12 @@ def warm(
             survey.cover(front_end, possible(leaves, space))
         if survey.untraced:
             log.warning("warm_up passed over calls that raise, such as %s", survey.untraced)
+        yield survey, progress, task
+
+
+def warm(
+    subject: object, args: Sequence[object], kwargs: Mapping[str, object], max_plans: int
+) -> tuple[int, int]:
+    """Gives the numbers of plans and of kernels."""
+    with surveyed(_front_end(subject, args, kwargs), max_plans) as (survey, progress, task):
         return len(survey.found), _build(survey, progress, task)

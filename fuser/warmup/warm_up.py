@@ -19,10 +19,11 @@ def warm_up(
 ) -> Warmed:
     """Compiles all that `subject` needs for any call in these ranges, and never evicts it.
 
-    `subject` is a `FusionDefinition`, a `jit` function or the result of `torch.compile`. The other
-    arguments are those of a call, with a `Range` for each int that varies and a `TensorSpec` for
-    each such tensor. Calls in range that would raise are passed over. If the ranges reach more
-    than `max_plans` plans, it raises before compiling, and names the inputs that multiply them.
+    `subject` is a `FusionDefinition`, a `jit` function, a loaded program or the result of
+    `torch.compile`. The other arguments are those of a call, with a `Range` for each int that
+    varies and a `TensorSpec` for each such tensor. Calls in range that would raise are passed over.
+    If the ranges reach more than `max_plans` plans, it raises before compiling, and names the
+    inputs that multiply them.
     """
     from fuser.warmup.steps import warm
 
