@@ -3,12 +3,14 @@
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
 FIRST_RESULT_WORKLOADS = ("window_softmax", "rope", "shifted_cross_entropy")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _STREAM_LENGTH = 1000
 
 
@@ -95,6 +97,45 @@ def _first_logits(contender, device):
     return seconds
 
 
+def _start(contender, path):
+    """From just after `import torch` to MiniLM's first result. The model has been downloaded."""
+    import torch
+
+    ids = torch.arange(12)[None]
+    start = time.perf_counter()
+    if contender == "load":
+        import fuser
+
+        model = fuser.load(path)
+    else:
+        from transformers import AutoModel
+
+        model = AutoModel.from_pretrained(MINILM, local_files_only=True)
+    with torch.no_grad():
+        result = model(ids, torch.ones_like(ids))["last_hidden_state"]
+    return time.perf_counter() - start, result[0, :, 0].tolist()
+
+
+def measure_start():
+    """Eager's start beside that of an exported program. Each is the median of five processes."""
+    import torch
+    from transformers import AutoModel
+
+    import fuser
+
+    ids = fuser.TensorSpec([fuser.Range(1, 16), fuser.Range(1, 256)], torch.int64)
+    times = {"eager": [], "load": []}
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "minilm.fuser")
+        fuser.export(fuser.jit(AutoModel.from_pretrained(MINILM)), path, ids, ids)
+        for _ in range(5):
+            runs = {name: from_cold("start", name, path)[0] for name in times}
+            torch.testing.assert_close(runs["load"][1], runs["eager"][1], rtol=1e-4, atol=1e-4)
+            for name, (seconds, _) in runs.items():
+                times[name].append(seconds)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
 def _stream(contender, device):
     """A sliding window whose shape and bounds change on every call, compiles included."""
     import torch
@@ -124,5 +165,5 @@ def _stream(contender, device):
 
 if __name__ == "__main__":
     measure = {"first_result": _first_result, "first_logits": _first_logits, "stream": _stream}
-    measure["sliced_softmax"] = _sliced_softmax
+    measure |= {"sliced_softmax": _sliced_softmax, "start": _start}
     print(json.dumps(measure[sys.argv[1]](*sys.argv[2:])))

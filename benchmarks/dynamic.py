@@ -1,10 +1,6 @@
-"""Streams of calls whose bounds are random, or whose sizes come from data.
-
-`python -m benchmarks.dynamic [NAME ...]` prints the figures.
-"""
+"""Streams of calls whose bounds are random, or whose sizes come from data."""
 
 import random
-import sys
 from functools import partial
 
 import torch
@@ -38,28 +34,8 @@ def _measure(function, draw, contenders, seconds):
     return {"plans": plans, "seconds": {name: t / _TIMED_CALLS for name, t in times.items()}}
 
 
-def measure_dynamic(seconds, names=()):
+def measure_dynamic(seconds):
     """Dynamo's own graphs multiply with free bounds, so those run only through `jit`."""
     cases = {name: (*case, ("eager", "fuser_jit")) for name, case in BRANCHING.items()}
     cases |= {name: (*case, ("eager", "fuser_jit", "fuser")) for name, case in FROM_DATA.items()}
-    return {name: _measure(*cases[name], seconds) for name in names or cases}
-
-
-def markdown(figures):
-    lines = [
-        "| Workload | Plans | Eager | `fuser.jit` | `torch.compile` |",
-        "|---|---|---|---|---|",
-    ]
-    for name, row in figures.items():
-        times = row["seconds"]
-        cells = [
-            f"{times['eager'] / times[contender]:.2f}x" if contender in times else ""
-            for contender in ("fuser_jit", "fuser")
-        ]
-        eager = f"{times['eager'] * 1e6:.0f} µs"
-        lines.append(f"| {' | '.join([name, str(row['plans']), eager, *cells])} |")
-    return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    print(markdown(measure_dynamic(1.0, sys.argv[1:])))
+    return {name: _measure(*cases[name], seconds) for name in cases}

@@ -112,6 +112,17 @@ def _serving(rows):
     return _table("Serving", header, [line(*item) for item in rows.items()])
 
 
+def _dynamic(rows):
+    def line(name, row):
+        times = row["seconds"]
+        speeds = [f"{times['eager'] / times[n]:.2f}x" if n in times else "" for n in names]
+        return [name, str(row["plans"]), _time(times["eager"]), *speeds]
+
+    names = ("fuser_jit", "fuser")
+    header = ["workload", "plans", "eager", "jit over eager", "backend over eager"]
+    return _table("Random bounds, and sizes from data", header, [line(*x) for x in rows.items()])
+
+
 def markdown(results):
     parts = [", ".join(f"{name}: {value}" for name, value in results["machine"].items()) + "."]
     parts += [
@@ -141,6 +152,14 @@ def markdown(results):
         parts.append(_by_contender("Models, from configurations", "step", steps))
     if "first" in results:
         parts.append(_by_contender("Time to the first result", "program", results["first"]))
+    if start := results.get("start"):
+        eager, load = start["eager"], start["load"]
+        parts.append(
+            f"### Starting\n\nFrom `import torch` to MiniLM's first result takes {_time(load)} from "
+            f"an exported program, and {_time(eager)} in eager ({eager / load:.1f}x)."
+        )
+    if "dynamic" in results:
+        parts.append(_dynamic(results["dynamic"]))
     if "stream" in results:
         stream = results["stream"]
         rows = {what: {n: t[what] for n, t in stream.items()} for what in ("total", "p50", "p99")}

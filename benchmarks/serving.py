@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
+from benchmarks.cold import MINILM
 from benchmarks.contenders import CONTENDERS
 from benchmarks.models import compiled, decode, tokens
 from benchmarks.products import reader
 
-_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _MINILM_AS_ONNX = "Xenova/all-MiniLM-L6-v2"
 _SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUERIES = ((1, 12), (1, 48), (4, 32), (8, 128))
@@ -74,7 +74,7 @@ def _embed(model, input_ids, attention_mask, token_type_ids):
 def minilm():
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained(_MINILM, add_pooling_layer=False).eval()
+    model = AutoModel.from_pretrained(MINILM, add_pooling_layer=False).eval()
     runners, results = _runners(model, _embed), {}
     runners |= {"fuser": partial(_embed, compiled(model, "fuser")), "onnx_runtime": _onnx_runtime()}
     for batch, length in _QUERIES:

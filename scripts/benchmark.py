@@ -22,6 +22,7 @@ from rich.progress import track
 from benchmarks import cold, report
 from benchmarks.calls import ONE_KERNEL_CALLS, measure_calls, prepare_host_time
 from benchmarks.contenders import CONTENDERS
+from benchmarks.dynamic import measure_dynamic
 from benchmarks.gpu_models import model_jobs
 from benchmarks.kernels import ALL_SCALES, NAMES, prepare_workload
 from benchmarks.models import MODELS
@@ -32,7 +33,7 @@ from benchmarks.serving import measure_serving
 HUGE_PAGES = "large_huge_pages"
 SECTIONS = (
     *("small", "medium", "large", HUGE_PAGES),
-    *("products", "calls", "models", "serving", "first", "stream"),
+    *("products", "calls", "models", "serving", "first", "start", "dynamic", "stream"),
 )
 GPU_SECTIONS = ("large", "huge", "host", "gpu_models")
 
@@ -153,6 +154,10 @@ def run_section(section, options, results):
         results[section] = {
             name: MODELS[name](device) for name in track(MODELS, section, auto_refresh=False)
         }
+    elif section == "start":
+        results[section] = cold.measure_start()
+    elif section == "dynamic":
+        results[section] = measure_dynamic(options.seconds)
     elif section == "first":
         results[section] = first_results(device)
     else:

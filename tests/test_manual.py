@@ -13,6 +13,8 @@ import fuser
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCRIPTS = [p for p in sorted((ROOT / "examples").glob("*.py")) if "__main__" not in p.read_text()]
+"""The others download a model, and have tests of their own that give them a small one."""
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -45,7 +47,7 @@ def test_the_architecture_page_shows_what_its_code_prints(elsewhere, capsys, mon
         assert capsys.readouterr().out.strip() == listing.strip()
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=name)
+@pytest.mark.parametrize("example", SCRIPTS, ids=name)
 def test_an_example_runs_and_compiles_something(example, elsewhere):
     runpy.run_path(str(example))
     assert fuser.stats().kernels_compiled

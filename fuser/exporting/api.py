@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from concretize.collector import collector_paused
 from fuser.warmup.warm_up import MAX_PLANS, Warmed
 
 
@@ -29,6 +30,7 @@ def export(
     return write_program(subject, path, args, kwargs, targets, max_plans)
 
 
+@collector_paused()
 def load(
     path: str | os.PathLike[str], device: torch.device | str | int | None = None
 ) -> Callable[..., Any]:
@@ -37,4 +39,3 @@ def load(
     from fuser.exporting.files import read_program
 
     return read_program(path, device)
-

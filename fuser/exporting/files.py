@@ -8,6 +8,7 @@ import inspect
 import logging
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ import torch
 from codegen.target import Target, TargetFor
 from concretize.errors import ArgumentError, FormatError
 from concretize.graph.ir import CPU
-from fuser.exporting.interface import LEFT_OUT, Interface
 from fuser.exporting.expressions import decode_expressions, encode_expressions
 from fuser.exporting.frozen import Frozen, FrozenTrace, moved
+from fuser.exporting.interface import LEFT_OUT, Interface
 from fuser.exporting.literals import decode_form, decode_value, encode_form, encode_value
 from fuser.exporting.program import LoadedProgram
 from fuser.exporting.stored import Kernels, StoredFusion, StoredPlan
@@ -42,6 +43,7 @@ def build_tag(target: Target) -> str:
 def targets_for(name: str, index: int | None = None) -> TargetFor:
     """A GPU is tuned for by its name alone, so that all of one architecture share a build."""
 
+    @cache
     def target_of(device: torch.device) -> Target:
         if device.type == "cpu":
             return target_for(device)
@@ -135,7 +137,9 @@ def _stored_plans(archive: Archive, frozen: Frozen) -> list[list[StoredPlan]] | 
     return None
 
 
-def read_program(path: str | os.PathLike[str], device: torch.device | str | int | None) -> LoadedProgram:
+def read_program(
+    path: str | os.PathLike[str], device: torch.device | str | int | None
+) -> LoadedProgram:
     try:
         archive = Archive(path)
         exported = _decode_frozen(archive)

@@ -13,9 +13,9 @@ from concretize.graph.ir import CPU
 from concretize.symbolic.expr import Expr, constant, given, parts, substitute
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.definition.fusion import FusionDefinition, plans_of
-from fuser.exporting.interface import Interface, with_leaves
 from fuser.exporting.expressions import encode_expressions
 from fuser.exporting.frozen import Frozen, FrozenTrace
+from fuser.exporting.interface import Interface, with_leaves
 from fuser.exporting.program import LoadedProgram
 from fuser.exporting.results import frozen_form
 from fuser.storage.fusions import encode_fusion
@@ -124,7 +124,7 @@ def _frozen_trace(
         frozen_form(outline.result, positions),
         tuple(tuple(group) for group in groups if len(group) > 1),
         tuple(positions[variable] for variable in outline.written),
-        tuple(sorted((positions[a], positions[b]) for a, b in outline.hazards)),
+        tuple((positions[variable], count) for variable, count in outline.hazards),
     )
 
 

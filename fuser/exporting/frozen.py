@@ -26,7 +26,7 @@ class FrozenTrace(NamedTuple):
     """The function asks whether these tensors are one object, and was told that they are not."""
     written: tuple[int, ...] = ()
     hazards: tuple[tuple[int, int], ...] = ()
-    """Of each pair, the second tensor is used after the first is written."""
+    """Tensors, each with how many of the first in this list are written before its last use."""
 
 
 class Frozen(NamedTuple):

@@ -23,7 +23,7 @@ LEFT_OUT = Form("left out")
 _EMPTY: dict[Any, object] = {Parameter.VAR_POSITIONAL: (), Parameter.VAR_KEYWORD: {}}
 _NUMBERS = {"int": int, "float": float}
 _Step = tuple[int, Any, str, Form]
-"""The number of the step that gave a container, from 1; a key in it; and the item's name and form."""
+"""The step that gave a container, counted from 1; a key in it; and the item's name and form."""
 
 
 def _keys(form: Form) -> Sequence[object]:

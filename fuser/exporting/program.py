@@ -14,7 +14,7 @@ from fuser.exporting.frozen import Frozen, FrozenTrace
 from fuser.exporting.results import builder_of
 from fuser.exporting.stored import StoredFusion
 from fuser.torch_private import modes
-from fuser.tracing.ending import write_shows
+from fuser.tracing.hazards import write_shows
 from fuser.warmup.warmable import Warmable
 
 if TYPE_CHECKING:
@@ -26,9 +26,7 @@ class _LoadedTrace:
         self.trace, self.fusion, self._names = trace, fusion, names
         self.inputs = evaluator(trace.guards, trace.inputs)
         self.result = builder_of(trace.result)
-        self._involved = sorted({position for pair in trace.hazards for position in pair})
-        number = {position: n for n, position in enumerate(self._involved)}
-        self._write_shows = write_shows({(number[a], number[b]) for a, b in trace.hazards})
+        self._write_shows = write_shows([count for _, count in trace.hazards])
 
     def _name(self, position: int) -> str:
         return f"`{self._names[position]}`" if position < len(self._names) else "a weight"
@@ -44,7 +42,7 @@ class _LoadedTrace:
             x = given[position]
             if not x.is_contiguous() and overlaps_itself(x.shape, x.stride()):
                 return f"{self._name(position)}, which it writes, repeats no element"
-        if self._involved and self._write_shows([given[n] for n in self._involved]):
+        if trace.hazards and self._write_shows([given[n] for n, _ in trace.hazards]):
             written = " or ".join(dict.fromkeys(map(self._name, trace.written)))
             return f"no other tensor shares memory with {written}, which it writes"
         return None

@@ -13,6 +13,7 @@ from codegen.kernel.ir import Kernel
 from codegen.pipeline import link
 from codegen.plan.tuning import Tuned
 from codegen.target import CompiledKernel, Loaded, Target, TargetFor, Variant
+from concretize.collector import collector_paused
 from fuser.exporting.expressions import decode_expressions, evaluator
 from fuser.exporting.frozen import renamed_device
 from fuser.service.building import Request
@@ -90,6 +91,7 @@ class StoredPlan:
                 self._tables[target, launch.kernel] = _Variants(self._kernels, request)
         return self._tables
 
+    @collector_paused()
     def _link(self) -> HostFunction:
         with turn(self):
             if self._run is None:

@@ -115,7 +115,9 @@ def _replacements(inputs: Mapping[int, Input] | Mapping[str, Input]) -> dict[Exp
     return found
 
 
-def substitution(inputs: Mapping[int, Input] | Mapping[str, Input]) -> Callable[[Sequence[Expr]], list[Expr]]:
+def substitution(
+    inputs: Mapping[int, Input] | Mapping[str, Input],
+) -> Callable[[Sequence[Expr]], list[Expr]]:
     """Rewrites `Expr`s over these named inputs as `Expr`s over the ranges."""
     return partial(substitute, replacements=_replacements(inputs))
 

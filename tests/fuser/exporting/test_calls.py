@@ -108,7 +108,7 @@ def test_nested_arguments_and_results_keep_their_form(exported):
     def nested(batch, pair):
         x, y = batch["x"], batch["rest"][0]
         values = [x.max(0), x.shape, Pair(x + pair.low, y.shape[0] * pair.high), x, table, x.dtype]
-        return {"values": values, 3: None}, Report((x.sum() + y.sum()))
+        return {"values": values, 3: None}, Report(x.sum() + y.sum())
 
     loaded = exported(nested, {"x": ROW, "rest": [TensorSpec([3])]}, Pair(1, 2.5))
     batch, pair = {"x": torch.randn(5), "rest": [torch.randn(3)]}, Pair(4, 0.5)
