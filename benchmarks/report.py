@@ -155,8 +155,8 @@ def markdown(results):
     if start := results.get("start"):
         eager, load = start["eager"], start["load"]
         parts.append(
-            f"### Starting\n\nFrom `import torch` to MiniLM's first result takes {_time(load)} from "
-            f"an exported program, and {_time(eager)} in eager ({eager / load:.1f}x)."
+            "### Starting\n\nFrom the end of `import torch`, MiniLM's first result takes "
+            f"{_time(load)} when exported, and {_time(eager)} in eager ({eager / load:.1f}x)."
         )
     if "dynamic" in results:
         parts.append(_dynamic(results["dynamic"]))
