@@ -34,6 +34,9 @@ Both `torch.compile` and `fuser.jit` lower these.
 Indexing with a bool mask is left to ATen, except to assign one value. So is a `scatter_reduce` that
 does not add.
 
+Pooling, padding, `unfold` and interpolation are [index maps](windows.md), which lists the few
+settings that stay with ATen.
+
 Under `torch.compile` these fuse too, except that a view of an input, or one that the caller sees,
 stays a view made by ATen:
 

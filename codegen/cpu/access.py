@@ -1,5 +1,6 @@
 """Vector loads and stores. A lane that is masked, or past the end, touches no tensor."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from codegen.cpu.llvm import BITS, Function, Register, constant, sequence
@@ -8,8 +9,8 @@ from codegen.kernel.ir import Type
 
 ZEROS = Register("ptr", 0, "@zeros")
 """What masked loads read instead."""
-ZEROS_DEFINITION = "@zeros = internal constant [512 x i8] zeroinitializer, align 64"
-_ZEROS_MIDDLE = 256
+ZEROS_DEFINITION = "@zeros = internal constant [2048 x i8] zeroinitializer, align 64"
+_ZEROS_MIDDLE = 1024
 
 
 class Linear(NamedTuple):
@@ -17,6 +18,15 @@ class Linear(NamedTuple):
 
     base: Register
     step: Register | int
+    turns: bool = False
+    """Whether its step is 1, 0 or -1, as the run has it."""
+
+
+class Repeated(NamedTuple):
+    """An index that is `first + lane // times` in each lane of one vector."""
+
+    first: Register
+    times: int
 
 
 class Lanes:
@@ -25,10 +35,13 @@ class Lanes:
 
     def __init__(self, f: Function, width: int, position: Register, count: Register | None) -> None:
         self.f, self.width, self.position, self.count = f, width, position, count
-        self.active: Register | None = None
-        if count is not None:
-            limit = f.convert("trunc", count, "i32")
-            self.active = f.compare("slt", sequence("i32", range(width)), limit)
+        self.active = None if count is None else self._real(range(width))
+
+    def _real(self, lanes: Sequence[int]) -> Register:
+        assert self.count is not None
+        return self.f.compare(
+            "slt", sequence("i32", lanes), self.f.convert("trunc", self.count, "i32")
+        )
 
     def first(self, index: Linear) -> Register:
         moved = self.position if index.step == 1 else self.f.mul(self.position, index.step)
@@ -74,9 +87,54 @@ class Lanes:
             vector, size = f.select(present, high, low), size // 2
 
     def load(
-        self, pointer: Register, index: Register | Linear, type: Type, mask: Register | None = None
+        self,
+        pointer: Register,
+        index: Register | Linear | Repeated,
+        type: Type,
+        mask: Register | None = None,
     ) -> Register:
+        """A `Repeated` index needs a mask that is the same in every lane."""
+        if isinstance(index, Repeated):
+            return widen(self.f, self._load_repeated(pointer, index, IN_MEMORY[type], mask), type)
         return widen(self.f, self._load(pointer, index, IN_MEMORY[type], mask), type)
+
+    def _load_repeated(
+        self, pointer: Register, index: Repeated, element: str, mask: Register | None
+    ) -> Register:
+        f, times = self.f, index.times
+        count = self.count and f.binary("udiv", f.add(self.count, times - 1), times)
+        fewer = Lanes(f, self.width // times, constant("i64", 0), count)
+        distinct = fewer._load(pointer, Linear(index.first, 1), element, mask)
+        return f.shuffle(distinct, [lane // times for lane in range(self.width)])
+
+    def _load_turning(self, start: Register, step: Register, element: str) -> Register:
+        f = self.f
+        vector = f.variable(f.splat(f.load(start, element), self.width), "turning")
+        for sign in (1, -1):
+            with f.when(f.compare("eq", step, sign)):
+                vector.set(self._load_stepping(start, sign, element))
+        return vector.get()
+
+    def _load_stepping(self, start: Register, step: Register | int, element: str) -> Register:
+        f, width = self.f, self.width
+        if self.count is None or self.active is None:
+            return self._load_whole(start, step, element)
+        if step == 1 and self._has_masked_moves(element):
+            return self._masked_load(start, element, self.active)
+        if step == 1:
+            return self._load_tail(start, element)
+        if step == -1 and self._has_masked_moves(element):
+            lanes, first = range(width - 1, -1, -1), f.offset(start, element, 1 - width)
+            return f.shuffle(self._masked_load(first, element, self._real(lanes)), lanes)
+        if step == 2 and self._has_masked_moves(element):
+            mask = self._real([(place + 1) // 2 for place in range(2 * width)])
+            return f.shuffle(self._masked_load(start, element, mask), range(0, 2 * width, 2))
+        spare = f.stack(f"<{width} x {element}>", "tail")
+        f.store(spare, Register(element, width, "zeroinitializer"))
+        with f.loop(0, self.count, hint="tail") as lane:
+            value = f.load(f.offset(start, element, f.mul(lane, step)), element)
+            f.store(f.offset(spare, element, lane), value)
+        return f.load(spare, element, width)
 
     def _load(
         self, pointer: Register, index: Register | Linear, element: str, mask: Register | None
@@ -84,21 +142,16 @@ class Lanes:
         f, width = self.f, self.width
         if isinstance(index, Linear) and (mask is None or not mask.lanes):
             start, step = f.offset(pointer, element, self.first(index)), index.step
+            if mask is not None and not index.turns and step not in (1, -1, 2):
+                vector = f.variable(Register(element, width, "zeroinitializer"), "masked")
+                with f.when(mask):  # it takes a load for each lane, so it is worth a branch
+                    vector.set(self._load_stepping(start, step, element))
+                return vector.get()
             if mask is not None:
                 start = f.select(mask, start, f.offset(ZEROS, "i8", _ZEROS_MIDDLE))
-                step = f.select(mask, step, 0) if isinstance(step, Register) else step
-            if self.count is None:
-                return self._load_whole(start, step, element)
-            if step == 1 and self._has_masked_moves(element):
-                return self._masked_load(start, element, self.active)
-            if step == 1:
-                return self._load_tail(start, element)
-            spare = f.stack(f"<{width} x {element}>", "tail")
-            f.store(spare, Register(element, width, "zeroinitializer"))
-            with f.loop(0, self.count, hint="tail") as lane:
-                value = f.load(f.offset(start, element, f.mul(lane, step)), element)
-                f.store(f.offset(spare, element, lane), value)
-            return f.load(spare, element, width)
+            if index.turns and isinstance(step, Register):
+                return self._load_turning(start, step, element)
+            return self._load_stepping(start, step, element)
         lanes = self._masked(mask)
         if isinstance(index, Linear) and index.step == 1 and self._has_masked_moves(element):
             return self._masked_load(f.offset(pointer, element, self.first(index)), element, lanes)
@@ -134,9 +187,9 @@ class Lanes:
 
     def _masked_load(self, start: Register, element: str, mask: Register | None) -> Register:
         assert mask is not None
-        zeros = Register(element, self.width, "zeroinitializer")
+        zeros = Register(element, mask.lanes, "zeroinitializer")
         name = f"llvm.masked.load.{zeros.suffix}.p0"
-        return self.f.call(name, element, self.width, start, constant("i32", 1), mask, zeros)
+        return self.f.call(name, element, mask.lanes, start, constant("i32", 1), mask, zeros)
 
     def store(
         self,
@@ -205,6 +258,8 @@ class Step(Lanes):
 
     axis: int
     values: dict[int, Register | Linear]
+    repeated: Mapping[int, Repeated] = {}
+    """The indices that are also known in this form."""
 
     def get(self, position: int) -> Register:
         return self.vector(self.values[position])

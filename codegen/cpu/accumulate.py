@@ -6,8 +6,8 @@ from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.primitives import IN_MEMORY, cast, extreme
 from codegen.kernel.ir import Instr, Type, identity
 
-FLOAT32_RUN = 256
-"""How many float32 elements are summed, a few in each lane, before they are widened."""
+PLAIN_RUN = 256
+"""How many floats are summed plainly, a few in each lane, before they meet the total."""
 
 
 class Fold:
@@ -44,9 +44,29 @@ class Fold:
         return self.f.select(self.f.compare("ord", lost, lost), self.f.add(total, lost), total)
 
     def operand(self, step: Step, elements: Register | None = None) -> Register:
-        """This step's elements, with the identity in the lanes past the end."""
+        """This step's elements, as the total takes them."""
         value = cast(self.f, elements or step.get(self.instr.args[0]), self.instr.type, self.type)
+        return self.only_real(step, value)
+
+    def only_real(self, step: Step, value: Register) -> Register:
+        """With the identity in the lanes past the end."""
         return self.f.select(step.active, value, self.identity()) if step.active else value
+
+    @property
+    def _run_type(self) -> Type:
+        """A few terms of a sum are added in their own type."""
+        return self.instr.type if self.kind == "sum" else self.type
+
+    def start_of_run(self, lanes: int) -> Register:
+        return constant(IN_MEMORY[self._run_type], identity(self.kind, self._run_type), lanes)
+
+    def extend_run(self, run: Register, step: Step) -> Register:
+        """In each lane, even those past the end."""
+        new = cast(self.f, step.get(self.instr.args[0]), self.instr.type, self._run_type)
+        return self.combine(new, run)
+
+    def end_of_run(self, run: Register) -> Register:
+        return cast(self.f, run, self._run_type, self.type)
 
     def result(self, total: Register) -> Register:
         return cast(self.f, total, self.type, self.instr.type)
@@ -67,31 +87,38 @@ class Accumulator:
     def __init__(self, fold: Fold, width: int, each_lane: bool = False) -> None:
         f = fold.f
         self.fold, self.width = fold, width
-        self.in_runs = not each_lane and fold.kind == "sum" and fold.instr.type is Type.FLOAT32
-        self._total = f.variable(fold.identity(width // 4 if self.in_runs else width), "total")
-        self._run = f.variable(constant("float", 0, width), "partial") if self.in_runs else None
-        self._lost = f.variable(fold.identity(width), "lost") if fold.compensates else None
+        self.in_runs = not each_lane and fold.kind == "sum" and fold.instr.type.is_float
+        lanes = width // 4 if self.in_runs else width
+        self._total = f.variable(fold.identity(lanes), "total")
+        self._run = f.variable(fold.start_of_run(width), "partial") if self.in_runs else None
+        self._lost = f.variable(fold.identity(lanes), "lost") if fold.compensates else None
+
+    def _narrowed(self, vector: Register) -> Register:
+        return self.fold.halve(vector) if vector.lanes > self.width else vector
+
+    def _add_to_total(self, new: Register) -> None:
+        old = self._total.get()
+        total = self.fold.combine(new, old)
+        self._total.set(total)
+        if self._lost is not None:
+            lost = self.fold.rounding_error(new, old, total)
+            self._lost.set(self.fold.f.add(self._lost.get(), lost))
 
     def add(self, step: Step) -> None:
         f = self.fold.f
         if self._run is None:
-            new, old = self.fold.operand(step), self._total.get()
-            total = self.fold.combine(new, old)
-            self._total.set(total)
-            if self._lost is not None:
-                self._lost.set(f.add(self._lost.get(), self.fold.rounding_error(new, old, total)))
+            self._add_to_total(self._narrowed(self.fold.operand(step)))
             return
-        value = step.get(self.fold.instr.args[0])
+        value = self._narrowed(step.get(self.fold.instr.args[0]))
         self._run.set(
             f.add(self._run.get(), f.select(step.active, value, 0) if step.active else value)
         )
 
     def end_run(self) -> None:
-        f, fold = self.fold.f, self.fold
+        fold = self.fold
         if self._run is not None:
-            widened = f.convert("fpext", fold.halve(fold.halve(self._run.get())), "double")
-            self._total.set(f.add(self._total.get(), widened))
-            self._run.set(constant("float", 0, self.width))
+            self._add_to_total(fold.end_of_run(fold.halve(fold.halve(self._run.get()))))
+            self._run.set(fold.start_of_run(self.width))
 
     def lanes(self) -> Register:
         total = self._total.get()

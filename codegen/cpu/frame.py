@@ -1,12 +1,13 @@
 """What every schedule shares: the parameters, the thread's share of the work, scalar loops over
 the outer axes, and the values that do not change inside them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from codegen.cpu.access import Step, load_one, store_one
 from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.primitives import IN_REGISTERS, apply
+from codegen.cpu.widths import doubled, width_of
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Loop, Type
 
@@ -23,8 +24,6 @@ ARGUMENTS, STATUS, SCRATCH = (
 ROOM, THREAD, THREADS = (Register("i64", 0, name) for name in ("%room", "%thread", "%threads"))
 SPLIT = Register("i1", 0, "%split")
 ZERO, ONE = constant("i64", 0), constant("i64", 1)
-
-_WIDE = (Type.FLOAT64, Type.INT64)
 
 
 def argument(
@@ -57,8 +56,7 @@ class Frame:
         self.sizes = [argument(f, count + slot, "i64", "size") for slot in range(kernel.sizes)]
         self.extents = self.sizes[: kernel.outer + kernel.inner]
         self.axis_values = {self.body[p].number: p for p in analysis.find("axis")}
-        wide = [i.type in _WIDE for i, axes in zip(self.body, analysis.axes) if axes]
-        self.width = 8 if sum(wide) * 3 > len(wide) and "avx512f" not in f.features else 16
+        self.width = width_of(analysis, f.features)
         self.scope: Scope = {}
         for position, instr in enumerate(self.body):
             element = IN_REGISTERS[instr.type]
@@ -76,6 +74,11 @@ class Frame:
     def tensor(self, number: int) -> tuple[Register, Type]:
         """A pointer, and the type of its elements."""
         return self.pointers[number], self.kernel.pointers[number]
+
+    def width_for(self, axis: int, roots: Iterable[int], leaves: Container[int] = ()) -> int:
+        """Of the whole vectors of a sweep that computes `roots`."""
+        needed = self.analysis.needed(roots, leaves)
+        return self.width * (1 + doubled(self.analysis, self.f.features, needed, axis))
 
     def own_scratch(self, offset: Register | int, thread: Register = THREAD) -> Register:
         return self.f.offset(SCRATCH, "i8", self.f.add(self.f.mul(thread, ROOM), offset))
@@ -113,19 +116,35 @@ class Frame:
     ) -> Iterator[list[Register]]:
         """Loops over row-major positions `start` to `stop`, dividing only before the first."""
         f = self.f
-        if len(extents) == 1:
-            with f.loop(start, stop, hint="row") as position:
-                yield [position]
+        if not extents:
+            with f.when(f.compare("slt", start, stop)):
+                yield []
             return
-        digits, rest = [], start
-        for extent in reversed(extents):
+        with self.pieces(extents, start, stop) as (positions, low, high):
+            with f.loop(low, high, hint="row") as position:
+                yield [*positions, position]
+
+    @contextmanager
+    def pieces(
+        self, extents: Sequence[Register], start: Register, stop: Register
+    ) -> Iterator[tuple[list[Register], Register, Register]]:
+        """Covers row-major positions `start` to `stop` with ranges of the last axis."""
+        f, (*others, length) = self.f, extents
+        if not others:
+            yield [], start, stop
+            return
+        digits, rest = [], f.binary("udiv", start, length)
+        passed = f.variable(f.select(f.compare("slt", start, stop), f.mul(rest, length), stop))
+        for extent in reversed(others):
             digits.append(f.variable(f.binary("urem", rest, extent), "digit"))
             rest = f.binary("udiv", rest, extent)
-        with f.loop(start, stop, hint="row"):
+        with f.advancing(passed, stop, "rows") as before:
             current = [digit.get() for digit in digits]
-            yield current[::-1]
+            low = f.intrinsic("smax", f.sub(start, before), 0)
+            yield current[::-1], low, f.intrinsic("smin", f.sub(stop, before), length)
+            passed.set(f.add(before, length))
             carry = ONE
-            for digit, value, extent in zip(digits, current, reversed(extents)):
+            for digit, value, extent in zip(digits, current, reversed(others)):
                 advanced = f.add(value, carry)
                 wraps = f.compare("eq", advanced, extent)
                 digit.set(f.select(wraps, 0, advanced))

@@ -16,7 +16,7 @@ from codegen.cpu.products.choice import Tiled, product_schedule, tiled
 from codegen.cpu.products.tiles import Machine
 from codegen.cpu.reuse import cost_of
 from codegen.cpu.schedules.columns import Columns
-from codegen.cpu.schedules.pointwise import Pointwise, ShortRows
+from codegen.cpu.schedules.pointwise import Pointwise, RowBlocks, ShortRows
 from codegen.cpu.schedules.rows import Rows
 from codegen.cpu.schedules.schedule import Schedule
 from codegen.cpu.schedules.transpose import Transpose, transposed_loads
@@ -51,8 +51,9 @@ def _schedule(analysis: Analysis, across_rows: bool) -> tuple[Analysis, Schedule
         return analysis, Rows(analysis)
     if across_rows:
         return analysis, ShortRows()
-    transposed = transposed_loads(analysis)
-    return analysis, Transpose(*transposed) if transposed else Pointwise()
+    if transposed := transposed_loads(analysis):
+        return analysis, Transpose(*transposed)
+    return analysis, RowBlocks() if RowBlocks.pays(analysis) else Pointwise()
 
 
 class Choice(NamedTuple):

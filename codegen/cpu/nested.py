@@ -7,17 +7,11 @@ point, or the nested loop is scalar and the lanes accumulate side by side: which
 from copy import copy
 
 from codegen.cpu.access import Linear, Step
-from codegen.cpu.accumulate import FLOAT32_RUN, Accumulator, Fold
+from codegen.cpu.accumulate import PLAIN_RUN, Accumulator, Fold
 from codegen.cpu.frame import ZERO, Frame, Scope
 from codegen.cpu.llvm import Register, constant
 from codegen.cpu.primitives import IN_REGISTERS
-from codegen.cpu.sweep import Sweep, compute_vector, linear
-
-
-def _scalars(step: Step, positions: tuple[int, ...]) -> Scope:
-    """Those that are the same in every lane."""
-    values = ((position, step.values[position]) for position in positions)
-    return {p: value for p, value in values if isinstance(value, Register) and not value.lanes}
+from codegen.cpu.sweep import Sweep, compute_inside, scalars_of
 
 
 def _at_one_point(frame: Frame, position: int, scope: Scope) -> Register:
@@ -25,7 +19,7 @@ def _at_one_point(frame: Frame, position: int, scope: Scope) -> Register:
     total = Accumulator(fold, frame.width)
     with frame.spans(scope, loop.axes, ZERO, frame.points(loop, scope)) as (inner, low, high):
         sweep = Sweep(frame, inner, loop.axes[-1], fold.instr.args)
-        sweep.run(low, high, total.add, FLOAT32_RUN if total.in_runs else None, total.end_run)
+        sweep.run(low, high, total.add, PLAIN_RUN if total.in_runs else None, total.end_run)
     return fold.result(total.total())
 
 
@@ -50,21 +44,11 @@ def _lane_by_lane(frame: Frame, position: int, step: Step) -> Register:
 def _side_by_side(frame: Frame, position: int, outer: Step) -> Register:
     nested, fold = frame.analysis.nested[position], Fold(frame.f, frame.body[position])
     total, axes = Accumulator(fold, frame.width, each_lane=True), nested.loop.axes
-    points = frame.points(nested.loop, _scalars(outer, nested.captures))
+    points = frame.points(nested.loop, scalars_of(outer, nested.captures))
     with frame.count([frame.sizes[axis] for axis in axes], ZERO, points) as at:
         step = copy(outer)
         step.values = {**outer.values, **frame.bind({}, axes, at)}
-        for inside in (p for p in nested.inside if frame.body[p].op != "axis"):
-            operands = frame.analysis.operands(inside)
-            args, scalars = [step.values[arg] for arg in operands], _scalars(step, operands)
-            if all(arg in scalars for arg in operands):
-                step.values[inside] = frame.compute(inside, [scalars[arg] for arg in operands])
-            elif frame.body[inside].op == "affine" and all(
-                isinstance(arg, Linear) or not arg.lanes for arg in args
-            ):
-                step.values[inside] = linear(frame, inside, args)
-            else:
-                compute_vector(frame, step, inside)
+        compute_inside(frame, step, nested.inside)
         total.add(step)
     return fold.result(total.lanes())
 
@@ -78,6 +62,6 @@ def reduce_nested(frame: Frame, position: int, place: Scope | Step) -> Register:
     along, across = (
         analysis.contiguity(loads, axis) for axis in (nested.loop.axes[-1], place.axis)
     )
-    is_ragged = nested.loop.bound not in (None, *_scalars(place, nested.captures))
+    is_ragged = nested.loop.bound not in (None, *scalars_of(place, nested.captures))
     write = _lane_by_lane if is_ragged or along > max(0, across) else _side_by_side
     return write(frame, position, place)

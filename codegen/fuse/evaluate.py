@@ -12,6 +12,7 @@ from codegen.fuse.draft import Argument, Draft, Failure, Mask
 from codegen.fuse.elementwise import DraftEmitter
 from codegen.fuse.index import ORIGIN, Index
 from codegen.fuse.memory import Location, Memory
+from codegen.fuse.windows import brought_inside, position_read
 from codegen.kernel.ir import Type
 from concretize.concrete.ir import Node
 from concretize.concrete.layout import Layout
@@ -212,6 +213,22 @@ class Evaluator:
         moved = tuple(self.algebra.shifted(i, -left) for i, left in zip(point, node.params))
         axes = [a for a, left in enumerate(node.params) if left.terms or shape[a] != node.shape[a]]
         return (yield from self._overlay(node.args[0], moved, mask, axes, fill))
+
+    def _window(self, node: Node, point: Point, mask: Mask) -> Steps:
+        source, fill, *shifts = node.args
+        (axis, edge, _), shape = node.attrs, self.nodes[source].shape
+        shift = None
+        for table in shifts:
+            shift = yield from self._converted(table, (point[axis],), mask, Type.INT64)
+        tap = (*point, ORIGIN)[len(shape)]
+        position = position_read(self.draft, node, point[axis], tap, shift)
+        if edge not in ("constant", "inside"):
+            position = brought_inside(self.draft, position, shape[axis], edge)
+        moved = (*point[:axis], position, *point[axis + 1 : len(shape)])
+        if edge != "constant":
+            return (yield from self.fetch(source, moved, mask))
+        beyond = yield from self._converted(fill, (), mask, Type.of(node.dtype))
+        return (yield from self._overlay(source, moved, mask, [axis], beyond))
 
     def _cat(self, node: Node, point: Point, mask: Mask) -> Steps:
         axis = node.attrs.axis

@@ -12,6 +12,7 @@ from codegen.kernel.ir import Kernel, Loop, Reduction, Store, Type, loop_nest
 from concretize.symbolic.poly import ONE, Poly
 
 _LARGEST_LITERAL_STEP = 2
+_LARGEST_LITERAL_DIVISOR = 8
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class _Finisher:
         add = partial(self.builder.add, op, type, *(self.new[arg] for arg in operands))
         match attr:
             case Poly():
-                return add(self.size(attr, 0))
+                return add(self.size(attr, _LARGEST_LITERAL_DIVISOR * (op == "quotient")))
             case Argument():
                 return add(attr=self.scalars.setdefault((attr, type), len(self.scalars)))
             case Failure():

@@ -5,6 +5,7 @@ from math import inf
 
 from codegen.fuse.attention import nested_values
 from codegen.fuse.products import epilogue_ends
+from concretize.concrete.attributes import Span
 from concretize.concrete.ir import RAGGED, VIEWS, ConcreteGraph, Node
 from concretize.graph.ir import INTEGERS
 from concretize.graph.pointwise import POINTWISE
@@ -21,11 +22,14 @@ LOAD = 4
 MAX_STAGE_COST = 160
 _MAX_RECOMPUTED = 32
 _MAX_BROADCAST = 20
+_USUAL_TAPS = 2
 _DIVISIONS = ("floor_divide", "trunc_div", "remainder", "fmod")
 _COSTS = {"scalar": 0, "full": 0, "copy": 0, "pad": 3, "cat": 4, "gather": 4}
 
 
 def own_cost(node: Node) -> int:
+    if node.op == "window":
+        return int(node.attrs.edge != "inside")
     return POINTWISE[node.op].cost if node.op in POINTWISE else _COSTS.get(node.op, 1)
 
 
@@ -44,13 +48,26 @@ def library_operands(graph: ConcreteGraph) -> set[int]:
     return needed
 
 
-def _readers(graph: ConcreteGraph) -> list[int]:
-    """How many ops read each value, directly or through views."""
-    counts = [0] * len(graph.nodes)
+def _reads_of_each(window: Node) -> float:
+    """About how often it reads each element of its operand."""
+    span = Span(*window.params)
+    step = abs(span.step.constant or 1)
+    return (span.taps.constant or _USUAL_TAPS) * float(window.attrs.repeats) / step
+
+
+def _readers(graph: ConcreteGraph) -> list[float]:
+    """How many ops read each value, directly or through views and windows."""
+    counts, windowed = [0.0] * len(graph.nodes), [0.0] * len(graph.nodes)
     for position in reversed(range(len(counts))):
         node = graph.nodes[position]
         for arg in set(node.args):
-            counts[arg] += min(counts[position], _MAX_RECOMPUTED) if node.op in VIEWS else 1
+            if node.op == "window" and arg == node.args[0]:
+                counts[arg] += _reads_of_each(node) * max(windowed[position], 1)
+                windowed[arg] = min(counts[arg], _MAX_RECOMPUTED)
+            elif node.op in VIEWS or (node.op == "copy" and windowed[position]):
+                counts[arg] += min(counts[position], _MAX_RECOMPUTED)
+            else:
+                counts[arg] += 1
     return counts
 
 
@@ -114,7 +131,7 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
             store(position, "")
             continue
         operands = sorted(set(computed_operands(node)), key=costs.__getitem__)
-        if node.op in POINTWISE or node.op == "expand":
+        if node.op in POINTWISE or node.op in ("expand", "window"):
             for arg in operands:
                 if costs[arg] > _MAX_BROADCAST and _long_axes(nodes[arg]) < _long_axes(node):
                     store(arg, "it is costly and is broadcast")
@@ -133,7 +150,7 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         cost = sum(costs[arg] for arg in operands)
         folds = node.op in VIEWS and cost <= LOAD and moves_only[node.args[0]]
         costs[position] = cost if folds else cost + own_cost(node)
-        moves = node.op in VIEWS or node.op in ("pad", "copy", "scalar", "full", "iota")
+        moves = node.op in VIEWS or node.op in ("pad", "window", "copy", "scalar", "full", "iota")
         moves_only[position] = moves and all(moves_only[arg] for arg in operands)
         checks[position] = _may_fail(node) or any(checks[arg] for arg in operands)
         widens[position] = any(widens[arg] for arg in operands)

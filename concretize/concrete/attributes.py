@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from concretize.symbolic.poly import Poly
+
 Group = tuple[tuple[int, ...], tuple[int, ...]]
 """Axes of a reshape's operand, and the axes of its result that hold the same elements. An axis
 that is in no group has extent 1."""
@@ -13,6 +15,15 @@ class Pick(NamedTuple):
     kind: str
     """"axis": an axis of the result or of the values. "index": an index tensor. Or "fixed"."""
     which: int = 0
+
+
+class Span(NamedTuple):
+    """The params of a `window`. Without an axis of taps, it has one."""
+
+    start: Poly
+    step: Poly
+    taps: Poly
+    dilation: Poly
 
 
 class Given(NamedTuple):

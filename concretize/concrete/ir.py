@@ -15,6 +15,7 @@ a broadcast that is left open is a `slice` whose step the host makes 0 or 1.
     permute    x                   order
     expand     x
     pad        x, value                                         left widths
+    window     x, fill[, shifts]   axis, edge, repeats          start, step, taps, dilation
     cat        *xs                 axis
     cast       x
     pointwise  *operands           dtype, of the operands

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from concretize.concrete.attributes import Span
 from concretize.concrete.ir import ConcreteGraph, Node
 from concretize.graph.ir import device_note, dtype_name
 from concretize.graph.ops import REDUCTIONS
@@ -19,6 +20,9 @@ def _details(node: Node, symbols: Symbols) -> list[str]:
         return details + ([f"step=[{', '.join(map(text, steps))}]"] if set(steps) - {ONE} else [])
     if node.op == "pad":
         return [f"before=[{', '.join(map(text, node.params))}]"]
+    if node.op == "window":
+        numbers = (f"{name}={text(poly)}" for name, poly in zip(Span._fields, node.params))
+        return [*(f"{name}={value}" for name, value in node.attrs._asdict().items()), *numbers]
     if node.op in REDUCTIONS or node.op in ("softmax", "log_softmax", "cumsum"):
         return [f"axes={list(node.attrs.axes)}"]
     if node.op == "permute":

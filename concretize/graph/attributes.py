@@ -73,6 +73,12 @@ class Scatter(NamedTuple):
     accumulate: bool
 
 
+class Windowed(NamedTuple):
+    axis: int
+    edge: str
+    repeats: int
+
+
 class Aliased(NamedTuple):
     axes: Axes
     also: int | None

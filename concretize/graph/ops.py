@@ -278,6 +278,27 @@ def _pad(name: str, args: Operands) -> Typed:
     return x.dtype, x.rank
 
 
+@_op("window", attributes.Windowed)
+def _window(name: str, args: Operands, axis: int, edge: str, repeats: int) -> Typed:
+    """(x, fill, length, start, step, taps, dilation[, shifts]): `length` windows along `axis`.
+
+    Tap `t` of window `i` is at `start + shifts[i] + i * step // repeats + t * dilation`, where a
+    negative shift counts as 0. The taps lie along a new last axis, unless `taps` is None, which
+    means one. Beyond the axis, a "constant" `edge` gives `fill`; "reflect", "replicate" and
+    "circular" are as in `F.pad`; and "inside" requires that no tap is there.
+    """
+    x, fill, length, start, step, taps, dilation, *shifts = args
+    _axes([axis], _rank(x))
+    _number(fill)
+    _integers([length, start, step, dilation], "a window's numbers")
+    _integers([taps], "taps", optional=True)
+    bounded = () if shifts else ("inside", "reflect", "circular")
+    _need(edge in ("constant", "replicate", *bounded), f"the edge cannot be {edge!r}")
+    _need(repeats == 1 or (repeats > 1 and edge == "inside"), "it repeats only inside the axis")
+    _need([_positions(shift) for shift in shifts] in ([], [1]), "the shifts must be one vector")
+    return x.dtype, _rank(x) + (not _is_none(taps))
+
+
 @_op("cat", attributes.OnAxis)
 def _cat(name: str, args: Operands, axis: int) -> Typed:
     """As in eager, an operand of rank 1 may join those of a higher rank if it is empty."""

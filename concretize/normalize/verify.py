@@ -8,10 +8,12 @@ from concretize.symbolic.poly import ONE
 
 REDUCE = frozenset(("sum", "prod", "amax", "amin", "dot"))
 _OTHERS = {"input", "scalar", "full", "iota", "empty", "copy", "cast", "pad", "cat", "cumsum"}
-_OTHERS |= {"gather", "update", "matmul", "transfer", "call", "result"}
+_OTHERS |= {"window", "gather", "update", "matmul", "transfer", "call", "result"}
 PRIMITIVES = frozenset(POINTWISE.keys() | VIEWS | REDUCE | RAGGED | _OTHERS)
 _SAME_TYPE = (
-    VIEWS | REDUCE - {"dot"} | {"copy", "pad", "cat", "cumsum", "gather", "update", "matmul"}
+    VIEWS
+    | REDUCE - {"dot"}
+    | {"copy", "pad", "window", "cat", "cumsum", "gather", "update", "matmul"}
 )
 
 

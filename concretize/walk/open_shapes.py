@@ -55,6 +55,10 @@ class OpenShapes:
                 return shapes.unsqueezed(x, attrs.axes)
             case "pad":
                 return self._padded(x, rest[1:])
+            case "window":
+                _, length, _, _, taps, *_ = rest
+                stacked = () if taps is None else (taps,)
+                return (*x[: attrs.axis], length, *x[attrs.axis + 1 :], *stacked)
             case "cat":
                 parts = [shape for shape in operands if len(shape) == node.rank]
                 return shapes.joined(parts, attrs.axis, self._symbols)

@@ -26,6 +26,7 @@ from concretize.walk import (  # noqa: F401
     resizes,
     slices,
     transfers,
+    windows,
 )
 from concretize.walk.inputs import (
     bind_scalar,

@@ -26,7 +26,7 @@ _BEYOND_CORE = (
 """Ops that core ATen keeps whole, and whose decompositions fuse."""
 
 _LEFT_WHOLE = (
-    *("col2im", "im2col", "isin", "max_unpool2d", "max_unpool3d", "resize_as", "hann_window"),
+    *("isin", "max_unpool2d", "max_unpool3d", "resize_as", "hann_window"),
     *("affine_grid_generator", "_euclidean_dist", "special_log_ndtr"),
 )
 """Their decompositions are slower than their kernels, or would still need ATen."""
@@ -48,17 +48,9 @@ def _batch_norm(stock: Decomposition, *args: Any, **kwargs: Any) -> Any:
     return _as_an_image(result), *statistics
 
 
-def _pad(stock: Decomposition, x: torch.Tensor, widths: list[int]) -> Any:
-    result = stock(x, widths)
-    if torch.__version__ < "2.13":  # whose decompositions lose channels-last
-        result = torch.ops.aten.copy(torch.constant_pad_nd(x, widths), result)
-    return _as_an_image(result)
-
-
 _CORRECTIONS: dict[str, Decomposition] = {
     **dict.fromkeys(("linspace", "logspace"), _for_floats),
     **dict.fromkeys(_BATCH_NORMS, _batch_norm),
-    **{f"{op}_pad{n}d": _pad for op in ("reflection", "replication") for n in (1, 2, 3)},
 }
 
 

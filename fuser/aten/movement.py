@@ -157,15 +157,3 @@ def _diagonal_scatter(
     order, indices = _diagonal_places(ops, x, offset, dim1, dim2)
     updated = ops.index_put(ops.permute(x, order), indices, ops.cast(source, x.dtype))
     return ops.permute(updated, [order.index(axis) for axis in range(x.ndim)])
-
-
-@lowers("unfold_copy")
-def _unfold(ops: Ops, x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    if not x.ndim:
-        return copied(ops, ops.unsqueeze(x, 0)[:size])
-    axis = ops.recorder.axis(dim, x.ndim)
-    ops.recorder.require(x.size(axis) >= size, "unfold: the window must fit inside the axis")
-    starts = ops.iota((x.size(axis) - size) // step + 1, 0, step)
-    windows = ops.index(x, [*[None] * axis, ops.unsqueeze(starts, 1) + ops.iota(size)])
-    order = [other for other in range(x.ndim + 1) if other != axis + 1]
-    return ops.contiguous(ops.permute(windows, [*order, axis + 1]))

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from fuser.aten.corrections import SHAPE_RULES
 from fuser.aten.decompositions import decompositions
+from fuser.aten.interpolation import RESIZES, resized
 from fuser.backend import aliasing, slices
 from fuser.backend.checked import checkable
 from fuser.backend.frames import report_frame
@@ -25,6 +26,7 @@ from fuser.storage.version import code_version
 from fuser.torch_private.compiler import aot, dynamo
 from fuser.torch_private.compiler.eager import eager_forward
 from fuser.torch_private.compiler.frames import intercept_frames
+from fuser.torch_private.compiler.resizing import resizing_whole
 from fuser.torch_private.compiler.subscripts import select_first
 from fuser.torch_private.compiler.untraceable import Untraceable
 
@@ -72,14 +74,15 @@ def compile_graph(
         module: GraphModule, inputs: Sequence[Any], tag: str | None = None
     ) -> aot.Runner:
         try:
-            run, written = aot.through_autograd(
-                module,
-                inputs,
-                build=build,
-                decompositions=decompositions(),
-                recompute=chosen.recompute,
-                cache_tag=tag,
-            )
+            with resizing_whole(RESIZES, resized):
+                run, written = aot.through_autograd(
+                    module,
+                    inputs,
+                    build=build,
+                    decompositions=decompositions(),
+                    recompute=chosen.recompute,
+                    cache_tag=tag,
+                )
         except Untraceable as refusal:
             log.info("The graph of %s runs in eager, since %s.", name, refusal.reason)
             emit(RanInEager(name, refusal.reason, definition))

@@ -118,6 +118,26 @@ def _subscript(axes: Sequence[int], indices: Sequence[Tensor], wraps: bool) -> l
     return [by_axis.get(axis) for axis in range(axes[-1] + 1)]
 
 
+def _window(node: Node, x: Tensor, fill: float, length: int, *numbers: Any) -> Tensor:
+    (axis, edge, repeats), (start, step, taps, dilation, *shifts) = node.attrs, numbers
+    size, count, order = x.shape[axis], 1 if taps is None else taps, x.clone().dim_order()
+    firsts = torch.arange(length, device=x.device) * step // repeats + start
+    firsts = sum((shift.clamp(min=0) for shift in shifts), firsts)
+    at = firsts[:, None] + torch.arange(count, device=x.device) * dilation
+    if edge == "constant":
+        x = torch.cat([x, x.new_full([*x.shape[:axis], 1, *x.shape[axis + 1 :]], fill)], axis)
+        at = at.where((at >= 0) & (at < size), size)
+    elif edge == "replicate":
+        at = at.clamp(0, size - 1)
+    elif edge == "reflect":
+        at = size - 1 - (size - 1 - at.abs()).abs()
+    elif edge == "circular":
+        at = at % size
+    values = x.index_select(axis, at.flatten()).unflatten(axis, at.shape).movedim(axis + 1, -1)
+    values = _in_order(values, [*order, x.ndim], copies=False)
+    return values[..., 0] if taps is None else values
+
+
 def _iota(length: int, start: float, step: float, dtype: torch.dtype) -> Tensor:
     if dtype.is_floating_point:
         return (start + step * torch.arange(length, dtype=torch.float64)).to(dtype)
@@ -194,6 +214,8 @@ def apply(
             return x
         case "pad", (x, value, *widths):
             return aten.constant_pad_nd(x, widths, value)
+        case "window", _:
+            return _window(node, *operands)
         case "cat", _:
             return torch.cat(list(operands), attrs.axis)
         case "reduction", _:

@@ -106,6 +106,8 @@ def _expression(node: Node, operands: Sequence[Node], args: Sequence[str]) -> st
             return f"{x}[{_by_axis(attrs.axes, ['None'] * len(attrs.axes), ':') or '...'}]"
         case "pad", (x, value, *widths):
             return f"ops.pad({x}, {_list(widths)}, {value})"
+        case "window", _:
+            return f"ops.recorder.tensor('window', [{listed}], *{tuple(attrs)})"
         case "cat", _:
             return f"ops.cat([{listed}], {attrs.axis})"
         case "reduction" | "along", (x, *correction):

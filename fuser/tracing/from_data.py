@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fuser.aten.interpolation import interpolate
 from fuser.torch_private import modes
 from fuser.tracing.numbers import expected, is_from_data
 from fuser.tracing.subscripts import int_from
@@ -84,6 +85,7 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "diff": _diff,
     "one_hot": _one_hot,
     "pad_sequence": _pad_sequence,
+    "interpolate": interpolate,
 }
 
 _SHORTCUTS = ("dropout", "MmBackward0", "AddmmBackward0", "CumsumBackward0", "RepeatBackward0")

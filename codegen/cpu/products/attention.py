@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from codegen.cpu.access import Linear, Step
-from codegen.cpu.accumulate import FLOAT32_RUN, Accumulator, Fold
+from codegen.cpu.accumulate import PLAIN_RUN, Accumulator, Fold
 from codegen.cpu.frame import ONE, ROOM, SPLIT, THREAD, THREADS, ZERO, Frame, Scope
 from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.products.blocks import Block, Blocking, Rows, divided_up, extent, read, rounded_up
@@ -149,7 +149,7 @@ class Attend:
             leaves = {score: partial(read, start, index)}
             stop = f.add(keys.start, keys.length)
             sweep.sweep(scope, self.key, leaves, {}).run(keys.start, stop, visit)
-            assert _KEYS <= FLOAT32_RUN
+            assert _KEYS <= PLAIN_RUN
             for accumulator in accumulators:
                 accumulator.end_run()
         if reductions:

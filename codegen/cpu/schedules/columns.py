@@ -3,11 +3,12 @@ each column's accumulator and results in scratch memory. Where tiles are few, th
 the rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
 from codegen.cpu.access import Step
 from codegen.cpu.accumulate import Fold
+from codegen.cpu.blocks import fits_blocks
 from codegen.cpu.frame import SPLIT, THREAD, THREADS, Frame, Scope, product
 from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.math import call_math
@@ -21,6 +22,8 @@ from codegen.kernel.online import online_sums, takes_a_loop, with_online_softmax
 from codegen.kernel.verify import verify
 
 TILE = 1024
+_SHORT_ROW = 128
+"""Longer rows make blocks of fewer, since each is a stream to prefetch."""
 _ARRAY = (TILE + 24) * 8  # a tail may touch a whole vector past the end
 
 
@@ -139,12 +142,10 @@ class _Tile:
             position: partial(self._read, position) for position in missing
         }
 
-    def _accumulate(
-        self, position: int, fold: Fold, step: Step, elements: Register | None = None
-    ) -> Register:
+    def _accumulate(self, position: int, fold: Fold, step: Step, new: Register) -> Register:
         f, column = self.f, self.f.sub(step.position, self.left)
         address = self._at("total", position, fold.element, column)
-        new, old = fold.operand(step, elements), f.load(address, fold.element, step.width)
+        old = f.load(address, fold.element, step.width)
         total = fold.combine(new, old)
         f.store(address, total)
         if fold.compensates:
@@ -154,7 +155,7 @@ class _Tile:
         return total
 
     def _scan(self, position: int, fold: Fold, step: Step) -> Register:
-        return fold.result(self._accumulate(position, fold, step))
+        return fold.result(self._accumulate(position, fold, step, fold.operand(step)))
 
     def _rescale(self, sums: Sequence[int], scale: Register) -> None:
         f, width = self.f, self.frame.width
@@ -189,7 +190,55 @@ class _Tile:
                     f.store(self._at(kind, position, fold.element, column), fold.identity(width))
         sweep = PassSweep(frame, number, self.schedule.kept, {})
         frame.hoist(self.scope, sweep.roots, [*self.leaves, *sweep.leaves])
+        if fits_blocks(analysis, axis, analysis.kernel.inner_axes[-1]):
+            self._sweep_blocks(sweep, reductions, inner, rows)
+        else:
+            self._sweep_each_row(sweep, number, reductions, scans, inner, rows)
+        if reductions:
+            self._join(reductions)
 
+    def _sweep_blocks(
+        self,
+        sweep: PassSweep,
+        reductions: dict[int, Fold],
+        inner: Sequence[Register],
+        rows: tuple[Register, Register],
+    ) -> None:
+        """A block of rows is reduced in registers before it meets the totals."""
+        frame, f, axis = self.frame, self.f, self.schedule.axis
+        *others, down = frame.kernel.inner_axes
+
+        def visit(shared: Step, steps: Iterator[Step]) -> None:
+            runs = {
+                p: f.variable(fold.start_of_run(shared.width)) for p, fold in reductions.items()
+            }
+            for step in steps:
+                sweep.save(step)
+                for position, fold in reductions.items():
+                    runs[position].set(fold.extend_run(runs[position].get(), step))
+            for position, fold in reductions.items():
+                run = fold.end_of_run(runs[position].get())
+                self._accumulate(position, fold, shared, fold.only_real(shared, run))
+
+        height = f.select(f.compare("sle", self.length, _SHORT_ROW), constant("i64", 16), 8)
+        with frame.pieces(inner, *rows) as (at, low, high):
+            block = sweep.block(frame.bind(self.scope, others, at), (down, axis), self.leaves)
+            top = f.variable(low, "top")
+            with f.advancing(top, high, "block") as first:
+                top.set(f.intrinsic("smin", f.add(first, height), high))
+                block.run((first, top.get()), (self.left, self.right), visit)
+
+    def _sweep_each_row(
+        self,
+        sweep: PassSweep,
+        number: int,
+        reductions: dict[int, Fold],
+        scans: dict[int, Fold],
+        inner: Sequence[Register],
+        rows: tuple[Register, Register],
+    ) -> None:
+        frame, f, axis = self.frame, self.f, self.schedule.axis
+        analysis, width = frame.analysis, frame.width
         online = {p: sums for p, sums in self.schedule.online.items() if p in reductions}
         powers: dict[int, Register] = {}
         # A reduction that is the same in every column is computed once.
@@ -205,9 +254,9 @@ class _Tile:
             for position, fold in reductions.items():
                 if position in powers:
                     terms = reduce(f.mul, map(step.get, fold.instr.args[1:]), powers[position])
-                    self._accumulate(position, fold, step, step.vector(terms))
+                    self._accumulate(position, fold, step, fold.operand(step, step.vector(terms)))
                 elif position not in shared:
-                    self._accumulate(position, fold, step)
+                    self._accumulate(position, fold, step, fold.operand(step))
 
         hooks = {position: partial(self._scan, position, fold) for position, fold in scans.items()}
         with frame.count(inner, *rows) as at:
@@ -229,8 +278,6 @@ class _Tile:
             with f.loop(0, self.length, width, "share") as column:
                 address = self._at("total", position, reductions[position].element, column)
                 f.store(address, f.splat(total.get(), width))
-        if reductions:
-            self._join(reductions)
 
     def _part_of(
         self, thread: Register, kind: str, position: int, fold: Fold, column: Register

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from codegen.cpu.access import Linear, Step
+from codegen.cpu.blocks import Block
 from codegen.cpu.frame import ZERO, Frame, Scope
 from codegen.cpu.llvm import Register
 from codegen.cpu.reuse import Kept, pass_roots
@@ -53,4 +54,12 @@ class PassSweep:
         leaves: Mapping[int, Hook],
         scans: Mapping[int, Hook],
     ) -> Sweep:
-        return Sweep(self.frame, scope, axis, self.roots, {**leaves, **self.leaves}, scans)
+        leaves = {**leaves, **self.leaves}
+        width = 0 if scans else self.frame.width_for(axis, self.roots, leaves)
+        return Sweep(self.frame, scope, axis, self.roots, leaves, scans, width)
+
+    def block(self, scope: Scope, axes: tuple[int, int], leaves: Mapping[int, Hook]) -> Block:
+        varies = self.frame.analysis.varies
+        leaves = {**leaves, **{p: read for p, read in self.leaves.items() if varies(p, axes[0])}}
+        width = self.frame.width_for(axes[1], self.roots, leaves)
+        return Block(self.frame, scope, axes, self.roots, leaves, width)

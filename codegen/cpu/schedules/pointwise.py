@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 
+from codegen.cpu.blocks import MOST_ROWS, Block, fits_blocks, shared_cost
 from codegen.cpu.frame import Frame, product
-from codegen.cpu.llvm import Function, Register
+from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.sweep import Sweep
+from codegen.kernel.analysis import Analysis
 
 _BLOCK = 256
+_BLOCK_ELEMENTS, _BLOCK_LENGTH, _FEWEST_ROWS = 2048, 1024, 8
+"""A block of short rows stays in the first cache. Each long row is a stream to prefetch."""
+_WORTH_SHARING = 6
 
 
 class Pointwise:
@@ -21,7 +26,38 @@ class Pointwise:
         frame.hoist(frame.scope, effects)
         start, stop = frame.share(product(frame.f, frame.extents), multiple=frame.width)
         with frame.spans(frame.scope, axes, start, stop) as (scope, low, high):
-            Sweep(frame, scope, axes[-1], effects).run(low, high)
+            width = frame.width_for(axes[-1], effects)
+            Sweep(frame, scope, axes[-1], effects, width=width).run(low, high)
+
+
+class RowBlocks(Pointwise):
+    """The rows share their runs or costly values, so each vector is taken down a block of them."""
+
+    @staticmethod
+    def pays(analysis: Analysis) -> bool:
+        last = analysis.kernel.outer - 1
+        fits = last > 0 and fits_blocks(analysis, last, last - 1)
+        return fits and shared_cost(analysis, last, last - 1) >= _WORTH_SHARING
+
+    def write(self, frame: Frame) -> None:
+        f, effects, last = frame.f, frame.analysis.epilogue, frame.kernel.outer - 1
+        frame.hoist(frame.scope, effects)
+        *others, rows, length = frame.extents
+        height = f.intrinsic("smax", f.binary("udiv", _BLOCK_ELEMENTS, length), _FEWEST_ROWS)
+        height = f.intrinsic("smin", height, MOST_ROWS)
+        sides = (rows, height), (length, constant("i64", _BLOCK_LENGTH))
+        grid = [*others, *(f.binary("udiv", f.add(n, f.sub(side, 1)), side) for n, side in sides)]
+        with frame.count(grid, *frame.share(product(f, grid))) as at:
+            starts = [f.mul(number, side) for number, (_, side) in zip(at[-2:], sides)]
+            down, across = (
+                (start, f.intrinsic("smin", f.add(start, side), n))
+                for start, (n, side) in zip(starts, sides)
+            )
+            scope, width = (
+                frame.bind(frame.scope, range(last - 1), at),
+                frame.width_for(last, effects),
+            )
+            Block(frame, scope, (last - 1, last), effects, width=width).run(down, across)
 
 
 class ShortRows(Pointwise):

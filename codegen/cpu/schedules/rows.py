@@ -4,7 +4,7 @@ the passes; where rows are few and long, the threads split each one."""
 from collections.abc import Sequence
 
 from codegen.cpu.access import Step
-from codegen.cpu.accumulate import FLOAT32_RUN, Accumulator, Fold, RowScan
+from codegen.cpu.accumulate import PLAIN_RUN, Accumulator, Fold, RowScan
 from codegen.cpu.frame import SPLIT, THREADS, Frame, Scope, product
 from codegen.cpu.llvm import Function, Register
 from codegen.cpu.reuse import plan_reuse
@@ -77,7 +77,7 @@ class Rows:
             for accumulator in accumulators:
                 accumulator.end_run()
 
-        longest = FLOAT32_RUN if any(a.in_runs for a in accumulators) else None
+        longest = PLAIN_RUN if any(a.in_runs for a in accumulators) else None
         with frame.spans(scope, self.inner, *span) as (inner, low, high):
             sweep.sweep(inner, self.inner[-1], {}, scans).run(low, high, visit, longest, after_run)
         if reductions:

@@ -1,6 +1,5 @@
 """Stops AOTAutograd where it would trace something other than what eager computes."""
 
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
@@ -19,7 +18,6 @@ from fuser.torch_private.compiler.writes import keeping_order
 aten = torch.ops.aten
 
 _WRITES = "a write through `unfold` or `expand` may be wrong"
-_RESIZES = "interpolation at a fractional scale may read other elements than eager's"
 _LAYOUTS = "a written input that requires a gradient may be taken for dense"
 _REPEATING_VIEWS = {"unfold_ViewMeta": "unfold", "expand_ViewMeta": "expand"}
 """Functionalization undoes these as autograd does: it sums repeats, and zeroes what they skip."""
@@ -116,24 +114,6 @@ def _checking_writes(stock: Callable[..., Any]) -> Callable[..., object]:
     return stock if views_of is None else dispatch
 
 
-def _checking_scales(stock: Callable[..., Any], nearest: bool) -> Callable[..., object]:
-    """Some of eager's kernels ignore the scale of an axis whose length stays or doubles. Some
-    find the nearest element of a float64 tensor in float64, and others in float32."""
-    signature = inspect.signature(stock)
-
-    def resize(*args: Any, **kwargs: Any) -> object:
-        given = signature.bind(*args, **kwargs).arguments
-        x = given["input"]
-        for old, new, scale in zip(x.shape[2:], given["output_size"], given["scales"]):
-            if nearest and x.dtype is torch.float64 and all(new != old * n for n in (1, 2, 4, 8)):
-                raise Untraceable("it takes the nearest elements of a float64 tensor")
-            if scale is not None and any(n < scale < n + 1 and new == old * n for n in (1, 2)):
-                raise Untraceable(f"interpolation by {scale} keeps or doubles a length")
-        return stock(*args, **kwargs)
-
-    return resize
-
-
 def _checking_layout(stock: Callable[..., Any]) -> Callable[..., object]:
     """A written input that requires a gradient is traced as its clone. If that has other strides,
     `reshape` and `contiguous` may give views where eager's give copies."""
@@ -198,13 +178,10 @@ def refusing_wrong_traces() -> Iterator[None]:
     """Raises `Untraceable` out of AOTAutograd."""
     mode = "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__"
     clone = "torch._functorch._aot_autograd.graph_capture_wrappers:maybe_to_fresh_input"
-    formulas = "torch._decomp.decompositions"
     with ExitStack() as stack:
         for name, make, loss in (
             (mode, _checking_writes, _WRITES),
             (clone, _checking_layout, _LAYOUTS),
-            (f"{formulas}:_upsample_nearest", lambda f: _checking_scales(f, True), _RESIZES),
-            (f"{formulas}:_upsample_linear", lambda f: _checking_scales(f, False), _RESIZES),
         ):
             stack.enter_context(replaced(name, make, loss))
         try:

@@ -106,6 +106,6 @@ def test_the_samples_reach_every_row_of_the_op_table():
             dtype = torch.int32 if op.startswith("bitwise") else torch.float32
             fd = define(sample.program, *_inputs(sample.inputs, dtype))
             reached |= {node.op for node in fd._graph.nodes}
-    made_only_by_tracing = {"aliased", "call", "transfer", "result", "require"}
+    made_only_by_tracing = {"aliased", "call", "transfer", "result", "require", "window"}
     made_only_by_tracing |= {"item", "unsized", "ragged_reduce", "ragged_number", "compact"}
     assert OPS.keys() - reached == made_only_by_tracing

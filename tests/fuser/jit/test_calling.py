@@ -153,7 +153,7 @@ FALLBACKS = {
     "topk": lambda x, k: (x * 2).topk(k).values.softmax(-1),
     "random": lambda x, k: x + torch.rand(x.shape[0], 1),
     "dropout": lambda x, k: F.dropout(x, 0.25) * k,
-    "pool": lambda x, k: F.avg_pool1d(x, 2) + k,
+    "distances": lambda x, k: torch.pdist(x) + k,
 }
 
 
