@@ -45,3 +45,12 @@ def dequantized_rows(nodes: Sequence[Node], matmul: Node) -> Poly | None:
         if _is_dequantized(nodes, matmul.args[side]):
             return rows_of(nodes, matmul, side)
     return None
+
+
+def has_weights_along_depth(nodes: Sequence[Node], matmul: Node) -> bool:
+    """Whether its right operand is in memory already, and lies as the weight of `nn.Linear` does."""
+    weights = root = nodes[matmul.args[1]]
+    while root.op in VIEWS:
+        root = nodes[root.args[0]]
+    rank = len(weights.shape)
+    return root.op == "input" and weights.order[-1:] == (max(rank - 2, 0),)

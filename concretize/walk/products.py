@@ -10,9 +10,6 @@ from concretize.symbolic.conditions import Clause, gt, le
 from concretize.symbolic.poly import Poly
 from concretize.walk.determinism import setting_now
 
-FEW_ROWS = 16
-"""As many as one tile of a tensor core has."""
-
 
 def _is_known(key: Key, clause: Clause) -> bool:
     return any(map(key.symbols.facts.verdict, clause)) or clause in key.guard
@@ -31,16 +28,16 @@ def _with_field(
     return replace(call, key=replace(key, fields=(*key.fields, field), guard=(*key.guard, holds)))
 
 
-def decide_rows(call: Concretization, matmul: Node, rows: Poly) -> Concretization:
-    if call.key.symbols.value(rows) <= FEW_ROWS:
-        return _with_field(call, matmul, Kind.ROWS, "few", le(rows, FEW_ROWS))
-    return _with_field(call, matmul, Kind.ROWS, "many", gt(rows, FEW_ROWS))
+def decide_rows(call: Concretization, matmul: Node, rows: Poly, few: int) -> Concretization:
+    if call.key.symbols.value(rows) <= few:
+        return _with_field(call, matmul, Kind.ROWS, "few", le(rows, few))
+    return _with_field(call, matmul, Kind.ROWS, "many", gt(rows, few))
 
 
 def decide_determinism(call: Concretization, matmul: Node) -> Concretization:
     return _with_field(call, matmul, Kind.DETERMINISM, *setting_now(call.key.symbols))
 
 
-def has_few_rows(key: Key, rows: Poly) -> bool:
+def has_few_rows(key: Key, rows: Poly, few: int) -> bool:
     """Whether that is so in every call with this key."""
-    return _is_known(key, le(rows, FEW_ROWS))
+    return _is_known(key, le(rows, few))

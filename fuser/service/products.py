@@ -1,6 +1,6 @@
 """Chooses, for each matmul, between a generated kernel and the library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,16 +12,19 @@ from codegen.plan.ir import Plan
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.ir import Node
 from concretize.concrete.key import Key
-from concretize.concrete.products import dequantized_rows, rows_of
+from concretize.concrete.products import dequantized_rows, has_weights_along_depth, rows_of
 from concretize.errors import Source
 from concretize.graph.ir import dtype_name
-from concretize.walk.products import FEW_ROWS, decide_determinism, decide_rows, has_few_rows
+from concretize.walk.products import decide_determinism, decide_rows, has_few_rows
 from fuser.settings import settings
 
-_MATRIX_UNITS = {
-    torch.bfloat16: {"amx-bf16", "avx512bf16"},
-    torch.float16: {"amx-fp16", "avx512fp16"},
-}
+_FEW_ROWS_ON_GPU = 16
+"""As many as one tile of a tensor core has."""
+_FEW_ROWS_ON_CPU = 8
+"""Up to here, a product takes as long as reading its weights, whatever instructions there are."""
+_PAIRED_ROWS = 128
+"""Past here, the library repays what it spends on packing bfloat16 weights."""
+_MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16", "avx512fp16"}}
 """Instructions that the library has and generated kernels do not use."""
 
 
@@ -30,8 +33,22 @@ class ProductChoice(NamedTuple):
     reason: str
 
 
+_FASTER = ProductChoice(True, "on this processor a generated product is the faster")
+_ATTENTION = ProductChoice(True, "written-out attention then never stores its scores")
+
+
 def _runs_triton(device: torch.device) -> bool:
     return device.type != "cpu" or settings().target == "triton"
+
+
+def _features() -> frozenset[str]:
+    from codegen.cpu.native import host_processor
+
+    return host_processor().features
+
+
+def _has_matrix_units(dtype: torch.dtype) -> bool:
+    return not _features().isdisjoint(_MATRIX_UNITS.get(dtype, ()))
 
 
 def choose_product(dtype: torch.dtype, device: torch.device) -> ProductChoice:
@@ -44,16 +61,22 @@ def choose_product(dtype: torch.dtype, device: torch.device) -> ProductChoice:
     if _runs_triton(device):
         reason = "on a GPU, only few-row dequantization and written-out attention are generated"
         return ProductChoice(False, reason)
-    from codegen.cpu.native import host_processor
-
-    features = host_processor().features
-    if not features >= {"avx2", "fma"}:
+    if not _features() >= {"avx2", "fma"}:
         return ProductChoice(False, "generated products have been timed only with AVX2 and AVX-512")
-    if features & _MATRIX_UNITS.get(dtype, set()):
-        return ProductChoice(
-            False, f"this processor has instructions of its own for {dtype_name(dtype)}"
-        )
-    return ProductChoice(True, "on this processor a generated product is the faster")
+    return _outdone(dtype) if _has_matrix_units(dtype) else _FASTER
+
+
+def _outdone(dtype: torch.dtype) -> ProductChoice:
+    return ProductChoice(False, f"this processor has instructions of its own for {dtype_name(dtype)}")
+
+
+def _most_rows(nodes: Sequence[Node], matmul: Node) -> int | None:
+    """Those of a generated product on a CPU, if the library has the better instructions."""
+    if _has_matrix_units(matmul.dtype):
+        return _FEW_ROWS_ON_CPU
+    if matmul.dtype is torch.bfloat16 and "avx512bf16" in _features():
+        return _PAIRED_ROWS if has_weights_along_depth(nodes, matmul) else _FEW_ROWS_ON_CPU
+    return None
 
 
 Trial = Callable[[Candidate, torch.device], bool | None]
@@ -63,7 +86,7 @@ Choices = dict[int, tuple[Source, ProductChoice]]
 
 
 class ProductRule(NamedTuple):
-    """`choose_product`, and its exceptions on a GPU, which depend on the graph and the sizes."""
+    """`choose_product`, and its exceptions, which depend on the graph and the sizes."""
 
     own: torch.device
     """The fusion's own device."""
@@ -74,34 +97,49 @@ class ProductRule(NamedTuple):
         return node.device if isinstance(node.device, torch.device) else self.own
 
     def _has_exceptions(self, node: Node) -> bool:
-        is_automatic = node.dtype in GENERATED_TYPES and settings().matmul == "auto"
-        return is_automatic and _runs_triton(self._device(node))
+        return node.op == "matmul" and node.dtype in GENERATED_TYPES and settings().matmul == "auto"
 
     def decided(self, call: Concretization) -> Concretization:
         """With all that `choose` depends on in its key."""
         nodes = call.graph.nodes
-        for node in nodes:
-            if node.op == "matmul" and self._has_exceptions(node):
-                if (rows := dequantized_rows(nodes, node)) is not None:
-                    call = decide_rows(call, node, rows)
-                if self.trial:
-                    call = decide_determinism(decide_rows(call, node, rows_of(nodes, node)), node)
+        for node in filter(self._has_exceptions, nodes):
+            if not _runs_triton(self._device(node)):
+                if most := _most_rows(nodes, node):
+                    call = decide_rows(call, node, rows_of(nodes, node), most)
+                continue
+            if (rows := dequantized_rows(nodes, node)) is not None:
+                call = decide_rows(call, node, rows, _FEW_ROWS_ON_GPU)
+            if self.trial:
+                call = decide_rows(call, node, rows_of(nodes, node), _FEW_ROWS_ON_GPU)
+                call = decide_determinism(call, node)
         return call
 
     def choose(self, key: Key, candidate: Candidate) -> ProductChoice:
-        node = candidate.node
+        node, nodes = candidate.node, candidate.graph.nodes
         device = self._device(node)
         if not self._has_exceptions(node):
             return choose_product(node.dtype, device)
+        if _runs_triton(device):
+            return self._on_gpu(key, candidate, device)
+        if not (most := _most_rows(nodes, node)):
+            return choose_product(node.dtype, device)
+        if has_few_rows(key, rows_of(nodes, node), most):
+            return ProductChoice(True, f"it has at most {most} rows")
+        if candidate.is_attention and not _has_matrix_units(node.dtype):
+            return _ATTENTION
+        return _outdone(node.dtype)
+
+    def _on_gpu(self, key: Key, candidate: Candidate, device: torch.device) -> ProductChoice:
+        node, few = candidate.node, _FEW_ROWS_ON_GPU
         if candidate.is_attention:
-            return ProductChoice(True, "written-out attention then never stores its scores")
+            return _ATTENTION
         rows = dequantized_rows(candidate.graph.nodes, node)
-        if rows is not None and has_few_rows(key, rows):
-            return ProductChoice(True, f"it dequantizes its weights for at most {FEW_ROWS} rows")
+        if rows is not None and has_few_rows(key, rows, few):
+            return ProductChoice(True, f"it dequantizes its weights for at most {few} rows")
         if self.trial and (wins := self.trial(candidate, device)) is not None:
             return ProductChoice(wins, "max-autotune timed it as the faster")
         if rows is not None:
-            return ProductChoice(False, f"on a GPU, the library takes more than {FEW_ROWS} rows")
+            return ProductChoice(False, f"on a GPU, the library takes more than {few} rows")
         return choose_product(node.dtype, device)
 
 

@@ -4,6 +4,7 @@ from codegen.cpu.products.attention import Attend
 from codegen.cpu.products.blocks import Rows
 from codegen.cpu.products.inner import Inner
 from codegen.cpu.products.outer import Outer
+from codegen.cpu.products.paired import Paired, can_pair
 from codegen.cpu.products.schedule import Multiply
 from codegen.cpu.products.tiles import Machine
 from codegen.kernel.analysis import Analysis
@@ -63,5 +64,7 @@ def product_schedule(
         return Attend(products, machine, Rows.FEW if variant[0] else Rows.MANY)
     rows, narrow = Rows(variant[0]), variant[1]
     products = products.transposed() if narrow else products
+    if machine.has_pairs and can_pair(products):
+        return Multiply(Paired(products, machine, min(rows, Rows.SOME)))
     form = Inner if rows is not Rows.MANY and _lies_along_depth(products) else Outer
     return Multiply(form(products, machine, rows))

@@ -15,6 +15,8 @@ from codegen.kernel.products import Dot, Products
 class Inner(Blocked):
     """For a right operand that lies along the depth, as the weight of `nn.Linear` does."""
 
+    pairs = False
+
     def __init__(
         self, products: Products, machine: Machine, rows: Rows, blocking: Blocking | None = None
     ) -> None:
@@ -68,9 +70,8 @@ class Inner(Blocked):
                     rows = f.intrinsic("smin", f.sub(block.rows, row), height)
                     corner = self.corner(f, block.totals, left, row, depth).moved(f, column)
                     for count in range(1, height + 1):
-                        tile = InnerTile(
-                            count, self.machine.lanes, element, self.left_pitch, self.totals_pitch
-                        )
+                        pitches = self.left_pitch, self.totals_pitch
+                        tile = InnerTile(count, self.machine.lanes, element, *pitches, self.pairs)
                         with f.when(f.compare("eq", rows, count)):
                             self._call(f, tile, corner, columns, ahead)
         block.finish(ZERO, block.rows)

@@ -31,12 +31,14 @@ class Machine(NamedTuple):
     registers: int
     cache: int = _USUAL_CACHE
     """The bytes of its second level. The size changes no bit of any result."""
+    has_pairs: bool = False
+    """Whether one instruction multiplies and adds two bfloat16s in each lane."""
 
     @staticmethod
     def of(features: frozenset[str]) -> "Machine":
         cache = torch.cpu.get_capabilities().get("l2_cache_size") or _USUAL_CACHE
         if "avx512f" in features:
-            return Machine(16, 32, cache)
+            return Machine(16, 32, cache, "avx512bf16" in features)
         if "neon" in features:
             return Machine(4, 32, cache)
         return Machine(8 if "avx" in features else 4, 16, cache)
@@ -111,6 +113,17 @@ def _widened(f: Function, at: Lanes, start: Register, element: Type) -> Register
     return f.convert("uitofp" if is_unsigned(element) else "sitofp", value, "float")
 
 
+def _unwidened(f: Function, at: Lanes, start: Register, element: Type) -> Register:
+    bits = at.load(start, Linear(constant("i64", 0), 1), Type.INT16)
+    return f.convert("bitcast", bits, "bfloat")
+
+
+def _multiply_add(f: Function, a: Register, b: Register, total: Register) -> Register:
+    if a.element == "bfloat":
+        return f.call("llvm.x86.avx512bf16.dpbf16ps.512", "float", total.lanes, total, a, b)
+    return f.intrinsic("fmuladd", a, b, total)
+
+
 def prefetch(f: Function, address: Register, nearest: bool = False) -> None:
     """Into the second level of cache, or the nearest. It never faults."""
     options = (constant("i32", n) for n in (0, 3 if nearest else 2, 1))
@@ -142,6 +155,8 @@ class InnerTile(NamedTuple):
     """Of the columns, which may be read where they lie."""
     left_pitch: int
     totals_pitch: int
+    pairs: bool = False
+    """Whether the left is bfloat16 too, and a lane takes two of each."""
 
     def call(
         self, f: Function, corner: Corner, columns: Sequence[Register], ahead: Sequence[Register]
@@ -159,10 +174,12 @@ class InnerTile(NamedTuple):
     ) -> None:
         sums = [_totals(f, len(columns), self.lanes) for _ in range(self.rows)]
 
+        read, step = (_unwidened, 2 * self.lanes) if self.pairs else (_widened, self.lanes)
+
         def multiply(at: Lanes) -> None:
             starts = (f.offset(corner.left, "float", n * self.left_pitch) for n in range(self.rows))
-            left = cache(lambda start: _widened(f, at, start, Type.FLOAT32))
-            right = cache(lambda column: _widened(f, at, column, self.element))
+            left = cache(lambda start: read(f, at, start, Type.FLOAT32))
+            right = cache(lambda column: read(f, at, column, self.element))
             pairs = [
                 (total, start, column)
                 for row, start in zip(sums, starts)
@@ -171,15 +188,15 @@ class InnerTile(NamedTuple):
             if self.rows < len(columns):  # the shorter side stays in registers
                 pairs.sort(key=lambda pair: columns.index(pair[2]))
             for total, start, column in pairs:
-                total.set(f.intrinsic("fmuladd", left(start), right(column), total.get()))
+                total.set(_multiply_add(f, left(start), right(column), total.get()))
 
-        whole, rest = (f.binary("and", corner.depth, n) for n in (-self.lanes, self.lanes - 1))
-        with f.loop(0, whole, self.lanes, "depth") as position:
+        whole, rest = (f.binary("and", corner.depth, n) for n in (-step, step - 1))
+        with f.loop(0, whole, step, "depth") as position:
             for column in ahead:
                 prefetch(f, f.offset(column, IN_MEMORY[self.element], position))
-            multiply(Lanes(f, self.lanes, position, None))
+            multiply(Lanes(f, step, position, None))
         with f.when(f.compare("ne", rest, 0)):
-            multiply(Lanes(f, self.lanes, whole, rest))
+            multiply(Lanes(f, step, whole, rest))
         places = iter(_sums_of_lanes(f, [total.get() for row in sums for total in row]))
         results = {}
         for row in range(self.rows):

@@ -91,6 +91,44 @@ def test_no_load_crosses_a_guard_page(left, right, dtype, two_threads):
         assert torch.equal(product(a, b), function(a.float(), b.float()).to(dtype)), (m, k, n)
 
 
+@pytest.mark.parametrize(
+    ("left", "pairs"),
+    [(lambda x: x.relu(), True), (lambda x: x * 3, True), (lambda x: x.float() * 3, False)],
+)
+def test_bfloat16_is_multiplied_in_pairs_only_if_nothing_is_lost(left, pairs):
+    def function(x, w):
+        return F.linear(left(x), w.to(left(x).dtype))
+
+    x, w = torch.randn(20, 70).bfloat16(), torch.randn(30, 70).bfloat16()
+    assert_accurate(function, x, w)
+    call = fuser.jit(function).definition(x, w).concretize([x, w])
+    launch = lower_graph(call.graph, generates=lambda node: True).launches[-1]
+    processor, _ = PROCESSORS["AVX-512"]
+    target = CpuTarget(processor._replace(features=processor.features | {"avx512bf16"}))
+    assert ("vdpbf16ps" in target.compile(launch.bound.kernel, (1, 0), launch.about).assembly) is pairs
+
+
+@pytest.mark.parametrize(
+    ("feature", "rows", "by_columns", "said"),
+    [
+        ("avx512bf16", 128, True, "at most 128 rows"),
+        ("avx512bf16", 129, True, "instructions of its own"),
+        ("avx512bf16", 9, False, "instructions of its own"),
+        ("avx512bf16", 8, False, "at most 8 rows"),
+        ("amx-bf16", 9, True, "instructions of its own"),
+        ("amx-bf16", 8, True, "at most 8 rows"),
+    ],
+)
+def test_the_library_keeps_many_rows_where_its_instructions_are_better(
+    feature, rows, by_columns, said, monkeypatch
+):
+    monkeypatch.setenv("FUSER_MATMUL", "auto")
+    monkeypatch.setattr("fuser.service.products._features", lambda: frozenset(["avx2", "fma", feature]))
+    a, b = (whole(*shape, dtype=torch.bfloat16) for shape in ((rows, 40), (40, 30)))
+    inputs = [a, lying(b, by_columns)]
+    assert said in str(define(lambda o, a, b: a @ b, *inputs).explain(inputs))
+
+
 SHAPES = {
     "batched": ((3, 5, 40), (3, 40, 20)),
     "one weight for a batch": ((3, 5, 40), (40, 20)),
