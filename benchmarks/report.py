@@ -145,6 +145,8 @@ def markdown(results):
         parts.append(_by_contender("Host time of a call", "call", results["host"]))
     if "models" in results:
         parts.append(_by_contender("Models", "step", results["models"]))
+    if "optimizers" in results:
+        parts.append(_by_contender("Optimizers", "step", results["optimizers"]))
     if "gpu_models" in results:
         steps = {}
         for name, times in results["gpu_models"].items():

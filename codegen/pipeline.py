@@ -19,6 +19,8 @@ from codegen.kernel.ir import Kernel
 from codegen.plan.assemble import assemble
 from codegen.plan.ir import Plan
 from codegen.plan.memory import plan_memory
+from codegen.plan.pooling import pool_tiny_buffers
+from codegen.plan.sharing import share_launches
 from codegen.plan.tuning import Tuned, tune
 from codegen.plan.verify import verify
 from codegen.target import Target, TargetFor
@@ -58,7 +60,8 @@ def build_plan(
     """`device` is the fusion's own. No back end is involved yet."""
     lowered = lower_graph(call.graph, device, generates)
     plan = assemble(call, lowered, device, owns_inputs)
-    return Planned(verify(plan_memory(plan)), lowered)
+    plan = plan_memory(pool_tiny_buffers(plan))
+    return Planned(verify(plan if call.graph.overlapping else share_launches(plan)), lowered)
 
 
 def link(

@@ -1,6 +1,6 @@
 """What a back end provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -95,6 +95,11 @@ class Target(Protocol):
     def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:
         """A Python expression that launches `loaded`. Pointers are integer addresses. Its value
         is the number of a `check` that failed, or false."""
+
+    def launch_many(
+        self, kernel: Kernel, loaded: str, launches: Sequence[Arguments[str]], in_any_order: bool
+    ) -> str:
+        """The same for several launches of a kernel that `takes_many`."""
 
 
 TargetFor = Callable[[torch.device], Target]

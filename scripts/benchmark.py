@@ -26,6 +26,7 @@ from benchmarks.dynamic import measure_dynamic
 from benchmarks.gpu_models import model_jobs
 from benchmarks.kernels import ALL_SCALES, NAMES, prepare_workload
 from benchmarks.models import MODELS
+from benchmarks.optimizers import measure_optimizers
 from benchmarks.parallel import run_jobs
 from benchmarks.products import measure_products
 from benchmarks.serving import measure_serving
@@ -33,7 +34,8 @@ from benchmarks.serving import measure_serving
 HUGE_PAGES = "large_huge_pages"
 SECTIONS = (
     *("small", "medium", "large", HUGE_PAGES),
-    *("products", "calls", "models", "serving", "first", "start", "dynamic", "stream"),
+    *("products", "calls", "models", "optimizers"),
+    *("serving", "first", "start", "dynamic", "stream"),
 )
 GPU_SECTIONS = ("large", "huge", "host", "gpu_models")
 
@@ -146,6 +148,8 @@ def run_section(section, options, results):
         )
     elif section == "products":
         results[section] = measure_products(options.seconds)
+    elif section == "optimizers":
+        results[section] = measure_optimizers(device, options.seconds)
     elif section == "serving":
         results[section] = measure_serving()
     elif section == "calls":

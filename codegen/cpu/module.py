@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from codegen.cpu.access import ZEROS_DEFINITION
-from codegen.cpu.binding import write_binding
+from codegen.cpu.binding import write_binding, write_binding_of_many
 from codegen.cpu.frame import ARGUMENTS, ONE, PARAMETERS, ZERO, Frame, argument, product
 from codegen.cpu.llvm import Function, Register, constant
+from codegen.cpu.many import ManyLaunches
 from codegen.cpu.nested import reduce_nested
 from codegen.cpu.products.choice import Tiled, product_schedule, tiled
 from codegen.cpu.products.tiles import Machine
@@ -95,11 +96,13 @@ def _call(f: Function, name: str, *arguments: Register) -> None:
     f.do(f"call void @{name}({', '.join(map(str, arguments))})")
 
 
+def _cost_of_a_point(analysis: Analysis) -> int:
+    varying = (instr for instr, axes in zip(analysis.kernel.body, analysis.axes) if axes)
+    return sum(cost_of(i) + _ACCESS_COST * (i.op in ("load", "store")) for i in varying)
+
+
 def _threads(f: Function, analysis: Analysis, elements: Register) -> Register:
-    body = analysis.kernel.body
-    varying = (instr for instr, axes in zip(body, analysis.axes) if axes)
-    cost = sum(cost_of(i) + _ACCESS_COST * (i.op in ("load", "store")) for i in varying)
-    return _threads_for(f, elements, cost)
+    return _threads_for(f, elements, _cost_of_a_point(analysis))
 
 
 def _threads_for(f: Function, elements: Register, cost: int) -> Register:
@@ -235,12 +238,24 @@ def _run_in_parts(
     leave(f, memory)
 
 
+def _binding(module: _Module, kernel: Kernel) -> str:
+    if not kernel.takes_many:
+        return write_binding(module.function(), kernel, _ENTRY)
+    most_alone = _WORK_FOR_THREADS // max(_cost_of_a_point(Analysis(kernel)), 1)
+    many = ManyLaunches(kernel, _ENTRY, most_alone)
+    module.functions.append(many.entry(module.function()))
+    if "openmp" in module.features:
+        module.functions.append(many.worker(module.function()))
+    return write_binding_of_many(module.function(), kernel)
+
+
 def write_module(
     kernel: Kernel, variant: Variant, about: Description, features: frozenset[str]
 ) -> str:
     products = tiled(Analysis(verify(kernel)))
     choice = Choice() if products else Choice(*variant)
     module = _Module(features)
+    binding = _binding(module, kernel)
     f = module.function()
     status = f.stack("i32", "status")
     f.store(status, constant("i32", 0))
@@ -265,7 +280,6 @@ def write_module(
         "; " + line.encode("ascii", "replace").decode().translate(_CONTROL) for line in about.header
     ]
     entry = f.text(f"internal i32 @{_ENTRY}(ptr %arguments)")
-    binding = write_binding(module.function(), kernel, _ENTRY)
     return "\n".join(
         [*header, *module.functions, entry, binding, *module.declarations.values(), ""]
     )

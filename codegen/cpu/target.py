@@ -1,5 +1,6 @@
 """The CPU as a target."""
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from codegen.cpu import native
@@ -77,7 +78,13 @@ class CpuTarget:
         return [], {}
 
     def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:
-        return f"{loaded}({', '.join(name for part in arguments for name in part)})"
+        return self.launch_many(kernel, loaded, [arguments], in_any_order=False)
+
+    def launch_many(
+        self, kernel: Kernel, loaded: str, launches: Sequence[Arguments[str]], in_any_order: bool
+    ) -> str:
+        names = [name for arguments in launches for part in arguments for name in part]
+        return f"{loaded}({', '.join(names + ['True'] * in_any_order)})"
 
 
 @cache

@@ -133,7 +133,8 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         operands = sorted(set(computed_operands(node)), key=costs.__getitem__)
         if node.op in POINTWISE or node.op in ("expand", "window"):
             for arg in operands:
-                if costs[arg] > _MAX_BROADCAST and _long_axes(nodes[arg]) < _long_axes(node):
+                # A single element is computed before the loops, for less than a launch costs.
+                if costs[arg] > _MAX_BROADCAST and 0 < _long_axes(nodes[arg]) < _long_axes(node):
                     store(arg, "it is costly and is broadcast")
         is_product = node.op in ("dot", "nested_dot")
         for arg in (_beneath_views(graph, a) for a in operands if is_product or position in nested):

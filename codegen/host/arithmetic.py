@@ -7,7 +7,7 @@ long arithmetic is cut into pieces, each a function that is compiled on its own.
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from codegen.host.names import bound_name, input_name
+from codegen.host.names import bound_name, flag_name, input_name
 from concretize.symbolic.expr import Expr
 from concretize.symbolic.operations import Binding
 from concretize.symbolic.printing import Printer, Statements, as_tuple
@@ -25,13 +25,19 @@ class ArithmeticWriter:
     variable that it names, and `text` can be used for each of `later`."""
 
     def __init__(
-        self, guard: Sequence[Expr], wanted: Mapping[Expr, str], later: Sequence[Expr]
+        self,
+        guard: Sequence[Expr],
+        wanted: Mapping[Expr, str],
+        later: Sequence[Expr],
+        takes_flags: bool,
     ) -> None:
+        """With `takes_flags`, the check of the inputs asks which are contiguous."""
         self.lines: list[str] = []
         self.pieces: dict[str, str] = {}
         """The source of each function that `lines` call."""
         self.strided: set[int] = set()
         """The inputs whose strides are needed."""
+        self.flagged: set[int] = set()
         self._writer = writer = Statements(self.lines.append, input_name)
         self.text = writer.text
         writer.variables |= wanted
@@ -42,6 +48,9 @@ class ArithmeticWriter:
                 writer.bind(part, name)
                 if part.op == "stride":
                     self.strided.add(part.args[0].attr)
+            elif takes_flags and part.op == "contiguous" and part not in wanted:
+                writer.bind(part, flag_name(part.args[0].attr))
+                self.flagged.add(part.args[0].attr)
             elif _is_literal(part):
                 writer.known[part] = Printer.combine(writer, part, [])
             else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from codegen.host.arithmetic import ArithmeticWriter
-from codegen.host.inputs import WRONG_INPUTS, check_inputs, check_memory
+from codegen.host.inputs import WRONG_INPUTS, InputWriter, check_memory, measures_in_groups
 from codegen.host.names import Names
 from codegen.host.runtime import Runtime, namespace
 from codegen.host.steps import StepWriter
@@ -35,7 +35,9 @@ class Host(NamedTuple):
     source: str
     pieces: Mapping[str, str]
     """The source of each function that does a part of its arithmetic."""
-    constants: Mapping[str, object]
+    measures: Mapping[str, str]
+    """And of each that checks a group of its inputs."""
+    constants: Mapping[str, Any]
     kernels: tuple[tuple[Target, Kernel], ...]
 
     def link(self, tables: Mapping[tuple[Target, Kernel], VariantTable], name: str) -> HostFunction:
@@ -43,6 +45,10 @@ class Host(NamedTuple):
         scope |= {f"variants{number}": tables[k] for number, k in enumerate(self.kernels)}
         for piece, source in self.pieces.items():
             scope[piece] = _define(piece, source, file, dict(NAMESPACE))
+        for measure, source in self.measures.items():
+            scope[measure] = scope["remembering"](
+                _define(measure, source, file, {**self.constants})
+            )
         return _define("run", self.source, file, scope)
 
 
@@ -61,8 +67,10 @@ def write_host(plan: Plan, tuned: Sequence[Tuned], runtime: Runtime) -> Host:
     """`tuned` has an entry for each launch."""
     names = Names()
     steps = StepWriter(plan, tuned, names, runtime)
-    arithmetic = ArithmeticWriter(plan.guard, names.wanted, [facts for _, _, facts in steps.loaded])
-    head = [*check_inputs(plan, names, arithmetic.strided), *arithmetic.lines, *check_memory(plan)]
+    later = [facts for _, _, facts in steps.loaded]
+    arithmetic = ArithmeticWriter(plan.guard, names.wanted, later, measures_in_groups(plan))
+    inputs = InputWriter(plan, names, arithmetic.strided, arithmetic.flagged)
+    head = [*inputs.lines, *arithmetic.lines, *check_memory(plan)]
     # The walk turns each of these into an error that names the input and the user's line.
     errors = "ValueError, RuntimeError, ArithmeticError"
     body = ["try:", *_indented(head), f"except ({errors}): return {WRONG_INPUTS}"]
@@ -90,4 +98,5 @@ def write_host(plan: Plan, tuned: Sequence[Tuned], runtime: Runtime) -> Host:
             "finally: leave_device(previous_device)",
         ]
     source = "\n".join(["def run(inputs):", *_indented(body), ""])
-    return Host(source, arithmetic.pieces, namespace(runtime) | names.globals, tuple(kernels))
+    constants = namespace(runtime) | names.globals
+    return Host(source, arithmetic.pieces, inputs.measures, constants, tuple(kernels))

@@ -5,8 +5,10 @@ from itertools import groupby
 
 import torch
 
-from codegen.host.names import Names, input_name, measure_name
+from codegen.host.measures import GROUP
+from codegen.host.names import Names, flag_name, input_name, measure_name
 from codegen.plan.ir import NumberInput, Plan, TensorInput
+from concretize.symbolic.printing import as_tuple
 
 WRONG_INPUTS = 0
 """What a host function returns for inputs of another kind. Test `n` of the guard is `n + 1`."""
@@ -60,26 +62,70 @@ def _check_tensor(number: int, spec: TensorInput, names: Names) -> list[str]:
         lines.append(f"[{', '.join(sizes)}] = {name}.shape")
         fixed = [f"{size} == {n}" for size, n in zip(sizes, spec.shape) if n >= 0]
         lines += [_refuse_unless(*fixed)] if fixed else []
-    return [*lines, f"{measure_name(number, 'address')} = {name}.data_ptr()"]
-
-
-def check_inputs(plan: Plan, names: Names, strided: Container[int]) -> list[str]:
-    """The strides are read only of the `strided` inputs."""
-    lines = [
-        _refuse_if("type(inputs) is not tuple and type(inputs) is not list"),
-        f"[{', '.join(map(input_name, range(len(plan.inputs))))}] = inputs",
-    ]
-    for spec, run in groupby(range(len(plan.inputs)), plan.inputs.__getitem__):
-        numbers = list(run)
-        if isinstance(spec, NumberInput):
-            lines += _check_numbers(numbers, spec)
-            continue
-        for number in numbers:
-            lines += _check_tensor(number, spec, names)
-            if number in strided:
-                strides = ", ".join(_measures(number, "stride", len(spec.shape)))
-                lines.append(f"[{strides}] = {input_name(number)}.stride()")
     return lines
+
+
+def _tensor_numbers(plan: Plan) -> list[int]:
+    return [number for number, spec in enumerate(plan.inputs) if isinstance(spec, TensorInput)]
+
+
+def measures_in_groups(plan: Plan) -> bool:
+    return len(_tensor_numbers(plan)) >= GROUP
+
+
+class InputWriter:
+    """Strides are read only of the `strided` inputs, and `is_contiguous` only of the `flagged`."""
+
+    def __init__(
+        self, plan: Plan, names: Names, strided: Container[int], flagged: Container[int]
+    ) -> None:
+        self._plan, self._names, self._strided, self._flagged = plan, names, strided, flagged
+        self.lines = [
+            _refuse_if("type(inputs) is not tuple and type(inputs) is not list"),
+            f"[{', '.join(map(input_name, range(len(plan.inputs))))}] = inputs",
+        ]
+        self.measures: dict[str, str] = {}
+        """The source of each `Measure` that `lines` call."""
+        in_groups = measures_in_groups(plan)
+        for spec, run in groupby(range(len(plan.inputs)), plan.inputs.__getitem__):
+            if isinstance(spec, NumberInput):
+                self.lines += _check_numbers(list(run), spec)
+            elif not in_groups:
+                for number in run:
+                    self.lines += self._measure(number)[0]
+                    self.lines.append(_read_address(number))
+        if in_groups:
+            tensors = _tensor_numbers(plan)
+            for first in range(0, len(tensors), GROUP):
+                self._measure_group(tensors[first : first + GROUP])
+            self.lines += map(_read_address, tensors)
+
+    def _measure(self, number: int) -> tuple[list[str], list[str]]:
+        """Lines, and the variables that they set."""
+        spec, name = self._plan.inputs[number], input_name(number)
+        assert isinstance(spec, TensorInput)
+        lines, rank = _check_tensor(number, spec, self._names), len(spec.shape)
+        variables = _measures(number, "size", rank) if -1 in spec.shape else []
+        if number in self._strided:
+            strides = _measures(number, "stride", rank)
+            lines.append(f"[{', '.join(strides)}] = {name}.stride()")
+            variables += strides
+        if number in self._flagged:
+            variables.append(flag_name(number))
+            lines.append(f"{variables[-1]} = {name}.is_contiguous()")
+        return lines, variables
+
+    def _measure_group(self, numbers: Sequence[int]) -> None:
+        measured, name = list(map(self._measure, numbers)), f"measure{len(self.measures)}"
+        call = f"{name}({', '.join(map(input_name, numbers))})"
+        found = as_tuple([variable for _, variables in measured for variable in variables])
+        body = [f"def {call}:", *(line for lines, _ in measured for line in lines)]
+        self.measures[name] = "\n    ".join([*body, f"return {found}\n"])
+        self.lines += [_refuse_if(f"type(found := {call}) is int"), f"{found} = found"]
+
+
+def _read_address(number: int) -> str:
+    return f"{measure_name(number, 'address')} = {input_name(number)}.data_ptr()"
 
 
 def check_memory(plan: Plan) -> list[str]:

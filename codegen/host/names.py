@@ -16,6 +16,10 @@ def measure_name(number: int, what: str, axis: int | None = None) -> str:
     return f"x{number}_pointer" if what == "address" else f"x{number}_{what}{axis}"
 
 
+def flag_name(number: int) -> str:
+    return f"x{number}_is_contiguous"
+
+
 _MEASURES = ("size", "stride", "address")
 _LITERALS = Printer(input_name)
 

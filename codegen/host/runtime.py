@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from codegen.fuse.draft import Failure
+from codegen.host.measures import Matcher, remembering
 from concretize.errors import FuserError, InputError, ShapeError, Source, located
 from concretize.graph.ir import dtype_name
 from concretize.symbolic.operations import NAMESPACE
@@ -33,6 +34,7 @@ class Runtime(NamedTuple):
     """A tensor in the same memory that torch does not track as a view. The offset is added."""
     is_unshared: Callable[[torch.Tensor], bool]
     """Whether this tensor fills its memory, and is the only way to reach it."""
+    matcher: Matcher
     find_op: Callable[[str], Callable[..., object]]
     library_mode: Callable[[], AbstractContextManager[object]]
     """A context in which autograd records nothing and autocast changes no type."""
@@ -131,6 +133,7 @@ def namespace(runtime: Runtime) -> dict[str, object]:
         "view": _view,
         "retyped": _retyped,
         "is_unshared": runtime.is_unshared,
+        "remembering": partial(remembering, matcher=runtime.matcher),
         "in_huge_pages": _in_huge_pages,
         "conform": _conform,
         "failure": _failure,

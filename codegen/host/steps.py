@@ -20,6 +20,7 @@ from codegen.plan.ir import (
     Plan,
     Proviso,
     Reuse,
+    Sharing,
     TensorInput,
     Transfer,
     Whole,
@@ -54,6 +55,9 @@ class StepWriter:
         self._as_tensors = needed_as_tensors(plan)
         self._misshapen: set[int] = set()
         """The buffers whose variable may hold a tensor of another geometry."""
+        self._waiting: list[tuple[Launch, str, Arguments[str]]] = []
+        """The launches whose call is not written yet, each with its variant's variable."""
+        self._waiting_on: Target | None = None
         self._write()
 
     def _enter(self, device: torch.device) -> None:
@@ -164,7 +168,25 @@ class StepWriter:
         sizes, scalars = tuple(map(number, launch.sizes)), tuple(map(number, launch.scalars))
         wanted = target, launch.kernel, Expr("tuple", tuple(fact.expression for fact in facts))
         loaded, _ = self.loaded.setdefault(wanted, (f"kernel{len(self.loaded)}", launch.about.name))
-        call = target.launch(launch.kernel, loaded, Arguments(pointers, sizes, scalars))
+        arguments = Arguments(pointers, sizes, scalars)
+        if launch.sharing is not Sharing.ALONE and self._waiting and self._waiting[0][1] == loaded:
+            self._waiting.append((launch, loaded, arguments))
+        else:
+            self._flush()
+            self._waiting, self._waiting_on = [(launch, loaded, arguments)], target
+
+    def _flush(self) -> None:
+        """Writes the call that the latest launches share."""
+        waiting, target, number = self._waiting, self._waiting_on, self._names.number
+        if not (waiting and target):
+            return
+        self._waiting = []
+        launch, loaded, arguments = waiting[-1]
+        if len(waiting) == 1:
+            call = target.launch(launch.kernel, loaded, arguments)
+        else:
+            in_any_order = launch.sharing is Sharing.IN_ANY_ORDER
+            call = target.launch_many(launch.kernel, loaded, [w[2] for w in waiting], in_any_order)
         failures = self._names.bind("failures", launch.failures) if launch.failures else "()"
         test = f"failed := {call}"
         test = test if launch.when is TRUE else f"{number(launch.when)} and ({test})"
@@ -242,6 +264,8 @@ class StepWriter:
     def _write(self) -> None:
         self._begin()
         for step in self._plan.steps:
+            if not isinstance(step, Launch) or step.sharing is Sharing.ALONE:
+                self._flush()
             match step:
                 case Launch():
                     self._launch(step)
@@ -257,4 +281,5 @@ class StepWriter:
                     self._transfer(step)
                 case Invoke():
                     self._invoke(step)
+        self._flush()
         self.lines.append(f"return [{', '.join(map(self._output, self._plan.outputs))}]")

@@ -264,6 +264,8 @@ class Kernel:
     sizes: int
     scalars: tuple[Type, ...]
     body: tuple[Instr, ...]
+    takes_many: bool = False
+    """Whether one call may bring the arguments of many launches."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -326,6 +328,7 @@ class Kernel:
         pointers = ", ".join(type.value for type in self.pointers)
         scalars = ", ".join(type.value for type in self.scalars)
         lines = [f"kernel pointers=[{pointers}] sizes={self.sizes} scalars=[{scalars}]"]
+        lines[0] += " takes many" * self.takes_many
         for number, (axes, parent, bound) in enumerate(self.loops):
             place = "" if parent is None else f" in loop {parent}"
             stop = "" if bound is None else f" up to v{bound}"

@@ -26,7 +26,7 @@ from codegen.plan.ir import (
 )
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.ir import Layout, Node, Output
-from concretize.concrete.layout import dense, same_layout
+from concretize.concrete.layout import fills_its_span, same_layout
 from concretize.graph.ir import OPAQUE, Device
 from concretize.symbolic.expr import Expr, all_of
 from concretize.symbolic.poly import Shape
@@ -65,19 +65,18 @@ class _Assembler:
     def _geometry(self, shape: Shape, layout: Layout) -> Geometry:
         return Geometry(tuple(map(self._expr, shape)), tuple(map(self._expr, layout.strides)))
 
-    def _fills_own_memory(self, node: Node, layout: Layout) -> bool:
+    def _fills_own_memory(self, node: Node) -> bool:
         if node.op == "result" or node.is_empty or (node.op == "input" and not self._owns_inputs):
             return False
         if node.op not in ("input", "copy") or not node.params:
             return True
-        packed = dense(node.shape, node.order, self._symbols)
-        return same_layout(node.shape, layout, packed, self._symbols)
+        return fills_its_span(node, self._symbols)
 
     def _buffer(self, storage: int) -> int:
         if storage not in self._numbers:
             node, layout = self._nodes[storage], self._locations[storage].layout
             size = None
-            if self._fills_own_memory(node, layout):
+            if self._fills_own_memory(node):
                 count = self._symbols.facts.resolve(self._symbols.product(node.shape))
                 size = self._expr(count * node.dtype.itemsize)
             device, geometry = _placed(node.device, self._own), self._geometry(node.shape, layout)

@@ -74,7 +74,7 @@ class _Dump(Printer):
         scalars = f" scalars {self._list(launch.scalars)}" if launch.scalars else ""
         arguments = f"({', '.join(pointers)}) sizes {self._list(launch.sizes)}{scalars}"
         when = "" if launch.when is TRUE else f" if {self.text(launch.when)}"
-        return f"launch {launch.about.name}{arguments}{when}"
+        return f"{launch.sharing.value} launch {launch.about.name}{arguments}{when}".lstrip()
 
     def step(self, step: Step) -> str:
         match step:

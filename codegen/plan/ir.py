@@ -121,6 +121,15 @@ class Pointer(NamedTuple):
     """In bytes."""
 
 
+class Sharing(Enum):
+    """Whether a launch may share one call with the step before, a launch of the same kernel."""
+
+    ALONE = ""
+    IN_ORDER = "and then"
+    IN_ANY_ORDER = "and"
+    """None of the launches in that call writes what another uses."""
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     device: torch.device
@@ -133,6 +142,7 @@ class Launch(NamedTuple):
     source: Source
     when: Expr = TRUE
     """It is skipped in the calls where this is false: those where an open extent is 0."""
+    sharing: Sharing = Sharing.ALONE
 
 
 class Matmul(NamedTuple):

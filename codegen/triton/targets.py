@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
@@ -68,6 +69,11 @@ class _TritonTarget:
     def launch(self, kernel: Kernel, loaded: str, arguments: Arguments[str]) -> str:
         listed = ", ".join(["stream", *arguments.pointers, *arguments.sizes, *arguments.scalars])
         return f"{loaded}({listed})"
+
+    def launch_many(
+        self, kernel: Kernel, loaded: str, launches: Sequence[Arguments[str]], in_any_order: bool
+    ) -> str:
+        return " or ".join(self.launch(kernel, loaded, arguments) for arguments in launches)
 
     def schedule(self, kernel: Kernel, variant: Variant) -> Schedule | Tiling:
         family = _family(kernel, self.device)

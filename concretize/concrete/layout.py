@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from concretize.concrete.attributes import Group
+from concretize.concrete.ir import ConcreteGraph, Node
 from concretize.concrete.ir import Layout as Layout
-from concretize.concrete.ir import Node
 from concretize.concrete.ir import Order as Order
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.symbolic.symbols import Symbols
@@ -118,3 +118,15 @@ def same_layout(shape: Shape, a: Layout, b: Layout, symbols: Symbols) -> bool:
     """Whether they are known to put every element in the same place."""
     pairs = [(x, y) for extent, x, y in zip(shape, a.strides, b.strides) if extent != ONE]
     return all(symbols.facts.equal(x, y) for x, y in [*pairs, (a.offset, b.offset)])
+
+
+def fills_its_span(node: Node, symbols: Symbols) -> bool:
+    """Whether the strides of an input or a copy leave no gap and repeat no element."""
+    packed = dense(node.shape, node.order, symbols)
+    return same_layout(node.shape, Layout(node.params), packed, symbols)
+
+
+def writes_apart(graph: ConcreteGraph) -> bool:
+    """Whether the key proves that no element which is written is any other element of an input."""
+    written = (graph.nodes[target] for target, _ in graph.writes)
+    return not graph.overlapping and all(fills_its_span(x, graph.symbols) for x in written)

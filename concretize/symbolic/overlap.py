@@ -6,8 +6,18 @@ costs far more than a snapshot, so it looks closer, with `overlapping_pairs`.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import add, le
 
 import torch
+
+_MANY = 32
+
+
+@lru_cache(maxsize=8)
+def _all_apart(starts: tuple[int, ...], spans: tuple[int, ...]) -> bool:
+    """The usual case, with no loop in Python. An optimizer's tensors seldom move at all."""
+    return all(map(le, sorted(map(add, starts, spans)), sorted(starts)[1:]))
 
 
 def overlapping(starts: Sequence[int], spans: Sequence[int], written: int) -> int:
@@ -15,6 +25,8 @@ def overlapping(starts: Sequence[int], spans: Sequence[int], written: int) -> in
 
     Ranges that touch through a chain of others count as overlapping too, which is safe.
     """
+    if len(starts) >= _MANY and _all_apart(tuple(starts), tuple(spans)):
+        return 0
     found = cluster = 0
     end = -1
     for start, position in sorted(zip(starts, range(len(starts)))):

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from concretize.graph.ir import HALVES
 from fuser.aten import LOWERINGS
+from fuser.aten.foreach import foreach_decompositions
 from fuser.aten.matrices import is_library_call
-from fuser.torch_private.compiler.decompositions import core_decompositions
+from fuser.torch_private.compiler.decompositions import core_decompositions, dynamos_fma
 from fuser.torch_private.schemas import OpOverload
 
 Decomposition = Callable[..., Any]
@@ -59,13 +61,25 @@ def _corrected(op: OpOverload, stock: Decomposition) -> Decomposition:
     return partial(correction, stock) if correction else stock
 
 
+def _multiply_add(a: Any, b: Any, c: torch.Tensor) -> Any:
+    """What Dynamo makes of `c.add_(a, alpha=b)` and its like, where `b` is a tensor."""
+    dtype = (a * b + c).dtype
+    wide = torch.float32 if dtype in HALVES else dtype
+    a, b, c = (x.to(wide) if isinstance(x, torch.Tensor) else x for x in (a, b, c))
+    return (c + a * b).to(dtype)
+
+
 @cache
 def decompositions() -> dict[OpOverload, Decomposition]:
-    return {
-        op: _corrected(op, function)
-        for op, function in core_decompositions(_BEYOND_CORE).items()
-        if op not in LOWERINGS
-        and op.overloadpacket.__name__ not in _LEFT_WHOLE
-        and torch.Tag.nondeterministic_seeded not in op.tags
-        and not is_library_call(op)
-    }
+    return (
+        foreach_decompositions()
+        | dict.fromkeys(dynamos_fma(), _multiply_add)
+        | {
+            op: _corrected(op, function)
+            for op, function in core_decompositions(_BEYOND_CORE).items()
+            if op not in LOWERINGS
+            and op.overloadpacket.__name__ not in _LEFT_WHOLE
+            and torch.Tag.nondeterministic_seeded not in op.tags
+            and not is_library_call(op)
+        }
+    )

@@ -44,6 +44,8 @@ for _name in POINTWISE:
     _overloads = _OVERLOADS.get(_name, ("default",))
     lowers(*(f"{_name}.{overload}" for overload in _overloads))(_method(_name))
 lowers("true_divide.Tensor", "true_divide.Scalar")(_method("div"))
+lowers("prims::mul")(_method("mul"))
+lowers("prims::round")(_method("round"))
 lowers("sgn")(_method("sign"))
 lowers("__lshift__.Tensor", "__lshift__.Scalar")(_method("bitwise_left_shift"))
 lowers("__rshift__.Tensor", "__rshift__.Scalar")(_method("bitwise_right_shift"))

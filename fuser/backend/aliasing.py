@@ -2,7 +2,7 @@
 Dynamo has no guard for that, so each call checks."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -10,8 +10,26 @@ from concretize.symbolic.overlap import overlapping_pairs, overlaps_itself, shar
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.events.bus import emit
 from fuser.events.notices import RanInEager
+from fuser.service.plans import PlanCache
 
 Runner = Callable[..., Any]
+
+
+class MayOverlap(Exception):
+    """No plan's guard has shown that a call's written inputs lie apart. Nothing has been done."""
+
+
+class OnlyApart:
+    """Stands for a fusion's plans, in a program that leaves the check to their guards."""
+
+    def __init__(self, plans: PlanCache) -> None:
+        self._plans = plans
+
+    def recent(self, inputs: Sequence[object]) -> object:
+        return self._plans.recent_apart(inputs)
+
+    def run(self, inputs: Sequence[object]) -> NoReturn:
+        raise MayOverlap
 
 
 def _with_memory(inputs: Sequence[Any]) -> list[int]:
@@ -33,6 +51,7 @@ def sharing(inputs: Sequence[Any]) -> list[list[tuple[int, int]]]:
 
 def checked(
     run: Runner,
+    if_apart: Runner | None,
     eager: Runner,
     examples: Sequence[Any],
     written: Collection[int] | None,
@@ -56,6 +75,11 @@ def checked(
         return not overlapping_pairs([inputs[number] for number in numbers], targets)
 
     def run_or_eager(*inputs: object) -> object:
+        if if_apart:
+            try:
+                return if_apart([*inputs])
+            except MayOverlap:
+                pass
         if holds(inputs):
             return run(*inputs)
         emit(notice)

@@ -25,6 +25,7 @@ from fuser.events.notices import RanInEager
 from fuser.storage.version import code_version
 from fuser.torch_private.compiler import aot, dynamo
 from fuser.torch_private.compiler.eager import eager_forward
+from fuser.torch_private.compiler.foreach import write_in_turns
 from fuser.torch_private.compiler.frames import intercept_frames
 from fuser.torch_private.compiler.resizing import resizing_whole
 from fuser.torch_private.compiler.subscripts import select_first
@@ -66,6 +67,7 @@ def compile_graph(
     overlapping = RanInEager(name, "its inputs share memory otherwise than when traced", definition)
     slices.expect_moving_bounds(module.graph)
     select_first(module)
+    write_in_turns(module)
     # The cache's own key leaves out shared memory, and the names and lines of a program's messages.
     lines, shared = [source_of(n) for n in module.graph.nodes], aliasing.sharing(example_inputs)
     tag = _digest(repr((code_version(*_CODE), chosen, name, input_names, lines, shared)).encode())
@@ -75,7 +77,7 @@ def compile_graph(
     ) -> aot.Runner:
         try:
             with resizing_whole(RESIZES, resized):
-                run, written = aot.through_autograd(
+                run, written, if_apart = aot.through_autograd(
                     module,
                     inputs,
                     build=build,
@@ -87,7 +89,7 @@ def compile_graph(
             log.info("The graph of %s runs in eager, since %s.", name, refusal.reason)
             emit(RanInEager(name, refusal.reason, definition))
             return eager_forward(module)
-        return aliasing.checked(run, eager_forward(module), inputs, written, overlapping)
+        return aliasing.checked(run, if_apart, eager_forward(module), inputs, written, overlapping)
 
     if any(isinstance(x, list | tuple | dict) for x in example_inputs):
         return aot.with_flat_inputs(module, example_inputs, compile_flat)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from concretize.graph.ir import Graph
+from fuser.backend.aliasing import OnlyApart
 from fuser.backend.shapes_only import BackendPlans
 from fuser.backend.snippet import Snippet
 from fuser.backend.watching import note_fusion
@@ -33,9 +34,14 @@ class SplitGraph:
     parts: tuple[Part, ...]
     fallbacks: tuple[LeftToATen, ...]
     autotune: bool
+    is_one_fusion: bool
+    """Whether nothing but one fusion reads or writes a tensor's elements."""
 
     def link(self) -> Callable[[list[Any]], Any]:
-        """The function that runs it. It takes a list of inputs, which it empties."""
+        """The function that runs it. It takes a list of inputs, which it empties.
+
+        Its `if_apart`, where it has one, does the same or else raises `MayOverlap` at once.
+        """
         for fallback in self.fallbacks:
             emit(fallback)
         options = {"owns_inputs": True, "autotune": self.autotune}
@@ -47,4 +53,7 @@ class SplitGraph:
         }
         for cache, part in zip(plans.values(), self.parts):
             note_fusion(cache, part.inputs)
-        return self.code.define(**plans)
+        run = self.code.define(**plans)
+        if self.is_one_fusion and isinstance(only := plans["plans0"], BackendPlans):
+            vars(run)["if_apart"] = self.code.define(plans0=OnlyApart(only))
+        return run

@@ -86,6 +86,8 @@ class _Splitter:
         self._steps: list[FusionCall | Statement] = []
         self._parts: list[Part] = []
         self._fallbacks: list[LeftToATen] = []
+        self._runs_ops = False
+        """Whether Python does more than work out numbers."""
 
     def visit(self, node: Node) -> None:
         if node in self._done or node.op == "output":
@@ -121,7 +123,8 @@ class _Splitter:
         parameters = [_variable(node) for node in graph.nodes if node.op == "placeholder"]
         source = write_source(parameters, self._steps, result)
         code = Snippet(source, self._printer.constants, self._name)
-        return SplitGraph(code, tuple(self._parts), tuple(self._fallbacks), autotune)
+        is_one = len(self._parts) == 1 and not self._runs_ops
+        return SplitGraph(code, tuple(self._parts), tuple(self._fallbacks), autotune, is_one)
 
     def _reads_open_fusion(self, node: Node) -> bool:
         return self._open is not None and any(x in self._open.defined for x in node.all_input_nodes)
@@ -188,6 +191,7 @@ class _Splitter:
         splits = self._open is not None if ordered else self._reads_open_fusion(node)
         if splits:
             self._close()
+        self._runs_ops |= not (asserts or is_arithmetic(node.target) or node.target in _FREE)
         target = retyped if node.target is aten.view.dtype else node.target
         call = self._printer.call(target, node.args, node.kwargs)
         self._assign(node, call, removable=is_arithmetic(node.target) or node.target in _GEOMETRY)

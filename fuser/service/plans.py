@@ -19,6 +19,7 @@ from codegen.host.host import HostFunction
 from codegen.host.inputs import WRONG_INPUTS
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.key import Key, Question
+from concretize.concrete.layout import writes_apart
 from concretize.errors import CompileError, InputError
 from concretize.graph.ir import CPU, Graph
 from concretize.walk.inputs import plain_inputs
@@ -46,6 +47,8 @@ class CachedPlan:
     variants: Tables
     record: PlanRecord
     products: Choices
+    writes_apart: bool = False
+    """Whether no element that it writes can be any other element of an input."""
     alternatives: dict[int, "CachedPlan"] = field(default_factory=dict)
     """The plan that last served a call which failed each clause of this one's guard."""
     last_used: int = 0
@@ -87,6 +90,8 @@ class PlanCache:
         """Whether the graph is a part of another, and some of its inputs are read from tensors."""
         self.recent: HostFunction = _no_plan
         """Runs the most recently used plan, or gives an int if that does not serve the call."""
+        self.recent_apart: HostFunction = _no_plan
+        """The same, if that plan `writes_apart`. A front end then need not test for overlap."""
         self._latest: CachedPlan | None = None
         self._plans: dict[tuple[torch.device, Key], CachedPlan] = {}
         self._missed = 0
@@ -100,15 +105,20 @@ class PlanCache:
     def clear(self) -> None:
         for plan in self._plans.values():
             plan.alternatives.clear()
-        self.recent, self._latest, self._plans = _no_plan, None, {}
+        self._forget_latest()
+        self._plans = {}
         self._missed = 0
         self._evicted.clear()
         self.generality = Generality()
+
+    def _forget_latest(self) -> None:
+        self.recent, self.recent_apart, self._latest = _no_plan, _no_plan, None
 
     def _use(self, plan: CachedPlan) -> None:
         if self._latest is not None:
             self._latest.last_used = next(_CLOCK)
         self.recent, self._latest, plan.last_used = plan.run, plan, next(_CLOCK)
+        self.recent_apart = plan.run if plan.writes_apart else _no_plan
 
     def run(self, inputs: Sequence[object]) -> list[Any]:
         outputs = self._run_known(inputs)
@@ -164,7 +174,7 @@ class PlanCache:
                 for plan in self._plans.values():
                     plan.alternatives = {}
                 self._plans = {key: plan for key, plan in self._plans.items() if plan.pinned}
-                self.recent, self._latest = _no_plan, None
+                self._forget_latest()
 
     def product_rule(self, device: torch.device) -> ProductRule:
         return ProductRule(device, generated_wins if self.autotune else None)
@@ -223,7 +233,7 @@ class PlanCache:
                 with stage("segment"):
                     record.plan, lowered, products = plan_for(call, rule, self.owns_inputs)
                 linked = SERVICE.link(record.plan, targets, inputs, record)
-                plan = CachedPlan(*linked, record, products)
+                plan = CachedPlan(*linked, record, products, writes_apart(call.graph))
                 with SERVICE.lock:
                     SERVICE.concretizations += 1
                     self._make_room()

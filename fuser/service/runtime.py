@@ -9,6 +9,7 @@ def torch_runtime() -> Runtime:
         allocator=host.allocator,
         reinterpret=host.reinterpret,
         is_unshared=host.is_unshared,
+        matcher=host.matcher,
         find_op=host.find_fast_op,
         library_mode=host.library_mode,
         dispatch_modes=modes.dispatch_modes,

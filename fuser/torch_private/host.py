@@ -65,6 +65,13 @@ def is_unshared(tensor: torch.Tensor) -> bool:
     return fills and storage.resizable() and not storage.is_shared() and not tensor.is_pinned()
 
 
+def matcher(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A test of classes, dispatch keys, types, devices, sizes and strides. It holds no tensor."""
+    if not hasattr(_FAST, "TensorGuards"):
+        return lambda *others: False
+    return _FAST.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def _current_stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 

@@ -100,7 +100,11 @@ class Ending:
         self._is_eager |= tracer.autograd and tracer.memory.writes_across_picks
         self._run = None
         self._gradients: Differentiated | None = None
-        if tracer.leaves:
+        # An optimizer's step takes tensors that require a gradient, and gives none.
+        self._only_updates = bool(tracer.leaves and writes) and not any(
+            isinstance(item, Traced) and item.requires_grad for item in items
+        )
+        if tracer.leaves and not self._only_updates:
             program = self._gradients = differentiate(tracer, state, items, outputs, writes)
             self.plans, self._run = program.forward, program.run
             self._is_eager |= tracer.lacks_derivative
@@ -227,7 +231,7 @@ class Ending:
             )
 
     def statements(self, entry: Entry) -> list[str]:
-        tracer, subject = self._tracer, self._subject
+        tracer = self._tracer
         links = {traced.place.family.input: link for link, traced in tracer.inputs.items()}
         nodes = [spec.node for spec in tracer.recorder.graph.inputs]
         passed = [node for node in nodes if node in links or node in tracer.sizes.computed]
@@ -249,27 +253,40 @@ class Ending:
         self._check_current_gpu(entry)
         if tracer.enables_grad:
             self._check_grad_mode(entry)
-        if self._run or self._hazards.uses or self._is_eager or isinstance(self.plans, PartedPlans):
+        tests, is_whole = self._eager_tests(entry, links), not isinstance(self.plans, PartedPlans)
+        if self._run or self._is_eager or not is_whole:
             entry.check_tensors_now()
+        elif tests:  # which a plan's own guard may spare the call
+            attempt = f"outputs = {entry.constant(self.plans)}.recent_apart({inputs})"
+            run = [*self._in_modes(entry, [attempt]), "if type(outputs) is not list:"]
+            rest = [*entry.late_checks(), *self._unless_eager(entry, tests, inputs)]
+            return [*run, *(f"    {line}" for line in rest), f"return {self._result}"]
+        return [*self._unless_eager(entry, tests, inputs), f"return {self._result}"]
+
+    def _unless_eager(self, entry: Entry, tests: list[str], inputs: str) -> list[str]:
         if self._run:
             run = [f"outputs = {entry.constant(self._run)}({inputs})"]
         else:
             run = entry.run_plans(self.plans, inputs)
+        run = self._in_modes(entry, run)
+        if tests:
+            reason = entry.constant(_ALWAYS_EAGER if self._is_eager else _SOMETIMES_EAGER)
+            eager = f"{entry.constant(self._subject.call_eagerly)}({reason}, {entry.parameters})"
+            run.insert(0, f"if {' or '.join(tests)}: return {eager}")
+        return run
+
+    def _in_modes(self, entry: Entry, run: list[str]) -> list[str]:
         if modes.autocast_active():  # its casts are in the graph already
             run = ["with without_autocast():", *(f"    {line}" for line in run)]
         run += [f"{link.variable}.copy_(outputs[{n}])" for link, n in self._copies.items()]
-        if self._run and not torch.is_grad_enabled():
-            enabled = entry.constant(torch.enable_grad)
-            run = [f"with {enabled}():", *(f"    {line}" for line in run)]
+        if self._only_updates or (self._run and not torch.is_grad_enabled()):
+            mode = entry.constant(torch.no_grad if self._only_updates else torch.enable_grad)
+            run = [f"with {mode}():", *(f"    {line}" for line in run)]
         if self._effects:
             note = entry.constant(unmade(self._effects[0].name))
             handler = ["except Exception as error:", f"    error.add_note({note})", "    raise"]
             run = ["try:", *(f"    {line}" for line in run), *handler]
-        if tests := self._eager_tests(entry, links):
-            reason = entry.constant(_ALWAYS_EAGER if self._is_eager else _SOMETIMES_EAGER)
-            eager = f"{entry.constant(subject.call_eagerly)}({reason}, {entry.parameters})"
-            run.insert(0, f"if {' or '.join(tests)}: return {eager}")
-        return [*run, f"return {self._result}"]
+        return run
 
     def _eager_tests(self, entry: Entry, links: dict[int | None, Link]) -> list[str]:
         """Each holds for calls that the fusion cannot serve."""

@@ -126,9 +126,12 @@ class Entry:
         body = ["try:", *checks, "except UNLIKE: return MISS", *run]
         return self._function("entry", body, takes_meta=False)
 
+    def late_checks(self) -> list[str]:
+        """Those that wait for a plan to miss."""
+        return self._checks(self._tensor_checks, explains=False)
+
     def run_plans(self, plans: Plans, inputs: str) -> list[str]:
-        name = self.constant(plans)
-        late = self._checks(self._tensor_checks, explains=False)
+        name, late = self.constant(plans), self.late_checks()
         return [
             f"outputs = {name}.recent({inputs})",
             "if type(outputs) is not list:",

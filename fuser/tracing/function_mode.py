@@ -109,6 +109,8 @@ class FunctionMode(TorchFunctionMode):
             outside = first.place.family.input is not None
             # Autograd clears the hooks of a view whose base has been written.
             sets = name == "__set__" and not (attribute == BACKWARD_HOOKS and args[1] is None)
+            if attribute == "grad" and not sets and self._tracer.is_input(first):
+                return self._tracer.gradient_of(first)
             if outside and (attribute == "grad" or sets):
                 raise refusal(f"jit cannot trace this use of `.{attribute}` of an input")
             if lasting.reads_history(attribute, self._tracer.names):

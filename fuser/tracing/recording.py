@@ -75,6 +75,7 @@ class Recording(ABC):
         self.function = ""
         """The name of the torch function that is running."""
         self.terms.branch = lambda test: answer(test, self.function)
+        self._gradients: dict[Link, Link] = {}
         self._state: State | None = state
 
     @abstractmethod
@@ -91,6 +92,17 @@ class Recording(ABC):
 
     def is_input(self, x: object) -> bool:
         return any(x is traced for traced in self.inputs.values())
+
+    def gradient_of(self, x: Traced) -> torch.Tensor | None:
+        """The `grad` of an input, which each call fetches as it does any other attribute."""
+        assert self._state is not None
+        link = next(link for link, traced in self.inputs.items() if traced is x)
+        if link not in self._gradients:
+            with modes.without_torch_function():
+                code, name, grad = f"{link.variable}.grad", f"{link.name}.grad", link.value.grad
+                self._gradients[link] = self._state.add(link, code, name, grad)
+        found: torch.Tensor | None = self._gradients[link].value
+        return found
 
     def add_input(self, link: Link) -> object:
         with self.interrupts.held():

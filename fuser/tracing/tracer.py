@@ -10,6 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from concretize.errors import DefinitionError, TraceError
 from fuser.aten import LOWERINGS
+from fuser.aten.foreach import for_each, is_foreach
 from fuser.aten.library import is_random
 from fuser.aten.matrices import is_library_call
 from fuser.aten.normalization import takes_moments
@@ -87,6 +88,9 @@ class Tracer(ViewRecording):
             if self.may_call_whole:
                 raise NeedsSizes
             raise refusal(f"jit cannot trace {op}, which addresses memory directly")
+        if is_foreach(op):
+            with self._mode:
+                return for_each(op, args, kwargs)
         if op is aten.broadcast_tensors.default:  # torch's own would guard on sizes of 1
             shape = [number(size) for size in self.sizes.broadcast([x.sizes for x in args[0]])]
             return [self._dispatch(aten.expand.default, (x, shape), {}) for x in args[0]]

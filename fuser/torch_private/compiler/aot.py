@@ -161,6 +161,8 @@ class Wrapped(NamedTuple):
     """Takes the inputs of Dynamo's graph."""
     written: frozenset[int] | None
     """The numbers of those that it writes, or None if some have been merged."""
+    if_apart: Runner | None = None
+    """The program's own, where that needs no wrappers. It takes a list."""
 
 
 def with_flat_inputs(
@@ -228,8 +230,10 @@ def through_autograd(
     if forward is None or is_piece:
         return Wrapped(wrapped, frozenset())
     # After a graph break, the wrappers also tell the next graph which sizes are dynamic.
-    run = _unboxed(forward.run) if forward.bare and ends_frame(module) else wrapped
-    return Wrapped(run, forward.written)
+    if forward.bare and (ends_frame(module) or not module.graph.output_node().all_input_nodes):
+        if_apart = getattr(forward.run, "if_apart", None)
+        return Wrapped(_unboxed(forward.run), forward.written, if_apart)
+    return Wrapped(wrapped, forward.written)
 
 
 def _unboxed(run: Callable[[list[object]], object]) -> Callable[..., Any]:

@@ -14,3 +14,9 @@ def core_decompositions(more: Iterable[str]) -> dict[Any, Callable[..., Any]]:
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in more])
     core = find("torch._decomp:_core_aten_decompositions_post_autograd", "tracing will be slower")
     return {**(core or core_aten_decompositions)(), **extra}
+
+
+def dynamos_fma() -> list[Any]:
+    """`prims.fma`, if this release has it. It exists only once its module has been imported."""
+    fma = find("torch._inductor.inductor_prims:fma", "an update scaled by a tensor may not fuse")
+    return [fma] if fma else []
