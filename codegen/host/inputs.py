@@ -96,9 +96,16 @@ class InputWriter:
                     self.lines.append(_read_address(number))
         if in_groups:
             tensors = _tensor_numbers(plan)
-            for first in range(0, len(tensors), GROUP):
-                self._measure_group(tensors[first : first + GROUP])
+            # One input whose size changes would have the weights beside it measured on each call.
+            for _, alike in groupby(sorted(tensors, key=self._is_fixed), self._is_fixed):
+                numbers = list(alike)
+                for first in range(0, len(numbers), GROUP):
+                    self._measure_group(numbers[first : first + GROUP])
             self.lines += map(_read_address, tensors)
+
+    def _is_fixed(self, number: int) -> bool:
+        spec = self._plan.inputs[number]
+        return isinstance(spec, TensorInput) and -1 not in spec.shape
 
     def _measure(self, number: int) -> tuple[list[str], list[str]]:
         """Lines, and the variables that they set."""

@@ -8,6 +8,7 @@ import torch
 from codegen.host.names import Names, input_name, measure_name
 from codegen.host.runtime import HUGE_BUFFER, Runtime
 from codegen.kernel.ir import Kernel
+from codegen.plan.arena import LARGEST, arena_of
 from codegen.plan.ir import (
     Allocate,
     Free,
@@ -53,6 +54,7 @@ class StepWriter:
         self._prepared: torch.device | None = None
         """The device whose target's prologue ran last."""
         self._as_tensors = needed_as_tensors(plan)
+        self._arena = arena_of(plan)
         self._misshapen: set[int] = set()
         """The buffers whose variable may hold a tensor of another geometry."""
         self._waiting: list[tuple[Launch, str, Arguments[str]]] = []
@@ -110,6 +112,24 @@ class StepWriter:
         if len(fixed) == len(shape) and math.prod(fixed) < limit:
             return None
         return f"{' * '.join(self._names.number(n) for n in shape if n.integer != 1)} >= {limit}"
+
+    def _open_arena(self) -> None:
+        if self._arena:
+            size, cpu = self._names.number(self._arena.size), torch.device("cpu")
+            allocate = self._names.bind("allocate", self._runtime.allocator(cpu))
+            block = f"{allocate}(({size},), (1,), {self._names.constant(torch.uint8)})"
+            self.lines.append(f"arena = {size} <= {LARGEST} and (block := {block}).data_ptr()")
+
+    def _place(self, buffer: int) -> None:
+        start = len(self.lines)
+        self._allocate(buffer)
+        if self._arena and buffer in self._arena.offsets:
+            offset = self._names.number(self._arena.offsets[buffer])
+            self.lines[start:] = [
+                f"if arena: t{buffer}, t{buffer}_pointer = None, arena + {offset}",
+                "else:",
+                *(f"    {line}" for line in self.lines[start:]),
+            ]
 
     def _allocate(self, buffer: int) -> None:
         self.lines.append(f"t{buffer} = {self._allocation(buffer)}")
@@ -263,6 +283,7 @@ class StepWriter:
 
     def _write(self) -> None:
         self._begin()
+        self._open_arena()
         for step in self._plan.steps:
             if not isinstance(step, Launch) or step.sharing is Sharing.ALONE:
                 self._flush()
@@ -270,7 +291,7 @@ class StepWriter:
                 case Launch():
                     self._launch(step)
                 case Allocate():
-                    self._allocate(step.buffer)
+                    self._place(step.buffer)
                 case Free():
                     self.lines.append(f"del {', '.join(map(self._tensor, step.buffers))}")
                 case Reuse():

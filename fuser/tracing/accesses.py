@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from fuser.torch_private.names import MEMBER_GROUPS
 from fuser.tracing.numbers import SYMBOLIC, decided
 from fuser.tracing.roles import Role, role_of_module
-from fuser.tracing.state import Link, State, describe, shown_by
+from fuser.tracing.state import Link, State, Via, describe, shown_by
 from fuser.tracing.stores import ClassEntries, Container, Entries, Items, Members, Slots, Store
 from fuser.tracing.tensor import Traced
 from fuser.tracing.values import (
@@ -129,7 +129,7 @@ class Accesses:
         own = own_dict(item) if is_hooked else item.__dict__
         v = link.variable
         code = f"{state.constant(own_dict)}({v})" if is_hooked else f"{v}.__dict__"
-        added = state.add(link, code, f"vars({link.name})", own)
+        added = state.add(link, code, f"vars({link.name})", own, Via.NAMESPACE)
         if added.kind == "object":
             added.check = added.fact = ""
         entries = self.container(own)

@@ -14,7 +14,7 @@ import numpy
 from concretize.errors import Source, TraceError, located
 from fuser.tracing.accesses import StoreEntry, contents
 from fuser.tracing.observer import Observer
-from fuser.tracing.state import Effect, Link, State
+from fuser.tracing.state import Effect, Link, State, Via
 from fuser.tracing.stores import Container, Store
 from fuser.tracing.structure import holds_traced
 
@@ -155,5 +155,6 @@ def _demand_distinct(state: State, links: Iterable[Link]) -> None:
         if len(group) > 1 and any(link.variable not in state.constants for link in group):
             ids = ", ".join(f"id({link.variable})" for link in group)
             names = ", ".join(link.name for link in group[:3]) + ", ..." * (len(group) > 3)
-            state.demand(None, f"len({{{ids}}}) == {len(group)}", names, "distinct")
+            check = f"len({{{ids}}}) == {len(group)}"
+            state.demand(None, check, names, "distinct", via=Via.ITSELF).compares = group
             state.distinct.append(group)

@@ -1,8 +1,8 @@
 """Writes the straight-line Python through which a call enters a trace."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from concretize.symbolic.printing import Statements
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.service.parts import Plans
 from fuser.torch_private import modes
+from fuser.tracing.shortcut import MANY_LINKS, STALE, Compare, Shortcut
 from fuser.tracing.state import Link
 from fuser.tracing.terms import Guard, Term
 
@@ -25,6 +26,7 @@ UNLIKE = (LookupError, AttributeError, ArithmeticError, ValueError, RuntimeError
 
 NAMESPACE = {
     "MISS": MISS,
+    "STALE": STALE,
     "PLAIN_TENSORS": PLAIN_TENSORS,
     "UNLIKE": UNLIKE,
     **operations.NAMESPACE,
@@ -53,7 +55,10 @@ class Entry:
         self._constants = constants
         self._steps: list[tuple[str, str | None]] = []
         """A statement, or a condition with what it says."""
-        self._tensor_checks: list[tuple[str, str]] = []
+        self._links: dict[Link, range] = {}
+        """The positions of each one's steps."""
+        self._tensor_checks: dict[str, list[tuple[str, str]]] = {}
+        """By variable, those that have not been made yet."""
         self._numbers: Statements | None = Statements(self._assign, str, self.constant, "t")
         self.guards: dict[str, tuple[str, object, Source, Expr]] = {}
         """Each guard's text, value, line and test, by what `mismatch` says of it."""
@@ -63,9 +68,13 @@ class Entry:
         self._constants[name] = value
         return name
 
-    def fetch(self, link: Link) -> None:
+    def follow(self, link: Link, checks: bool) -> None:
+        start = len(self._steps)
         if link.code:
-            self._steps.append((f"{link.variable} = {link.code}", None))
+            self._assign(f"{link.variable} = {link.code}")
+        if link.check and checks:
+            self.check(link.check, f"`{link.name}` is {link.fact}")
+        self._links[link] = range(start, len(self._steps))
 
     def check(self, condition: str, meaning: str) -> None:
         self._steps.append((condition, meaning))
@@ -77,22 +86,26 @@ class Entry:
             f"{v}.dtype is {self.constant(like.dtype)} and {v}.ndim == {like.ndim} "
             f"and ({v}.device == {device} or takes_meta and {v}.is_meta)"
         )
-        self._tensor_checks.append((condition, f"`{link.name}` is {link.fact}"))
+        checks = self._tensor_checks[v] = [(condition, f"`{link.name}` is {link.fact}")]
         if shape is not None:
             meaning = f"`{link.name}.shape` is {list(shape)}"
-            self._tensor_checks.append((f"{v}.shape == {tuple(shape)}", meaning))
+            checks.append((f"{v}.shape == {tuple(shape)}", meaning))
 
     def check_tensors_now(self) -> None:
-        self._steps += self._tensor_checks
-        self._tensor_checks = []
+        self._steps += self._late_checks()
+        self._tensor_checks = {}
+
+    def _late_checks(self) -> list[tuple[str, str]]:
+        return [check for checks in self._tensor_checks.values() for check in checks]
 
     def _assign(self, statement: str) -> None:
         self._steps.append((statement, None))
 
     def _ready_for(self, exprs: Sequence[Expr]) -> Statements:
         assert self._numbers, "the entry is finished"
-        if any(part.op in operations.TENSOR_READS for part in parts(exprs, self._numbers.known)):
-            self.check_tensors_now()
+        for part in parts(exprs, self._numbers.known):
+            if part.op in operations.TENSOR_READS:
+                self._steps += self._tensor_checks.pop(part.args[0].attr, ())
         return self._numbers
 
     def term(self, term: Term) -> str:
@@ -122,13 +135,51 @@ class Entry:
     def finish(self, run: Sequence[str]) -> Callable[..., object]:
         """`run` is the statements that follow the checks."""
         self._numbers = None  # lets go of the expressions
-        checks = _indented(self._checks(self._steps, explains=False))
-        body = ["try:", *checks, "except UNLIKE: return MISS", *run]
-        return self._function("entry", body, takes_meta=False)
+        if len(self._links) < MANY_LINKS:
+            return self._function("entry", [*self._tried(self._steps), *run], takes_meta=False)
+        shortcut = Shortcut(list(self._links), self._constants, partial(self._quick, run))
+        learn = "if shortcut.is_learning: shortcut.learn(locals())"
+        body = [*self._tried(self._steps), learn, *run]
+        full = self._function("entry", body, takes_meta=False, shortcut=shortcut)
+
+        def enter(*arguments: object) -> object:
+            result = shortcut.enter(*arguments)
+            return full(*arguments) if result is STALE else result
+
+        return enter
+
+    def _tried(self, steps: Sequence[tuple[str, str | None]]) -> list[str]:
+        checks = _indented(self._checks(steps, explains=False))
+        return ["try:", *checks, "except UNLIKE: return MISS"]
+
+    def _quick(
+        self,
+        run: Sequence[str],
+        settled: Collection[Link],
+        anchors: Mapping[str, int],
+        comparer: Callable[[Sequence[str]], Compare],
+    ) -> Callable[..., object]:
+        """See `shortcut.Writer`."""
+        skipped = {position for link in settled for position in self._links[link]}
+        cut = next(steps.start for link, steps in self._links.items() if not link.is_argument)
+        later = [step for n, step in enumerate(self._steps) if n >= cut and n not in skipped]
+        head, tail = self._tried(self._steps[:cut]), [*self._tried(later or [("pass", None)]), *run]
+        unbound = set(self._function("entry", [*head, *tail]).__code__.co_names)
+        names = [link.variable for link in self._links if link in settled and link.code]
+        names = [name for name in names if name in unbound]
+        body = [
+            *head,
+            *(f"if id({name}) != {address}: return STALE" for name, address in anchors.items()),
+            "found = compare()",
+            "if found is None: return STALE",
+            f"[{', '.join(names)}] = found",
+            *tail,
+        ]
+        return self._function("entry", body, takes_meta=False, compare=comparer(names))
 
     def late_checks(self) -> list[str]:
         """Those that wait for a plan to miss."""
-        return self._checks(self._tensor_checks, explains=False)
+        return self._checks(self._late_checks(), explains=False)
 
     def run_plans(self, plans: Plans, inputs: str) -> list[str]:
         name, late = self.constant(plans), self.late_checks()
@@ -141,6 +192,6 @@ class Entry:
     @cached_property
     def mismatch(self) -> Callable[..., str | None]:
         """Takes the entry's arguments, or meta tensors, and gives the first demand they fail."""
-        checks = _indented(self._checks([*self._steps, *self._tensor_checks], explains=True))
+        checks = _indented(self._checks([*self._steps, *self._late_checks()], explains=True))
         body = ["try:", *checks, "except UNLIKE as error: return f'nothing raises {error!r}'"]
         return self._function("mismatch", body, takes_meta=True)

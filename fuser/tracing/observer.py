@@ -19,7 +19,7 @@ from fuser.tracing.frames import EMPTY, function_of, replace_slot, slots_of
 from fuser.tracing.natives import Call, Natives, Sequel
 from fuser.tracing.numbers import STANDS_FOR, SYMBOLIC
 from fuser.tracing.roles import Role
-from fuser.tracing.state import Link, State
+from fuser.tracing.state import Link, State, Via
 from fuser.tracing.tensor import Traced, mapped, refusal
 from fuser.tracing.values import ABSENT, CONTAINERS, class_attribute, is_python, items_of
 from fuser.tracing.varying import Varying
@@ -108,13 +108,14 @@ class Observer:
         if link is None or not link.check:
             link = state.root(function, function.__name__)
             check = f"{link.variable}.__code__ is {state.constant(code)}"
-            state.demand(link, check, f"the code of {link.name}", "unchanged")
+            state.demand(link, check, f"the code of {link.name}", "unchanged", via=Via.CODE)
         self._entered.add(id(function))
         if is_jit:
             self.accesses.load(function, "__wrapped__", is_user=False)
         for position, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
             if name != "__class__":
-                added = state.add(link, f"{link.variable}.__closure__[{position}]", name, cell)
+                fetch = f"{link.variable}.__closure__[{position}]"
+                added = state.add(link, fetch, name, cell, Via.CELL)
                 added.fact = ""
                 added.check = added.check if added.kind == "routine" else ""
         for descriptor in _DEFAULTS:

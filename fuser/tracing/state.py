@@ -45,6 +45,22 @@ _PARTS: dict[type, tuple[str, ...]] = {
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
+class Via(enum.Enum):
+    """What of its parent's object decides a link, if nothing else does. See `footprints.py`."""
+
+    ITSELF = enum.auto()
+    """The link is a constant, or an item of the list that its parent made."""
+    FIXED = enum.auto()
+    """The parent cannot change, as code cannot."""
+    ENTRY = enum.auto()
+    CONTENTS = enum.auto()
+    SIZE = enum.auto()
+    FIELD = enum.auto()
+    NAMESPACE = enum.auto()
+    CELL = enum.auto()
+    CODE = enum.auto()
+
+
 @dataclass(eq=False)
 class Link:
     variable: str
@@ -57,7 +73,7 @@ class Link:
     is_argument: bool = False
     """Whether it is an argument or in a plain container that is. Numbers there are symbolic."""
     key: Any = None
-    """Its place in that container."""
+    """Its place in that container, or in its parent if it is an `ENTRY`."""
     kind: str = "object"
     """Or "tensor", "number" (symbolic), "value" (fixed), "container" (of arguments), or "routine"
     for what a report need not list, such as a function or an absence."""
@@ -66,6 +82,9 @@ class Link:
     """What the check demands, in words."""
     probe: str = ""
     """For a bare check, code that gives what it is about."""
+    via: Via | None = None
+    compares: "Sequence[Link]" = ()
+    """The earlier links, if its check asks only which objects are one."""
 
 
 Followed = dict[int, tuple[object, bool]]
@@ -173,8 +192,8 @@ class State:
             self.constants[name] = item
         return self._constant_names[id(item)]
 
-    def add(self, parent: Link | None, code: str, name: str, item: object) -> Link:
-        link = self._new(parent, code, name, item)
+    def add(self, parent: Link | None, code: str, name: str, item: object, via: Via | None = None) -> Link:
+        link = self._new(parent, code, name, item, via=via)
         self._settle()
         return link
 
@@ -186,13 +205,14 @@ class State:
         if type(function) is types.FunctionType:
             self.root(function, function.__name__)
         else:
-            self.add(None, self.constant(function), "self", function)
+            self.add(None, self.constant(function), "self", function, Via.ITSELF)
 
     def demand(
-        self, parent: Link | None, check: str, name: str, fact: str, probe: str = ""
+        self, parent: Link | None, check: str, name: str, fact: str, probe: str = "", via: Via | None = None
     ) -> Link:
         """A check that fetches nothing."""
-        link = Link("", "", name, None, parent, kind="routine", check=check, fact=fact, probe=probe)
+        link = Link("", "", name, None, parent, kind="routine", check=check, fact=fact)
+        link.probe, link.via = probe, via
         self.links.append(link)
         return link
 
@@ -200,7 +220,7 @@ class State:
         """The link of something that code is tied to, such as its globals or its class."""
         link = self.objects.get(id(item))
         if link is None:
-            link = Link(self.constant(item), "", name, item, None, kind="routine")
+            link = Link(self.constant(item), "", name, item, None, kind="routine", via=Via.ITSELF)
             self.objects[id(item)] = link
             self.links.append(link)
         elif link.kind == "object":  # which any other of its type could have been
@@ -250,7 +270,7 @@ class State:
         elif item is ABSENT or is_value(item):
             link.kind, link.check = "value", self.same_value(v, item)
         elif first := self.objects.get(id(item)):
-            link.kind, link.check = "routine", f"{v} is {first.variable}"
+            link.kind, link.check, link.compares = "routine", f"{v} is {first.variable}", [first]
             link.fact = link.fact if first.kind == "routine" else f"the same as `{first.name}`"
         elif issubclass(kind, (tuple, slice, types.MethodType)):  # whose identity says nothing
             self._visit_parts(link)
@@ -300,7 +320,8 @@ class State:
         if base := next((base for base in _PARTS if issubclass(kind, base)), None):
             for name in _PARTS[base]:
                 part = getattr(item, name)
-                self._new(link, f"{v}.{name}", f"{link.name}.{name}", part, is_argument=is_argument)
+                code, name = f"{v}.{name}", f"{link.name}.{name}"
+                self._new(link, code, name, part, is_argument=is_argument, via=Via.FIELD)
             return
         if kind is dict:
             parts = list(item.items())
@@ -315,4 +336,4 @@ class State:
         form = "{}[{}]" if is_plain_container(item) else "tuple.__getitem__({}, {})"
         for key, part in parts:
             code, name = form.format(v, self.constant(key)), f"{link.name}[{key!r}]"
-            self._new(link, code, name, part, is_argument=is_argument, key=key)
+            self._new(link, code, name, part, is_argument=is_argument, key=key, via=Via.FIELD)

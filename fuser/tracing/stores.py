@@ -9,10 +9,11 @@ import contextlib
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 from fuser.tracing.numbers import hint, is_decided
-from fuser.tracing.state import Effect, Link, State
+from fuser.tracing.state import Effect, Link, State, Via
 from fuser.tracing.values import ABSENT, alike, is_value, items_of
 
 Operation = tuple[Callable[[Any, Any], Any], Any]
@@ -31,6 +32,11 @@ def fill(container: Any, items: list[object]) -> None:
     bases = (OrderedDict, dict, list, deque, set)
     base: Any = next(base for base in bases if isinstance(container, base))
     base.clear(container)
+    put_all(container, base, items)
+
+
+def put_all(container: Any, base: Any, items: list[object]) -> None:
+    """With the methods of `base`, its class of C."""
     if issubclass(base, dict):
         for key, item in zip(items, items[len(items) // 2 :]):
             base.__setitem__(container, key, item)
@@ -87,6 +93,12 @@ class Store:
         """As `_fetch`, but gives `ABSENT` where that would raise."""
         return self._fetch(key)
 
+    def _placed(self, link: Link, key: object) -> Link:
+        """Says where in memory the link of this key is decided."""
+        if is_value(key):
+            link.via, link.key = Via.ENTRY, key
+        return link
+
     def name_of(self, key: object) -> str:
         if self.prefix is not None:
             return f"{self.prefix}{key}"
@@ -111,7 +123,7 @@ class Store:
         else:
             link = state.add(self.link, self._fetch(code), name, item)
             link.probe = self._probe(code)
-        self.read[key] = link
+        self.read[key] = self._placed(link, key)
         if to_update and type(item) in (int, float):
             link.check, link.kind = f"type({link.variable}) is {type(item).__name__}", "routine"
             link.fact = type(item).__name__
@@ -141,7 +153,8 @@ class Store:
         elif not (self.is_complete or key in self.written or key in self.read or key in self.asked):
             self.asked.add(key)
             lacks = self._lacks(self.state.code_of(key) or "")
-            self.state.demand(self.link, f"not {lacks}", self.name_of(key), "present")
+            link = self.state.demand(self.link, f"not {lacks}", self.name_of(key), "present")
+            self._placed(link, key)
 
     def update(self, key: object, operation: Operation) -> None:
         """The next `set` of this key stores the result of this operation."""
@@ -202,6 +215,14 @@ class Slots(Store):
 
     def _probe(self, key: str) -> str:
         return f"{self.state.constant(_slot)}({self.link.variable}, {key})"
+
+    def _placed(self, link: Link, key: object) -> Link:
+        kind = type(self.target)
+        if kind is CodeType:
+            link.via = Via.FIXED
+        elif link.code and (type(key) is MemberDescriptorType or kind in (CellType, FunctionType)):
+            link.via = Via.FIELD
+        return link
 
     def name_of(self, key: Any) -> str:
         is_cell = key.__name__ == "cell_contents"
@@ -272,7 +293,7 @@ class Container(Store):
         elif not (self.is_complete or self.is_measured):
             self.is_measured, is_empty = True, not items_of(self.target)
             check, fact = ("not ", "empty") if is_empty else ("", "not empty")
-            self.state.demand(self.link, check + self._size(), self.link.name, fact)
+            self.state.demand(self.link, check + self._size(), self.link.name, fact, via=Via.SIZE)
 
     def measure(self) -> None:
         if self._may_be_resized():
@@ -280,7 +301,8 @@ class Container(Store):
         elif not (self.is_complete or self._has_length):
             self.is_measured = self._has_length = True
             sized = self.target if self._size() == self.link.variable else items_of(self.target)
-            self.state.add(self.link, f"len({self._size()})", f"len({self.link.name})", len(sized))
+            code, name = f"len({self._size()})", f"len({self.link.name})"
+            self.state.add(self.link, code, name, len(sized), Via.SIZE)
 
     def get_all(self, may_change: bool = False) -> None:
         """With `may_change`, it is given to code that could do anything to it."""
@@ -293,13 +315,14 @@ class Container(Store):
             self._pin(key)
         if self.is_flat:
             check = f"{state.constant(_holds)}({link.variable}, {state.constant(items)})"
-            state.demand(link, check, link.name, f"unchanged, of {self._count(items)}")
+            fact = f"unchanged, of {self._count(items)}"
+            state.demand(link, check, link.name, fact, via=Via.CONTENTS)
             return
         whole = state.add(link, f"{state.constant(items_of)}({link.variable})", link.name, [])
         whole.check, whole.kind = f"len({whole.variable}) == {len(items)}", "routine"
-        whole.fact = f"of {self._count(items)}"
+        whole.fact, whole.via = f"of {self._count(items)}", Via.CONTENTS
         for position, (name, item) in enumerate(zip(self._names(items), items)):
-            state.add(whole, f"{whole.variable}[{position}]", name, item)
+            state.add(whole, f"{whole.variable}[{position}]", name, item, Via.ITSELF)
 
     def _count(self, items: list[object]) -> int:
         return len(items)

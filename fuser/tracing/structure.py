@@ -11,7 +11,7 @@ from concretize.errors import Source, TraceError, located
 from fuser.torch_private import pytree
 from fuser.tracing.numbers import SYMBOLIC
 from fuser.tracing.state import Effect, Link, State
-from fuser.tracing.stores import Entries, Updated, differ, fill
+from fuser.tracing.stores import Entries, Updated, differ, fill, put_all
 from fuser.tracing.tensor import Traced
 from fuser.tracing.values import ABSENT, CONTAINERS, is_native, is_opaque, is_value, items_of
 
@@ -121,13 +121,12 @@ def holds_traced(items: Iterable[Any], state: State) -> bool:
 
 
 def _instance(
-    kind: Any, items: Any, attributes: dict[str, object], slots: dict[str, Any]
+    kind: Any, base: Any, items: Any, attributes: dict[str, object], slots: dict[str, Any]
 ) -> object:
     """Makes one as pickle would, running none of its own code."""
-    base: Any = next(b for b in kind.__mro__ if b in _REMADE)
     made = tuple.__new__(kind, items) if base is tuple else base.__new__(kind)
     if items and base is not tuple:
-        fill(made, items)
+        put_all(made, base, items)
     if attributes:
         object.__getattribute__(made, "__dict__").update(attributes)
     for name, item in slots.items():
@@ -223,7 +222,8 @@ class _Builder:
         attributes, slots = self._keyed(_attributes_of(item)), _slots_of(item)
         if issubclass(kind, defaultdict):
             slots["default_factory"] = item.default_factory
-        parts = f"{constant(kind)}, [{items}], {attributes}, {self._keyed(slots)}"
+        base = next(b for b in kind.__mro__ if b in _REMADE)
+        parts = f"{constant(kind)}, {constant(base)}, [{items}], {attributes}, {self._keyed(slots)}"
         return f"{constant(_instance)}({parts})"
 
 

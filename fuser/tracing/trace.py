@@ -242,15 +242,13 @@ def _add_checks(entry: Entry, state: State, tracer: Tracer, ambient: dict[str, S
     for name, (read, value) in ambient.items():
         entry.check(f"{entry.constant(read)}() == {entry.constant(value)}", f"{name} is {value}")
     for link in state.links:
-        entry.fetch(link)
         # Such a trace serves only the call that made it, and not all that it did was taken back.
-        if link.check and not state.unrepeatable:
-            entry.check(link.check, f"`{link.name}` is {link.fact}")
+        entry.follow(link, checks=not state.unrepeatable)
     flags = {f"{link.variable}.requires_grad": link.value.requires_grad for link in tracer.inputs}
     if tracer.leaves:
         entry.check(f"grad_enabled() is {torch.is_grad_enabled()}", "gradients are wanted")
     elif flags:
-        entry.check(f"not (({' or '.join(flags)}) and grad_enabled())", "no gradient is wanted")
+        entry.check(f"not (grad_enabled() and ({' or '.join(flags)}))", "no gradient is wanted")
     if tracer.leaves or not state.names.isdisjoint(("requires_grad", "requires_grad_")):
         for link, (code, flag) in zip(tracer.inputs, flags.items()):
             entry.check(f"{code} is {flag}", f"`{link.name}.requires_grad` is {flag}")
