@@ -77,7 +77,9 @@ def _compiled() -> Callable[[bytes], Any]:
     return load(translate(_COMPARE, host_processor()))
 
 
-def comparer(rows: Iterable[tuple[int, int, int]], objects: Sequence[int]) -> Callable[[], tuple[Any, ...] | None]:
+def comparer(
+    rows: Iterable[tuple[int, int, int]], objects: Sequence[int]
+) -> Callable[[], tuple[Any, ...] | None]:
     """Its result gives the objects at these addresses, or None at the first row that differs. It
     holds no reference, so the rows before each row must prove that its address is still valid.
 

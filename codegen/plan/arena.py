@@ -58,6 +58,9 @@ def arena_of(plan: Plan) -> Arena | None:
     starts, end = {}, constant(0)
     for slot, uses in Counter(slots.values()).items():
         if uses > 1:
-            starts[slot], end = end, end + (sizes[slot] + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT
+            starts[slot], end = (
+                end,
+                end + (sizes[slot] + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT,
+            )
     offsets = {buffer: starts[slot] for buffer, slot in slots.items() if slot in starts}
     return Arena(end, offsets) if len(offsets) >= _MANY else None

@@ -48,7 +48,7 @@ def dequantized_rows(nodes: Sequence[Node], matmul: Node) -> Poly | None:
 
 
 def has_weights_along_depth(nodes: Sequence[Node], matmul: Node) -> bool:
-    """Whether its right operand is in memory already, and lies as the weight of `nn.Linear` does."""
+    """Whether its right operand is in memory already, and lies as `nn.Linear`'s weight does."""
     weights = root = nodes[matmul.args[1]]
     while root.op in VIEWS:
         root = nodes[root.args[0]]

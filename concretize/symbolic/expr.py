@@ -122,22 +122,22 @@ class Expr:
     def __neg__(self) -> "Expr":
         return apply("neg", self)
 
-    def __lt__(self, other: "Expr | int") -> "Expr":
+    def __lt__(self, other: "Expr | float") -> "Expr":
         return apply("lt", self, other)
 
-    def __le__(self, other: "Expr | int") -> "Expr":
+    def __le__(self, other: "Expr | float") -> "Expr":
         return apply("le", self, other)
 
-    def __gt__(self, other: "Expr | int") -> "Expr":
+    def __gt__(self, other: "Expr | float") -> "Expr":
         return apply("gt", self, other)
 
-    def __ge__(self, other: "Expr | int") -> "Expr":
+    def __ge__(self, other: "Expr | float") -> "Expr":
         return apply("ge", self, other)
 
-    def eq(self, other: "Expr | int") -> "Expr":
+    def eq(self, other: "Expr | float") -> "Expr":
         return apply("eq", self, other)
 
-    def ne(self, other: "Expr | int") -> "Expr":
+    def ne(self, other: "Expr | float") -> "Expr":
         return apply("ne", self, other)
 
     def __and__(self, other: "Expr") -> "Expr":

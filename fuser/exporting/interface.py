@@ -36,8 +36,10 @@ def _form_of(item: Any, name: str) -> Form:
         if isinstance(item, TensorSpec) and item.requires_grad:
             raise ArgumentError(f"`{name}` requires a gradient, but an export takes none.")
         return Form("tensor", (item.dtype, len(item.shape)))
-    if isinstance(item, Varying) or kind in (int, float):
-        return Form("float" if kind is float or getattr(item, "is_float", False) else "int")
+    if isinstance(item, Varying):
+        return Form("float" if item.has_floats else "int")
+    if kind in (int, float):
+        return Form(kind.__name__)
     if kind is dict and all(map(is_literal, item)):
         parts = (_form_of(part, f"{name}[{key!r}]") for key, part in item.items())
         return Form("dict", tuple(item), tuple(parts))

@@ -67,7 +67,9 @@ def choose_product(dtype: torch.dtype, device: torch.device) -> ProductChoice:
 
 
 def _outdone(dtype: torch.dtype) -> ProductChoice:
-    return ProductChoice(False, f"this processor has instructions of its own for {dtype_name(dtype)}")
+    return ProductChoice(
+        False, f"this processor has instructions of its own for {dtype_name(dtype)}"
+    )
 
 
 def _most_rows(nodes: Sequence[Node], matmul: Node) -> int | None:

@@ -78,7 +78,9 @@ def _contents(container: Any, is_restless: bool) -> list[Row]:
         each = (_word(items + WORD * n) for n in range(list.__len__(container)))
         return [_word(address + _SIZE), _word(address + _ITEMS), *each]
     # An OrderedDict keeps its order apart from its entries.
-    if not issubclass(kind, dict) or (issubclass(kind, OrderedDict) and dict.__len__(container) > 1):
+    if not issubclass(kind, dict) or (
+        issubclass(kind, OrderedDict) and dict.__len__(container) > 1
+    ):
         raise Unknown
     if is_restless:
         raise Unknown

@@ -192,7 +192,9 @@ class State:
             self.constants[name] = item
         return self._constant_names[id(item)]
 
-    def add(self, parent: Link | None, code: str, name: str, item: object, via: Via | None = None) -> Link:
+    def add(
+        self, parent: Link | None, code: str, name: str, item: object, via: Via | None = None
+    ) -> Link:
         link = self._new(parent, code, name, item, via=via)
         self._settle()
         return link
@@ -208,7 +210,13 @@ class State:
             self.add(None, self.constant(function), "self", function, Via.ITSELF)
 
     def demand(
-        self, parent: Link | None, check: str, name: str, fact: str, probe: str = "", via: Via | None = None
+        self,
+        parent: Link | None,
+        check: str,
+        name: str,
+        fact: str,
+        probe: str = "",
+        via: Via | None = None,
     ) -> Link:
         """A check that fetches nothing."""
         link = Link("", "", name, None, parent, kind="routine", check=check, fact=fact)

@@ -77,12 +77,12 @@ class Arguments:
         ]
 
 
-def _slots_of(item: Any) -> dict[str, object]:
+def slots_of(item: Any) -> dict[str, object]:
     names = copyreg._slotnames(type(item))  # type: ignore[attr-defined]
     return {name: getattr(item, name) for name in names if hasattr(item, name)}
 
 
-def _attributes_of(item: Any) -> dict[str, object]:
+def attributes_of(item: Any) -> dict[str, object]:
     has_dict = type(item).__dictoffset__ != 0
     return dict(object.__getattribute__(item, "__dict__")) if has_dict else {}
 
@@ -95,7 +95,7 @@ def parts_of(item: Any) -> list[tuple[str, object]]:
     elif issubclass(kind, (*CONTAINERS, tuple, frozenset)):
         parts = [(f"[{position}]", part) for position, part in enumerate(items_of(item))]
     elif not is_opaque(kind):
-        parts = [(f".{n}", part) for n, part in (_attributes_of(item) | _slots_of(item)).items()]
+        parts = [(f".{n}", part) for n, part in (attributes_of(item) | slots_of(item)).items()]
     return parts
 
 
@@ -116,7 +116,7 @@ def holds_traced(items: Iterable[Any], state: State) -> bool:
             cells = (cell for cell in item.__closure__ or () if cell != types.CellType())
             waiting += (cell.cell_contents for cell in cells)
         elif not is_opaque(kind):
-            waiting += [*_attributes_of(item).values(), *_slots_of(item).values()]
+            waiting += [*attributes_of(item).values(), *slots_of(item).values()]
     return False
 
 
@@ -219,7 +219,7 @@ class _Builder:
                 raise _CannotBuild(item)
             return f"{constant(structure.unflatten)}([{self.listed(children)}])"
         items = self.listed(items_of(item)) if issubclass(kind, (*CONTAINERS, tuple)) else ""
-        attributes, slots = self._keyed(_attributes_of(item)), _slots_of(item)
+        attributes, slots = self._keyed(attributes_of(item)), slots_of(item)
         if issubclass(kind, defaultdict):
             slots["default_factory"] = item.default_factory
         base = next(b for b in kind.__mro__ if b in _REMADE)

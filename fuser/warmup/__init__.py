@@ -5,9 +5,11 @@ ranges that no known guard covers, that point is concretized, and so on until th
 guards and tuning facts are all `Expr`s here, whose inputs are the ranges.
 
 ranges      what the user writes in place of inputs
+holders     the objects that hold them
 arguments   where a call holds them
 inputs      a fusion's inputs and outputs, over the ranges
 formulas    an `Expr` for z3
+floats      the same for a range of floats
 space       the points of the ranges, and the search for one that is not covered
 routes      the protocol: which fusions a call runs, and which other calls run the same
 defined     that protocol for a `FusionDefinition`

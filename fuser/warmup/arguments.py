@@ -1,41 +1,27 @@
-"""The arguments of `warm_up`, with ranges and specs anywhere in their lists, tuples and dicts."""
+"""The arguments of `warm_up`, with ranges and specs anywhere in them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from concretize.errors import ArgumentError, InputError
 from concretize.symbolic.expr import Expr, all_of, evaluate
-from fuser.torch_private import pytree
+from fuser.warmup.holders import Holders, is_placeholder
 from fuser.warmup.inputs import RangedTensor, device_of, exists, input_of
 from fuser.warmup.ranges import Point, Range, TensorSpec, Varying, expr_of, ranges_of
 from fuser.warmup.space import Search, SearchSpace
 
 T = TypeVar("T")
 Leaves = Mapping[str, object]
-"""What a call's lists, tuples and dicts hold, by the Python that reaches each: `pair[0]`."""
-
-
-def _is_placeholder(leaf: object) -> bool:
-    return isinstance(leaf, TensorSpec | Varying)
-
-
-def _fields(leaf: object) -> Iterable[object]:
-    if isinstance(leaf, slice):
-        return leaf.start, leaf.stop, leaf.step
-    return [*getattr(leaf, "__dict__", {}).values()]
+"""What a call's arguments hold, by the Python that reaches each: `pair[0]`."""
 
 
 def named_leaves(named: Mapping[str, object]) -> Leaves:
     """By the Python that reaches each, given the Python that reaches each argument."""
-    return {
-        name + pytree.keystr(path): leaf
-        for name, argument in named.items()
-        for path, leaf in pytree.tree_flatten_with_path(argument)[0]
-    }
+    holders = Holders(named.values())
+    return dict(leaf for item in named.items() for leaf in holders.leaves(*item))
 
 
 def by_parameter(
@@ -47,21 +33,6 @@ def by_parameter(
     except TypeError as error:
         names = ", ".join(signature.parameters)
         raise InputError(f"warm_up takes the arguments of a call ({names}): {error}.") from None
-
-
-@contextmanager
-def noting_hidden_ranges(leaves: Leaves) -> Iterator[None]:
-    """An object may hold a range for reasons of its own, so that is only said after a failure."""
-    try:
-        yield
-    except Exception as error:
-        for name, leaf in leaves.items():
-            if not _is_placeholder(leaf) and any(map(_is_placeholder, _fields(leaf))):
-                error.add_note(
-                    f"`{name}`, of type {type(leaf).__name__}, holds a Range or a TensorSpec. "
-                    "warm_up fills them in only inside lists, tuples and dicts."
-                )
-        raise
 
 
 def ranges_in(name: str, leaf: object) -> Iterator[tuple[Range, str]]:
@@ -88,26 +59,38 @@ def space_of(leaves: Leaves) -> SearchSpace:
 
 def possible(leaves: Leaves, space: SearchSpace) -> Expr:
     """The points at which no size is negative."""
-    within = all_of(exists(input_of(leaf)) for leaf in leaves.values() if _is_placeholder(leaf))
+    within = all_of(exists(input_of(leaf)) for leaf in leaves.values() if is_placeholder(leaf))
     if next(iter(Search(space, within)), None) is None:
         raise ArgumentError("a TensorSpec has a negative size or stride all through these ranges.")
     return within
 
 
-def realize(arguments: T, point: Point) -> T:
+class Filled(NamedTuple):
+    """What stood for a range or a spec in one call."""
+
+    placeholder: TensorSpec | Varying
+    item: object
+    holder: object
+    key: Any
+
+
+def _real(leaf: TensorSpec | Varying, point: Point) -> object:
+    if isinstance(leaf, Varying):
+        return evaluate([leaf.expr], point)[0]
+    sizes, strides, _ = RangedTensor.of_spec(leaf).at(point)
+    if leaf.strides is None:  # torch has its own strides for a tensor with no elements
+        made = torch.empty(sizes, dtype=leaf.dtype, device=device_of(leaf))
+    else:
+        made = torch.empty_strided(sizes, strides, dtype=leaf.dtype, device=device_of(leaf))
+    return made.requires_grad_(leaf.requires_grad)
+
+
+def realize(arguments: T, point: Point) -> tuple[T, list[Filled]]:
     """With a number for each range, and a tensor that nothing has written for each spec."""
+    filled: list[Filled] = []
 
-    def real(leaf: object) -> object:
-        if isinstance(leaf, Varying):
-            return evaluate([leaf.expr], point)[0]
-        if not isinstance(leaf, TensorSpec):
-            return leaf
-        sizes, strides, _ = RangedTensor.of_spec(leaf).at(point)
-        if leaf.strides is None:  # torch has its own strides for a tensor with no elements
-            made = torch.empty(sizes, dtype=leaf.dtype, device=device_of(leaf))
-        else:
-            made = torch.empty_strided(sizes, strides, dtype=leaf.dtype, device=device_of(leaf))
-        return made.requires_grad_(leaf.requires_grad)
+    def fill(leaf: TensorSpec | Varying, holder: object, key: object) -> object:
+        filled.append(Filled(leaf, _real(leaf, point), holder, key))
+        return filled[-1].item
 
-    realized: T = pytree.tree_map(real, arguments)
-    return realized
+    return Holders([arguments]).filled(arguments, fill), filled

@@ -17,7 +17,7 @@ from concretize.symbolic.expr import TRUE, Expr, all_of, evaluate
 from fuser.backend.expressions import UnknownSymbol
 from fuser.backend.watching import DynamoTrace, watching
 from fuser.torch_private.compiler import regions
-from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leaves, realize
+from fuser.warmup.arguments import all_ranges, by_parameter, named_leaves, realize
 from fuser.warmup.inputs import Input, input_of
 from fuser.warmup.ranges import Point, Range, TensorSpec, Varying
 from fuser.warmup.routes import Failed, ReachedFusion, Route, reached, warn_of_data
@@ -56,16 +56,13 @@ class CompileFrontEnd:
         self._subject, self._args, self._kwargs = subject, args, kwargs
         self._original = regions.original(subject)
         self._bound = (subject.__self__,) if inspect.ismethod(subject) else ()
-        self.leaves = self._leaves_of(args, kwargs)
+        function = getattr(self._original, "forward", self._original)
+        self.leaves = named_leaves(by_parameter(function, (*self._bound, *args), kwargs))
         self._entered: list[tuple[DynamoTrace, list[Input]]] = []
         """By the latest call, each with its graph's inputs."""
         self._effects: ExitStack | None = None
         """Once some call has had to run, what undoes that."""
         self._seen: set[int] = set()
-
-    def _leaves_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Leaves:
-        function = getattr(self._original, "forward", self._original)
-        return named_leaves(by_parameter(function, (*self._bound, *args), kwargs))
 
     def _watch(self, space: SearchSpace, trace: DynamoTrace, arguments: Sequence[object]) -> None:
         first = not self._entered
@@ -82,9 +79,9 @@ class CompileFrontEnd:
 
     def _call(self, space: SearchSpace, point: Point) -> bool:
         """Gives whether one graph was the whole call."""
-        args, kwargs = realize((self._args, self._kwargs), point)
-        for name, real in self._leaves_of(args, kwargs).items():
-            if isinstance(spec := self.leaves[name], TensorSpec) and isinstance(real, torch.Tensor):
+        (args, kwargs), filled = realize((self._args, self._kwargs), point)
+        for spec, real, *_ in filled:
+            if isinstance(spec, TensorSpec) and isinstance(real, torch.Tensor):
                 real.untyped_storage().fill_(0)  # type: ignore[attr-defined]
                 for axis, size in enumerate(spec.shape):
                     if isinstance(size, Varying):

@@ -7,6 +7,7 @@ import z3
 
 from concretize.symbolic.expr import Expr, evaluate, fold
 from concretize.symbolic.operations import COMPARISONS, SCALAR_OPS
+from fuser.warmup.floats import Monotone
 from fuser.warmup.ranges import Point, Range, ranges_of
 
 Formula: TypeAlias = z3.ExprRef
@@ -28,7 +29,7 @@ class _Quotient(NamedTuple):
     divisor: Formula
 
 
-_Reading: TypeAlias = Formula | _Fixed | _Quotient
+_Reading: TypeAlias = Formula | _Fixed | _Quotient | Monotone
 
 
 def _number(reading: _Reading) -> Formula:
@@ -43,6 +44,8 @@ def _truth(reading: _Reading) -> Formula:
         return z3.BoolVal(bool(reading.value))
     if isinstance(reading, _Quotient):
         return reading.dividend != 0
+    if isinstance(reading, Monotone):
+        return reading.compared("ne", 0)
     return reading if z3.is_bool(reading) else reading != 0
 
 
@@ -52,7 +55,7 @@ def _is_none(reading: _Reading) -> bool:
 
 def _is_whole(reading: _Reading) -> bool:
     if not isinstance(reading, _Fixed):
-        return not isinstance(reading, _Quotient)
+        return not isinstance(reading, _Quotient | Monotone)
     if isinstance(reading.value, float):
         return reading.value.is_integer() and abs(reading.value) < _EXACT_FLOATS
     return isinstance(reading.value, int)
@@ -123,7 +126,20 @@ _ON_WHOLE_NUMBERS: dict[str, Callable[..., _Reading]] = {
 }
 
 
+def _of_floats(op: str, operands: Sequence[_Reading]) -> _Reading | None:
+    first, *others = (x for x in operands if not isinstance(x, _Fixed))
+    if isinstance(first, Monotone) and not others:
+        fixed = [x.value if isinstance(x, _Fixed) else x for x in operands]
+        return first.apply(op, fixed) if op in SCALAR_OPS else None
+    bare = [x.variable for x in operands if isinstance(x, Monotone) and x.is_bare]
+    if op in COMPARISONS and len(bare) == 2:
+        return SCALAR_OPS[op].evaluate(*bare)
+    return None
+
+
 def _exactly(op: str, operands: Sequence[_Reading]) -> _Reading | None:
+    if any(isinstance(x, Monotone) for x in operands):
+        return _of_floats(op, operands)
     if op in _ROUNDINGS and isinstance(operands[0], _Quotient):
         return _ROUNDINGS[op](*operands[0])
     if op == "mul":
@@ -139,7 +155,9 @@ class Formulas:
         self.variables: Mapping[Range, Formula] = {
             varying: z3.Int(f"r{number}") for number, varying in enumerate(ranges)
         }
-        self._known: dict[Expr, _Reading] = {r.expr: v for r, v in self.variables.items()}
+        self._known: dict[Expr, _Reading] = {
+            r.expr: Monotone.of(r, v) if r.has_floats else v for r, v in self.variables.items()
+        }
 
     def _read(self, roots: Sequence[Expr], point: Point) -> tuple[list[_Reading], list[Range]]:
         """Also gives the ranges whose values at `point` it had to use."""

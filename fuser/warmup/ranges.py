@@ -1,15 +1,18 @@
 """What `warm_up` takes in place of inputs."""
 
+import math
+import numbers
 import operator
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import torch
 
 from concretize.errors import ArgumentError
-from concretize.symbolic.expr import Expr, constant, parts
+from concretize.symbolic.expr import Expr, constant, evaluate, parts
 
 
 def _integer(value: object, what: str) -> int:
@@ -18,24 +21,41 @@ def _integer(value: object, what: str) -> int:
     return operator.index(value)
 
 
+def _is_float(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+
+
+def _number(value: Any, what: str) -> int | float:
+    if _is_float(value) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise ArgumentError(f"{what} must be an int or a finite float, but is {value!r}.")
+    return operator.index(value)
+
+
 class Varying(ABC):
-    """An int that varies between calls: a `Range`, or arithmetic on ranges and ints."""
+    """A number that varies between calls: a `Range`, or arithmetic on ranges and numbers."""
 
     @property
     @abstractmethod
     def expr(self) -> Expr:
         """Its inputs are the ranges themselves."""
 
-    def __add__(self, other: "Varying | int") -> "Varying":
+    @property
+    def has_floats(self) -> bool:
+        lowest = {r: r.low for r in ranges_of([self.expr])}
+        return type(evaluate([self.expr], lowest)[0]) is float
+
+    def __add__(self, other: "Varying | float") -> "Varying":
         return Derived(self.expr + _operand(other))
 
-    def __sub__(self, other: "Varying | int") -> "Varying":
+    def __sub__(self, other: "Varying | float") -> "Varying":
         return Derived(self.expr - _operand(other))
 
-    def __rsub__(self, other: int) -> "Varying":
+    def __rsub__(self, other: float) -> "Varying":
         return Derived(_operand(other) - self.expr)
 
-    def __mul__(self, other: "Varying | int") -> "Varying":
+    def __mul__(self, other: "Varying | float") -> "Varying":
         return Derived(self.expr * _operand(other))
 
     def __floordiv__(self, other: int) -> "Varying":
@@ -50,15 +70,19 @@ class Varying(ABC):
 
 
 def _checked(value: object, what: str) -> Varying | int:
-    return value if isinstance(value, Varying) else _integer(value, what)
+    if not isinstance(value, Varying):
+        return _integer(value, what)
+    if value.has_floats:
+        raise ArgumentError("a TensorSpec's sizes and strides must be ints, not a Range of floats.")
+    return value
 
 
-def expr_of(value: Varying | int) -> Expr:
+def expr_of(value: Varying | float) -> Expr:
     return value.expr if isinstance(value, Varying) else constant(value)
 
 
 def _operand(value: object) -> Expr:
-    return expr_of(_checked(value, "an operand of a range"))
+    return expr_of(value if isinstance(value, Varying) else _number(value, "an operand of a range"))
 
 
 class Derived(Varying):
@@ -72,15 +96,17 @@ class Derived(Varying):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Range(Varying):
-    """Every int from `low` to `high`, both included. One object used twice means equal values,
-    and `n + 1` or `2 * n` means what it says."""
+    """Every int from `low` to `high`, both included, or every float if either is one. One object
+    used twice means equal values, and `n + 1` or `2 * n` means what it says."""
 
-    low: int
-    high: int
+    low: float
+    high: float
 
     def __post_init__(self) -> None:
-        for end in ("low", "high"):
-            object.__setattr__(self, end, _integer(getattr(self, end), f"a Range's `{end}`"))
+        ends = {end: _number(getattr(self, end), f"a Range's `{end}`") for end in ("low", "high")}
+        kind = float if any(map(_is_float, ends.values())) else int
+        for end, value in ends.items():
+            object.__setattr__(self, end, kind(value))
         if self.low > self.high:
             raise ArgumentError(f"{self} is empty: `low` must not be above `high`.")
 
@@ -88,11 +114,32 @@ class Range(Varying):
     def expr(self) -> Expr:
         return Expr("input", (), self)
 
+    @property
+    def has_floats(self) -> bool:
+        return type(self.low) is float
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        """Of its ends."""
+        return self.rank_of(self.low), self.rank_of(self.high)
+
+    def rank_of(self, value: float) -> int:
+        """The solver knows only ints, so it is given a float's place among all floats."""
+        if not self.has_floats:
+            return int(value)
+        bits = int.from_bytes(struct.pack(">d", abs(value)))
+        return -bits if value < 0 else bits
+
+    def value_at(self, rank: int) -> float:
+        if not self.has_floats:
+            return rank
+        return math.copysign(struct.unpack(">d", abs(rank).to_bytes(8))[0], rank)
+
     def __repr__(self) -> str:
         return f"Range({self.low}, {self.high})"
 
 
-Point = Mapping[Range, int]
+Point = Mapping[Range, float]
 
 
 def ranges_of(roots: Iterable[Expr]) -> list[Range]:

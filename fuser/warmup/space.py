@@ -52,8 +52,13 @@ class SearchSpace:
         return followed & here
 
     def limit_points(self, held: Collection[Range], why: str) -> None:
-        if (count := prod(r.high - r.low + 1 for r in held)) > MAX_POINTS:
+        if (count := prod(r.ranks[1] - r.ranks[0] + 1 for r in held)) > MAX_POINTS:
             listed = " and ".join(f"`{name}`" for r, name in self.names.items() if r in held)
+            if any(r.has_floats for r in held):
+                raise LimitError(
+                    f"warm_up would have to try each value of {listed}, since {why}. Give a float "
+                    "there in place of a Range, and warm up once for each that you use."
+                )
             raise LimitError(
                 f"warm_up must try each value of {listed}, since {why}. That is {count:,} calls, "
                 f"and the limit is {MAX_POINTS:,}. Narrow these ranges."
@@ -61,9 +66,11 @@ class SearchSpace:
 
     def typical(self) -> list[Expr]:
         """Where to trace, best first: small values that are neither 0, 1 nor equal by chance."""
-        small = all_of(r.expr <= max(r.low, 2) + _SMALL for r in self.names)
-        plain = small & all_of(r.expr >= min(r.high, 2) for r in self.names)
-        pairs = combinations([constant(0), *(r.expr for r in self.names)], 2)
+        ints = [r for r in self.names if not r.has_floats]
+        small = all_of(r.expr <= max(r.low, 2) + _SMALL for r in ints)
+        plain = small & all_of(r.expr >= min(r.high, 2) for r in ints)
+        plain &= all_of(r.expr >= r.low * 0.6 + r.high * 0.4 for r in self.names if r.has_floats)
+        pairs = combinations([constant(0), *(r.expr for r in ints)], 2)
         return [plain & all_of(a.ne(b) for a, b in pairs), plain, small]
 
     def describe(self, point: Point) -> str:
@@ -85,14 +92,15 @@ class Search:
     def __init__(self, space: SearchSpace, within: Expr) -> None:
         self._variables, self._truth = space.formulas.variables, space.formulas.truth
         self._solver = z3.SimpleSolver()
-        self._boxes: list[_Box] = [{r: (r.low, r.high) for r in space.names}]
+        self._boxes: list[_Box] = [{r: r.ranks for r in space.names}]
         self._solver.add(self._truth(within), *self._inside(self._boxes[0]))
         self._excluded: set[Expr] = set()
         self.preferences: Sequence[Expr] = ()
         """Each is tried in turn before any other point is."""
 
     def _inside(self, box: _Box) -> list[Formula]:
-        return [self._truth((r.expr >= low) & (r.expr <= high)) for r, (low, high) in box.items()]
+        ends = ((self._variables[r], *ranks) for r, ranks in box.items())
+        return [z3.And(variable >= low, variable <= high) for variable, low, high in ends]
 
     def exclude(self, region: Expr) -> None:
         if region not in self._excluded:
@@ -102,7 +110,8 @@ class Search:
     def _latest(self) -> Point:
         model = self._solver.model()
         return {
-            r: model.eval(v, model_completion=True).as_long() for r, v in self._variables.items()
+            r: r.value_at(model.eval(v, model_completion=True).as_long())
+            for r, v in self._variables.items()
         }
 
     def _finds(self, assumptions: list[Formula], effort: int = _EFFORT) -> bool | None:

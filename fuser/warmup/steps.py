@@ -15,7 +15,7 @@ from fuser.definition.fusion import FusionDefinition
 from fuser.service.service import SERVICE
 from fuser.torch_private.modes import dynamo_is_loaded
 from fuser.warmup import traced
-from fuser.warmup.arguments import noting_hidden_ranges, possible, space_of
+from fuser.warmup.arguments import possible, space_of
 from fuser.warmup.defined import DefinitionFrontEnd
 from fuser.warmup.inputs import device_of
 from fuser.warmup.ranges import TensorSpec
@@ -85,7 +85,7 @@ def surveyed(front_end: FrontEnd, max_plans: int) -> Iterator[tuple[Survey, Prog
             device_of(leaf)  # fails now, and not once for each point of the ranges
     # A miss may need SymPy, and its import takes as long as dozens of plans.
     importlib.import_module("sympy")
-    with _SOLVER_LOCK, _progress() as progress, noting_hidden_ranges(leaves):
+    with _SOLVER_LOCK, _progress() as progress:
         space, task = space_of(leaves), progress.add_task("Finding plans", total=None)
         survey = Survey(space, max_plans, partial(progress.advance, task))
         with closing(front_end):

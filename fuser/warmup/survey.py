@@ -26,6 +26,7 @@ from fuser.warmup.routes import Failed, FrontEnd, ReachedFusion
 from fuser.warmup.space import Search, SearchSpace, no_formula
 
 MAX_FAILED_TRACES = 32
+_MOST_SINGLE_FLOATS = 6
 
 
 class Reach(NamedTuple):
@@ -89,6 +90,7 @@ class Survey:
         """What the first call that fails raises."""
         self._succeeded = False
         self._failed_traces = 0
+        self._single_floats = defaultdict[Range, set[float]](set)
         self._entered: list[tuple[ReachedFusion, Expr]] = []
         """The fusions that routes lead to, each with the points at which it runs."""
         self._generality = defaultdict[PlanCache, Generality](lambda: Generality(True))
@@ -104,6 +106,7 @@ class Survey:
                 search.exclude(space.at(point, point))
             else:
                 search.exclude(route.region)
+                self._count_single_floats(route.region, point)
                 self._succeeded |= not route.fusions
                 self._enter([(fusion, within & route.region) for fusion in route.fusions])
             # Under Dynamo, ints that change together become symbolic in one trace.
@@ -111,6 +114,16 @@ class Survey:
             search.preferences = [changed & typical[0], *typical]
         if self._failure is not None and not self._succeeded:
             raise self._failure
+
+    def _count_single_floats(self, region: Expr, point: Point) -> None:
+        """A branch on `t == 1.0` has a route for one float. `math.sqrt(t)` has one for each."""
+        for r in (r for r in point if r.has_floats and r.low < r.high):
+            rank, (low, high) = r.rank_of(point[r]), r.ranks
+            beside = (r.value_at(n) for n in (rank - 1, rank + 1) if low <= n <= high)
+            if not any(evaluate([region], {**point, r: value})[0] for value in beside):
+                self._single_floats[r].add(point[r])
+                if len(self._single_floats[r]) > _MOST_SINGLE_FLOATS:
+                    self.space.limit_points([r], "the function is traced for each")
 
     def _enter(self, pending: list[tuple[ReachedFusion, Expr]]) -> None:
         self._entered += pending

@@ -1,6 +1,7 @@
 """From a `jit` function to its fusions. Its traces' guards divide the ranges, as keys then do."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -13,9 +14,10 @@ from fuser.tracing.function import Traces
 from fuser.tracing.signature import fetch_again
 from fuser.tracing.state import Link, State
 from fuser.tracing.trace import Trace
-from fuser.warmup.arguments import Leaves, all_ranges, by_parameter, named_leaves, realize
+from fuser.tracing.values import own_dict
+from fuser.warmup.arguments import Filled, by_parameter, named_leaves, realize
 from fuser.warmup.inputs import Input, RangedTensor, dense_strides, input_of, substitution
-from fuser.warmup.ranges import Point, TensorSpec, Varying
+from fuser.warmup.ranges import Point, Range, Varying, ranges_of
 from fuser.warmup.routes import Failed, ReachedFusion, Route, reached
 from fuser.warmup.space import SearchSpace, no_formula
 
@@ -81,11 +83,12 @@ class JitFrontEnd:
         leaf that each argument's variable is."""
 
     def route(self, space: SearchSpace, point: Point) -> Route | Failed:
-        function, real = self._traces.subject, realize(self._arguments, point)
+        function, (real, filled) = self._traces.subject, realize(self._arguments, point)
         bound = inspect.BoundArguments(self._signature, real)
         bound.apply_defaults()
         arguments = list(bound.arguments.values())
         state = State(function.parameters, arguments)
+        state.varying = frozenset((id(x.holder), x.key) for x in filled)
         names = _leaf_names(state.links)
         try:
             trace = self._traces.find(arguments, state)
@@ -99,10 +102,10 @@ class JitFrontEnd:
             raise TraceError(located(message, function.source))
         self._traces.pinned.add(trace)
         self.traced[trace] = fetch_again(trace.state, arguments), names
-        read, unread = self._read(*self.traced[trace], named_leaves(real))
+        read, unread = self._read(*self.traced[trace], filled)
         over_ranges = substitution(read)
         serves = all_of(over_ranges(trace.outline.guards))
-        region = space.region(serves, point, no_formula(function.name), all_ranges(unread))
+        region = space.region(serves, point, no_formula(function.name), unread)
         inputs = [
             over_ranges([origin])[0] if isinstance(origin, Expr) else read[origin]
             for origin in trace.outline.origins
@@ -110,20 +113,30 @@ class JitFrontEnd:
         return Route(region, self._fusions(trace, inputs))
 
     def _read(
-        self, values: Mapping[Link, object], numbers: Mapping[str, str], real: Leaves
-    ) -> tuple[dict[str, Input], Leaves]:
-        """The tensors and numbers that a trace reads, by variable; and the varying ints that it
-        fixes instead, as it does those in an OrderedDict. `numbers` names the variables of the
-        arguments, and `real` has what stood for each leaf in the call."""
-        leaves, read = self.leaves, dict[str, Input]()
-        specs = {id(x): leaves[n] for n, x in real.items() if isinstance(leaves[n], TensorSpec)}
-        unread = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Varying)}
+        self, values: Mapping[Link, object], names: Mapping[str, str], filled: Sequence[Filled]
+    ) -> tuple[dict[str, Input], list[Range]]:
+        """The tensors and numbers that a trace reads, by variable; and the ranges that it fixes
+        instead, as it does those in an OrderedDict. `names` has the arguments' variables."""
+        specs = {id(x.item): x.placeholder for x in filled}
+        attributes = {
+            (id(own_dict(x.holder)), x.key): x.placeholder
+            for x in filled
+            if type(x.holder).__dictoffset__
+        }
+        unread = Counter(x.placeholder for x in filled if isinstance(x.placeholder, Varying))
+        read: dict[str, Input] = {}
         for link, value in values.items():
             if link.kind == "tensor":
-                read[link.variable] = input_of(specs.get(id(value), value))
-            elif link.kind == "number":
-                read[link.variable] = input_of(unread.pop(numbers.get(link.variable, ""), value))
-        return read, unread
+                value = specs.get(id(value), value)
+            elif link.kind == "number" and link.is_argument:
+                value = self.leaves.get(names[link.variable], value)
+            elif link.kind == "number" and link.parent:
+                value = attributes.get((id(values[link.parent]), link.key), value)
+            elif type(value) not in (int, float):  # which may have had a symbol before it was fixed
+                continue
+            read[link.variable] = input_of(value)
+            unread.subtract([value] if isinstance(value, Varying) else [])
+        return read, ranges_of(leaf.expr for leaf in +unread)
 
     @staticmethod
     def _fusions(trace: Trace, inputs: Sequence[Input]) -> list[ReachedFusion]:

@@ -20,7 +20,7 @@ def warm_up(
     """Compiles all that `subject` needs for any call in these ranges, and never evicts it.
 
     `subject` is a `FusionDefinition`, a `jit` function, a loaded program or the result of
-    `torch.compile`. The other arguments are those of a call, with a `Range` for each int that
+    `torch.compile`. The other arguments are those of a call, with a `Range` for each number that
     varies and a `TensorSpec` for each such tensor. Calls in range that would raise are passed over.
     If the ranges reach more than `max_plans` plans, it raises before compiling, and names the
     inputs that multiply them.

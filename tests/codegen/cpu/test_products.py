@@ -105,7 +105,9 @@ def test_bfloat16_is_multiplied_in_pairs_only_if_nothing_is_lost(left, pairs):
     launch = lower_graph(call.graph, generates=lambda node: True).launches[-1]
     processor, _ = PROCESSORS["AVX-512"]
     target = CpuTarget(processor._replace(features=processor.features | {"avx512bf16"}))
-    assert ("vdpbf16ps" in target.compile(launch.bound.kernel, (1, 0), launch.about).assembly) is pairs
+    assert (
+        "vdpbf16ps" in target.compile(launch.bound.kernel, (1, 0), launch.about).assembly
+    ) is pairs
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,9 @@ def test_the_library_keeps_many_rows_where_its_instructions_are_better(
     feature, rows, by_columns, said, monkeypatch
 ):
     monkeypatch.setenv("FUSER_MATMUL", "auto")
-    monkeypatch.setattr("fuser.service.products._features", lambda: frozenset(["avx2", "fma", feature]))
+    monkeypatch.setattr(
+        "fuser.service.products._features", lambda: frozenset(["avx2", "fma", feature])
+    )
     a, b = (whole(*shape, dtype=torch.bfloat16) for shape in ((rows, 40), (40, 30)))
     inputs = [a, lying(b, by_columns)]
     assert said in str(define(lambda o, a, b: a @ b, *inputs).explain(inputs))

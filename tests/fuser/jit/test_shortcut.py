@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 import fuser
-from codegen.host.fixed import FixedInputs
+from codegen.host import runtime
+from codegen.host.measures import GROUP, remembering
 from fuser.tracing.shortcut import Shortcut
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dicts have no version")
 GAIN, UNRELATED = 1.0, 0
-LAYERS = 17
 
 
 class Slotted:
@@ -132,12 +132,16 @@ def test_another_model_is_told_apart_and_none_is_kept_alive(full_checks):
     ids=["memory", "strides", "shape", "dtype"],
 )
 def test_many_weights_are_checked_in_one_call_which_sees_changes(change, monkeypatch):
-    slow, check = [], FixedInputs._check_each
-    monkeypatch.setattr(FixedInputs, "_check_each", lambda *a: (slow.append(None), check(*a))[1])
-    model, x = model_of(LAYERS), torch.randn(4, 4)
+    measured = []
+
+    def counting(measure, matcher):
+        return remembering(lambda *xs: (measured.append(len(xs)), measure(*xs))[1], matcher)
+
+    monkeypatch.setattr(runtime, "remembering", counting)
+    model, x = model_of(GROUP), torch.randn(4, 4)
     fast = fuser.jit(model)
     for _ in range(8):
         fast(x)
-    assert len(slow) == 1
+    assert measured.count(GROUP) == 1
     model[5].weight.data = change(model[5].weight.data)
     torch.testing.assert_close(fast(x), model(x))

@@ -1,4 +1,5 @@
 import itertools
+import math
 from collections import OrderedDict, deque, namedtuple
 from types import SimpleNamespace
 
@@ -104,11 +105,40 @@ def test_every_kind_of_container_may_hold_ranges(compiled, pack, first, second):
     assert_warm(model, tail, [([pack(torch.randn(n), start)],) for n, start in calls])
 
 
-def test_a_range_inside_another_object_is_named_if_the_call_fails(compiled):
-    options = SimpleNamespace(start=Range(0, 3))
-    fuser.warm_up(compiled(lambda x, options: x + 1), TensorSpec([4]), options)
-    with pytest.raises(Exception, match="`options`, of type SimpleNamespace, holds a Range"):
-        fuser.warm_up(compiled(lambda x, options: x[options.start :]), TensorSpec([4]), options)
+def test_ranges_and_specs_may_stand_inside_any_object(compiled):
+    def tail(cache):
+        return cache.layers[0].keys[cache.options.start :] * 2
+
+    def cache_of(keys, start):
+        options = SimpleNamespace(start=start)
+        cache = SimpleNamespace(layers=[SimpleNamespace(keys=keys)], options=options)
+        options.cache = cache
+        return cache
+
+    model, ranged = compiled(tail), cache_of(spec := TensorSpec([Range(1, 50)]), Range(0, 3))
+    fuser.warm_up(model, ranged)
+    assert ranged.layers[0].keys is spec
+    calls = itertools.product((1, 2, 3, 50), range(4))
+    assert_warm(model, tail, [(cache_of(torch.randn(n), start),) for n, start in calls])
+
+
+def test_a_range_of_floats_reaches_each_branch():
+    def sample(x, temperature, options):
+        if temperature == 1.0:
+            return x.softmax(-1)
+        if 1 / temperature > 4:
+            return x.cos()
+        return (x / temperature)[: math.floor(options.share * 10)]
+
+    model, spec = fuser.jit(sample), TensorSpec([Range(1, 50)])
+    fuser.warm_up(model, spec, Range(0.1, 2), SimpleNamespace(share=Range(0.0, 1.0)))
+    calls = itertools.product((1, 7, 50), (0.1, 0.25, 0.7, 1.0, 2.0), (0.0, 0.15, 0.7, 1.0))
+    assert_warm(model, sample, [(torch.randn(n), t, SimpleNamespace(share=s)) for n, t, s in calls])
+
+
+def test_a_float_whose_value_is_needed_is_named():
+    with pytest.raises(fuser.FuserError, match="each value of `scale`"):
+        fuser.warm_up(fuser.jit(lambda x, scale: x * float(scale)), TensorSpec([4]), Range(0.5, 2))
 
 
 def test_the_backward_pass_is_warmed_too(compiled):

@@ -223,7 +223,8 @@ def test_a_size_that_the_definition_fixes_narrows_its_range(found):
     ("attempt", "message"),
     [
         (lambda: Range(3, 2), "is empty"),
-        (lambda: Range(0.5, 2), "must be an int"),
+        (lambda: Range(0.5, float("inf")), "must be an int or a finite float"),
+        (lambda: TensorSpec([Range(0.5, 2)]), "not a Range of floats"),
         (lambda: TensorSpec([-1]), "cannot be negative"),
         (lambda: TensorSpec([Range(-1, 4)]), "cannot be negative"),
         (lambda: TensorSpec([2], "float32"), "must be a dtype"),
