@@ -13,6 +13,7 @@ from codegen.cpu.frame import ARGUMENTS, ONE, PARAMETERS, ZERO, Frame, argument,
 from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.many import ManyLaunches
 from codegen.cpu.nested import reduce_nested
+from codegen.cpu.openmp import definitions
 from codegen.cpu.products.choice import Tiled, product_schedule, tiled
 from codegen.cpu.products.tiles import Machine
 from codegen.cpu.reuse import cost_of
@@ -68,7 +69,7 @@ class _Module:
     def __init__(self, features: frozenset[str]) -> None:
         self.features = features
         self.functions: list[str] = []
-        self.declarations: dict[str, str] = {"zeros": ZEROS_DEFINITION}
+        self.declarations: dict[str, str] = {"zeros": ZEROS_DEFINITION, **definitions(features)}
 
     def function(self) -> Function:
         f = Function(self.features)

@@ -2,23 +2,19 @@
 
 import ctypes
 import itertools
-import logging
-import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
-import torch
 
 from codegen.cpu.binding import BINDING, bind
 from codegen.cpu.scratch import KEPT, KEPT_SYMBOL
+from codegen.cpu.system import c_functions, thread_functions
 
-_OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
-_TORCH_THREADS = "_ZN2at15get_num_threadsEv"  # at::get_num_threads()
 LIBRARIES_PER_LINKER = 16
 _LIBRARY_NUMBERS = itertools.count()
 _MACHINES = threading.local()
@@ -29,6 +25,20 @@ class Processor(NamedTuple):
     cpu: str
     features: frozenset[str]
 
+    @staticmethod
+    def of(triple: str, cpu: str, features: Iterable[str]) -> "Processor":
+        """Every 64-bit Arm has NEON, but LLVM lists no features on a Mac. On Windows, it can load
+        only ELF objects."""
+        implied = ["neon"] if triple.startswith(("aarch64", "arm64")) else []
+        suffix = "-elf" if "windows" in triple else ""
+        return Processor(triple + suffix, cpu, frozenset((*features, *implied)))
+
+    @property
+    def has_jitlink(self) -> bool:
+        """JITLink keeps an object's sections together, so code reaches its constants by 32-bit
+        offsets. The older linker maps each on its own, so its code must use whole addresses."""
+        return "windows" not in self.triple
+
     @property
     def fingerprint(self) -> str:
         features = ",".join(sorted(self.features))
@@ -37,22 +47,8 @@ class Processor(NamedTuple):
 
 @cache
 def host_processor() -> Processor:
-    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
-
-
-@cache
-def thread_functions() -> dict[str, int]:
-    """The addresses of torch's own OpenMP runtime, so that there is one pool of threads."""
-    path = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cpu.so")
-    try:
-        library = ctypes.CDLL(path)
-        functions = {name: getattr(library, name) for name in _OPENMP}
-        functions["torch_threads"] = getattr(library, _TORCH_THREADS)
-    except (OSError, AttributeError) as error:
-        logging.getLogger("fuser").warning("CPU kernels will use one thread: %s", error)
-        return {}
-    return {name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in functions.items()}
+    features = (name for name, present in llvm.get_host_cpu_features().items() if present)
+    return Processor.of(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 @cache
@@ -69,8 +65,9 @@ def _machine(processor: Processor) -> llvm.TargetMachine:
         features = ",".join("+" + feature for feature in sorted(processor.features))
         if "sse4a" in processor.features:
             features += ",-sse4a"  # it has no AVX encoding, and stalls amid AVX code
+        reloc, codemodel = ("pic", "small") if processor.has_jitlink else ("static", "large")
         machines[processor] = llvm.Target.from_triple(processor.triple).create_target_machine(
-            processor.cpu, features, opt=2, reloc="pic", codemodel="small"
+            processor.cpu, features, opt=2, reloc=reloc, codemodel=codemodel
         )
     return machines[processor]
 
@@ -124,15 +121,13 @@ def _linker(generation: int) -> llvm.LLJIT:
     """A linker keeps 10 kB of each library that it has unloaded, and slows down with each. So it
     serves a few, and is freed with the last of them."""
     _initialize()
-    # JITLink keeps an object's sections together. The default linker maps each on its own, and
-    # aborts the process if code and constants land more than 2 GB apart.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=host_processor().has_jitlink)
 
 
 def link(binary: bytes, symbol: str) -> llvm.ResourceTracker:
     """Loads an object file. The result maps `symbol` to its address, and owns the code."""
     builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
-    for name, address in thread_functions().items():
+    for name, address in (thread_functions() | c_functions()).items():
         builder.import_symbol(name, address)
     builder.import_symbol(KEPT_SYMBOL, ctypes.addressof(KEPT))
     number = next(_LIBRARY_NUMBERS)

@@ -23,7 +23,7 @@ declare ptr @malloc(i64)
 declare ptr @memset(ptr, i32, i64)
 declare void @free(ptr)
 
-define internal ptr @take_scratch(i64 %size) {{
+define internal ptr @take_scratch(i64 %size) nounwind {{
   %kept = atomicrmw xchg ptr @{KEPT_SYMBOL}, ptr null acq_rel
   %none = icmp eq ptr %kept, null
   br i1 %none, label %allocate, label %measure
@@ -47,7 +47,7 @@ done:
   ret ptr %block
 }}
 
-define internal void @leave_scratch(ptr %block) {{
+define internal void @leave_scratch(ptr %block) nounwind {{
   %room = load i64, ptr %block
   %small = icmp ule i64 %room, {_MOST_KEPT}
   br i1 %small, label %keep, label %done

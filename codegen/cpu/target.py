@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
-from codegen.cpu import native
+from codegen.cpu import native, openmp
 from codegen.cpu.module import write_module
 from codegen.cpu.products.choice import Tiled, general_variant, product_facts, tiled
+from codegen.cpu.system import thread_functions
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.apart import apart
 from codegen.kernel.ir import Kernel
@@ -35,7 +36,7 @@ class CpuTarget:
 
     def __init__(self, processor: native.Processor) -> None:
         self.processor = processor
-        self.features = processor.features | ({"openmp"} if native.thread_functions() else set())
+        self.features = processor.features | openmp.features_of(thread_functions())
 
     @property
     def fingerprint(self) -> str:

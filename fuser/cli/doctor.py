@@ -61,7 +61,7 @@ def _targets() -> Rows:
 
 
 def _threads() -> Rows:
-    from codegen.cpu.native import thread_functions
+    from codegen.cpu.system import thread_functions
 
     yield "torch", f"{torch.get_num_threads()}, of {os.cpu_count()} processors"
     yield "cpu kernels", "torch's OpenMP pool" if thread_functions() else "one thread: no OpenMP"

@@ -93,7 +93,7 @@ def _with_header(compiled: CompiledKernel, header: Sequence[str]) -> CompiledKer
 def _on_disk(request: Request) -> "tuple[DiskCache, str] | None":
     """The cache and the kernel's key in it, unless the cache is off."""
     chosen = settings()
-    if not chosen.cache_size_mb or os.name != "posix":
+    if not chosen.cache_size_mb:
         return None
     from fuser.storage.disk import disk_cache
     from fuser.storage.entries import key_of

@@ -6,8 +6,17 @@ from functools import cache, partial
 import torch
 
 from codegen.target import Target, TargetFor
-from concretize.errors import ArgumentError, InputError
+from concretize.errors import ArgumentError, CompileError, InputError
 from fuser.settings import settings
+
+
+@cache
+def _need_triton(purpose: str) -> None:
+    if not importlib.util.find_spec("triton"):
+        raise CompileError(
+            f"{purpose} needs Triton, which is not installed. A GPU build of torch for Linux "
+            "brings its own. Beside any other, `pip install triton`."
+        )
 
 
 def target_named(name: str) -> Target:
@@ -18,10 +27,12 @@ def target_named(name: str) -> Target:
     from codegen.triton import named_target
 
     try:
-        return named_target(str(name))
+        target = named_target(str(name))
     except ValueError as error:
         choices = '"cpu", "cuda:sm_90", "hip:gfx942" or their like'
         raise ArgumentError(f"`target` must be {choices}, but is {name!r}.") from error
+    _need_triton(f"the target {name}")
+    return target
 
 
 def runnable_targets() -> list[Target]:
@@ -40,12 +51,14 @@ def target_for(device: torch.device, autotune: bool = False) -> Target:
     if device.type == "cuda":
         from codegen.triton import device_target
 
+        _need_triton("a GPU")
         return device_target(device, autotune=autotune)
     if device.type != "cpu":
         raise InputError(f"fusions run on cpu and cuda tensors, but these are on device {device}.")
     if settings().target == "triton":
         from codegen.triton import interpreter_target
 
+        _need_triton("FUSER_TARGET=triton")
         return interpreter_target()
     return target_named("cpu")
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -21,6 +22,10 @@ says when to evict, so that a miss need not list the folder."""
 _BLOCK = 4096
 _KEPT = 0.8
 """The share of the cap that eviction leaves, so that it is rare."""
+if sys.platform == "win32":
+    _READ, _APPEND = os.O_BINARY, os.O_BINARY
+else:
+    _READ, _APPEND = os.O_NONBLOCK, os.O_NONBLOCK | os.O_NOFOLLOW
 
 
 def _blocks(size: int) -> int:
@@ -28,7 +33,10 @@ def _blocks(size: int) -> int:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """An entry is code, so only its user or root may have been able to write it."""
+    """An entry is code, so only its user or root may have been able to write it. Windows
+    reports no owner; there, a user's own folders are closed to others."""
+    if sys.platform == "win32":
+        return True
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
 
 
@@ -45,7 +53,7 @@ class DiskCache:
     def read(self, key: str) -> tuple[entries.StoredKernel, bytes] | None:
         """The entry and its bytes, unless it is missing, damaged or not to be trusted."""
         with suppress(OSError, FormatError):
-            descriptor = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = os.open(self._path(key), os.O_RDONLY | _READ)
             try:
                 status = os.fstat(descriptor)
                 plain = stat.S_ISREG(status.st_mode) and status.st_size <= entries.MAX_BYTES
@@ -127,7 +135,7 @@ class DiskCache:
     def _publish(self, claim: claims.Claim, data: bytes) -> None:
         if len(data) > entries.MAX_BYTES or not self.holds([len(data)]):
             return
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | _APPEND
         ledger = os.open(os.path.join(self.folder, _LEDGER), flags, 0o600)
         try:
             counted = os.fstat(ledger).st_size

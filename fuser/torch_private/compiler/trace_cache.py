@@ -110,7 +110,8 @@ def cacheable(compiler: Callable[..., Compiled]) -> Any:
 
 def can_cache(module: GraphModule) -> bool:
     """Whether the graph's own text says all that tracing it depends on. It does not if it has
-    subgraphs, constants, hooks, annotations or ops that are defined outside torch."""
+    subgraphs, constants, hooks, annotations or ops that are defined outside torch. A nested input
+    cannot be pickled into a key."""
     needed: list[tuple[object, str]] = [(autograd_config, name) for name in _SETTINGS]
     needed += [(autograd_cache, "AOTAutogradCacheDetails")]
     cache = autograd_cache.AOTAutogradCache
@@ -124,6 +125,8 @@ def can_cache(module: GraphModule) -> bool:
     for node in module.graph.nodes:
         op = getattr(node.target, "_qualified_op_name", None) or getattr(node.target, "_name", "")
         if node.op in ("get_attr", "call_module") or node.meta.get("custom"):
+            return False
+        if node.op == "placeholder" and getattr(node.meta.get("example_value"), "is_nested", False):
             return False
         if op and not op.startswith(("aten::", "prims::")):
             return False
