@@ -1,10 +1,12 @@
-"""DistributedDataParallel, with two ranks on gloo over loopback. Each rank runs this file."""
+"""Two ranks on gloo over loopback. For DistributedDataParallel, each runs this file."""
 
 import copy
 import os
+import re
 import subprocess
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -50,9 +52,24 @@ def train(rank, rendezvous):
     dist.destroy_process_group()
 
 
-def test_ranks_with_different_lengths_get_eagers_gradients(tmp_path):
+def on_loopback():
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    return os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+
+
+def test_the_example_of_fsdp2_and_dtensor_gets_eagers_gradients_from_kernels():
+    example = Path(fuser.__file__).parents[1] / "examples" / "distributed" / "sharded.py"
+    command = [sys.executable, example]
+    done = subprocess.run(command, env=on_loopback(), capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert re.fullmatch(
+        r"with_fsdp2: [1-9]\d* new .*\nwith_dtensor: [1-9]\d* new .*\n", done.stdout
+    )
+    assert "Traceback" not in done.stderr
+
+
+def test_ranks_with_different_lengths_get_eagers_gradients(tmp_path):
+    environment = on_loopback()
     command = [sys.executable, __file__, str(tmp_path / "rendezvous")]
     ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
     try:
