@@ -56,6 +56,10 @@ class IndexTypeError(DefinitionError, IndexError):
     """A tensor that holds no integers was used as an index."""
 
 
+class UnknownOpError(DefinitionError, AttributeError):
+    """`fd.ops` has no op of that name."""
+
+
 class TraceError(FuserError, RuntimeError):
     """`jit` cannot trace a function. It is no TypeError, which a tensor's operators would hide."""
 

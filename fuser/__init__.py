@@ -9,6 +9,7 @@ with collector_paused():  # one pass over torch's objects takes half as long as 
     from fuser.diagnostics.misses import RecompileError, no_recompiles
     from fuser.exporting.api import export, load
     from fuser.service.service import reset, stats
+    from fuser.tracing import inlining as _inlining  # noqa: F401  (it completes `fd.ops`)
     from fuser.tracing.function import jit
     from fuser.warmup.ranges import Range, TensorSpec
     from fuser.warmup.warm_up import warm_up

@@ -64,6 +64,11 @@ class GraphBuilder:
             self._constants[text] = self.add("constant", (), (value,), UNKNOWN_SOURCE)
         return self._constants[text]
 
+    def forget(self, first: int) -> None:
+        """Drops the nodes from this position on. None may be an input, an output or a write."""
+        del self.nodes[first:]
+        self._constants = {text: node for text, node in self._constants.items() if node < first}
+
     def input(
         self,
         name: str,

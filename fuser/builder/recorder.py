@@ -4,12 +4,13 @@ import numbers
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 import torch
 
 from concretize.collector import collector_paused
-from concretize.errors import DefinitionError, OutOfRangeError, Source, located
+from concretize.errors import DefinitionError, OutOfRangeError, Source, UnknownOpError, located
 from concretize.graph.builder import GraphBuilder
 from concretize.graph.ir import HALVES, Device, Graph, Node
 from concretize.graph.pointwise import POINTWISE
@@ -49,6 +50,18 @@ class Recorder:
         finally:
             self.close()
 
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """An op that is refused halfway leaves nothing behind, such as a requirement."""
+        self.check_open()
+        count, read = len(self.nodes), dict(self.read)
+        try:
+            yield
+        except BaseException:
+            self.graph.forget(count)
+            self.read = read
+            raise
+
     def close(self) -> None:
         self._open = False
 
@@ -68,6 +81,11 @@ class Recorder:
 
     def refuse(self, message: str) -> DefinitionError:
         return DefinitionError(located(message + ".", self.line()))
+
+    def unknown(self, name: str, known: Iterable[str], *advice: str) -> UnknownOpError:
+        nearest = " or ".join(f"`{other}`" for other in get_close_matches(name, list(known), 3))
+        guess = f" Did you mean {nearest}?" if nearest else ""
+        return UnknownOpError(located(f"there is no op `{name}`.{guess}", self.line(), *advice))
 
     def check_open(self) -> None:
         if not self._open:

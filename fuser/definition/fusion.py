@@ -12,10 +12,11 @@ from codegen.target import CompiledKernel
 from concretize.concrete.concretization import Concretization
 from concretize.graph.ir import Graph, kind_of
 from concretize.graph.ops import with_named_attributes
-from fuser.builder.ops import Ops
 from fuser.builder.values import GraphValue, Integer, Scalar, Tensor
+from fuser.definition.ops import DefinitionOps
 from fuser.diagnostics.explanation import Explanation, explain
 from fuser.reference.script import repro_script
+from fuser.reference.source import definition_source
 from fuser.reference.validate import validate
 from fuser.service.parts import PartedPlans, Plans, plans_for
 from fuser.service.service import SERVICE
@@ -34,6 +35,12 @@ class DataType:
     BFloat16 = torch.bfloat16
     Float = torch.float32
     Double = torch.float64
+    ComplexFloat = torch.complex64
+    ComplexDouble = torch.complex128
+    UInt64 = torch.uint64
+    Float8_e4m3fn = torch.float8_e4m3fn
+    Float8_e5m2 = torch.float8_e5m2
+    Float8_e8m0fnu = torch.float8_e8m0fnu
     Null = None
 
 
@@ -42,7 +49,7 @@ class FusionDefinition:
 
     def __init__(self, *, name: str = "fusion") -> None:
         self.name = name
-        self.ops = Ops()
+        self.ops = DefinitionOps()
         self._recorder = self.ops.recorder
         self._recording = ExitStack()
         self._finished: Plans | None = None
@@ -59,6 +66,7 @@ class FusionDefinition:
         traceback: TracebackType | None,
     ) -> None:
         self._recording.close()
+        self.ops.inliner = None
         if kind is None:
             self._finished = plans_for(self._recorder.finish(), self.name)
 
@@ -222,8 +230,15 @@ class FusionDefinition:
         """A standalone script that defines this fusion, rebuilds `inputs` and validates it."""
         return repro_script(self._graph, inputs)
 
+    def _graph_so_far(self) -> Graph:
+        return self._finished.graph if self._finished else self._recorder.finish()
+
     def __str__(self) -> str:
-        return str(self._finished.graph if self._finished else self._recorder.finish())
+        return str(self._graph_so_far())
+
+    def __repr__(self) -> str:
+        """Source that defines this fusion again, as `fd`."""
+        return definition_source(self._graph_so_far(), self.name)
 
 
 Definition = TypeVar("Definition", bound=FusionDefinition)

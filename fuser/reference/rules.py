@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from concretize.graph.ir import Node
+from concretize.graph.ir import HALVES, Node
 from concretize.graph.pointwise import POINTWISE
 from concretize.symbolic.operations import SCALAR_OPS
 from fuser.reference.summation import along_rows
@@ -109,6 +109,14 @@ def _along(node: Node, accurate: bool, x: Tensor) -> Tensor:
     rows = moved.flatten(x.ndim - len(axes)) if axes else x.unsqueeze(-1)
     result = _on_rows(node.op, rows, accurate).reshape(moved.shape)
     return result.permute([order.index(axis) for axis in range(x.ndim)]).contiguous()
+
+
+def _matmul(a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+    """Eager sums half types in float32, but on most CPUs it takes a hundred times as long."""
+    dtype = a.dtype
+    if a.is_cpu and dtype in HALVES:
+        a, b, bias = a.float(), b.float(), tuple(term.float() for term in bias)
+    return (torch.addmm(bias[0], a, b) if bias else torch.matmul(a, b)).to(dtype)
 
 
 def _subscript(axes: Sequence[int], indices: Sequence[Tensor], wraps: bool) -> list[Tensor | None]:
@@ -222,10 +230,8 @@ def apply(
             return _reduction(node, accurate, *operands)
         case "along", (x,):
             return _along(node, accurate, x)
-        case "matmul", (a, b):
-            return torch.matmul(a, b)
-        case "matmul", (a, b, bias):
-            return torch.addmm(bias, a, b)
+        case "matmul", _:
+            return _matmul(*operands)
         case "index", (x, *indices):
             picked = aten.index(x, _subscript(attrs.axes, indices, attrs.wraps))
             return picked if attrs.wraps else picked.contiguous()
@@ -246,7 +252,7 @@ def apply(
         case "compact", (mask, count):
             return mask.nonzero().reshape(count)
         case "aliased", (values, x, *numbers):
-            return values if accurate else _aliased(values, x, numbers, *attrs)
+            return _aliased(values, x, numbers, *attrs)
         case "transfer", (x,):
             return x.to(device, copy=True)
         case "call", _:

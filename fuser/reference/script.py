@@ -69,7 +69,8 @@ def _pointwise(node: Node, operands: Sequence[Node], args: Sequence[str]) -> str
     return "ops." + _SPELLINGS.get(node.op, node.op + "({})").format(", ".join(args))
 
 
-def _expression(node: Node, operands: Sequence[Node], args: Sequence[str]) -> str:
+def spelling(node: Node, operands: Sequence[Node], args: Sequence[str]) -> str | None:
+    """In the public ops, if they can say it."""
     attrs, listed = node.attrs, ", ".join(args)
     match OPS[node.op].family, args:
         case "scalar", _:
@@ -136,7 +137,19 @@ def _expression(node: Node, operands: Sequence[Node], args: Sequence[str]) -> st
             return f"ops.scatter{'_add' * attrs.accumulate}({x}, {attrs.axis}, {index}, {values})"
         case "slice_scatter", (x, values, *bounds):
             return _slice_scatter(x, values, attrs.axes, bounds)
-    raise NotImplementedError(f"`{node.op}` has no public spelling")
+    return None
+
+
+def output_lines(graph: Graph, names: Sequence[str]) -> list[str]:
+    lines = []
+    for position in graph.outputs:
+        is_constant = graph.nodes[position].op == "constant"
+        value = f"fd.define_scalar({names[position]})" if is_constant else names[position]
+        lines.append(f"fd.add_output({value})")
+    for number, position, _ in graph.writes:
+        target = names[graph.inputs[number].node]
+        lines.append(f"fd.add_output({names[position]}, alias_input={target})")
+    return lines
 
 
 def _definition(graph: Graph) -> tuple[list[str], dict[int, str]]:
@@ -157,18 +170,14 @@ def _definition(graph: Graph) -> tuple[list[str], dict[int, str]]:
             lines.append(f"{name} = fd.define_tensor({shape}, dtype={node.dtype})")
         else:
             operands, args = [graph.nodes[a] for a in node.args], [names[a] for a in node.args]
-            lines.append(f"{name} = {_expression(node, operands, args)}")
+            spelled = spelling(node, operands, args)
+            if spelled is None:
+                raise NotImplementedError(f"`{node.op}` has no public spelling")
+            lines.append(f"{name} = {spelled}")
         names.append(name)
         if node.op in _GIVEN:
             inputs[position] = name
-    for position in graph.outputs:
-        is_constant = graph.nodes[position].op == "constant"
-        value = f"fd.define_scalar({names[position]})" if is_constant else names[position]
-        lines.append(f"fd.add_output({value})")
-    for number, position, _ in graph.writes:
-        target = names[graph.inputs[number].node]
-        lines.append(f"fd.add_output({names[position]}, alias_input={target})")
-    return lines, inputs
+    return lines + output_lines(graph, names), inputs
 
 
 def _contents(x: torch.Tensor) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -9,8 +10,8 @@ from concretize.errors import UNKNOWN_SOURCE, InputError, MismatchError, Source,
 from concretize.graph.ir import Graph, dtype_name
 from concretize.walk.inputs import check_inputs, plain_inputs
 from fuser.reference.evaluate import device_of, evaluate, results
-from fuser.reference.memory import copy_inputs, long_strides, sharing, tensors_among
-from fuser.reference.numerics import NUDGED_RUNS, inaccuracy, nudge, same
+from fuser.reference.memory import copy_inputs, long_strides, sharing, tensors_among, unrepeated
+from fuser.reference.numerics import NUDGED_RUNS, Judgement, identical, nudge
 
 Execute = Callable[[Sequence[object]], Sequence[object]]
 
@@ -21,20 +22,33 @@ def _form(x: object) -> str:
     return f"the {type(x).__name__} {x!r}"
 
 
+def _settle(graph: Graph, inputs: Sequence[object], doubts: dict[int, Judgement]) -> None:
+    """Leaves those that break the rule. They are numbered with the writes after the outputs."""
+    for hook in (None, *[partial(nudge, torch.Generator().manual_seed(0))] * NUDGED_RUNS):
+        for number in [number for number, doubt in doubts.items() if not doubt.in_doubt]:
+            del doubts[number]
+        if not doubts:
+            return
+        references: list[Any] = [x for part in results(graph, inputs, True, hook) for x in part]
+        for number, doubt in doubts.items():
+            doubt.consider(references[number])
+        del references
+
+
 def _differences(
     graph: Graph, inputs: Sequence[object], execute: Execute
 ) -> Iterator[tuple[str, Source]]:
-    ours, theirs = copy_inputs(inputs), copy_inputs(inputs)
+    ours, theirs = copy_inputs(inputs), copy_inputs(inputs) if graph.writes else inputs
     actual = execute(ours)
     try:
         expected = evaluate(graph, theirs)
     except (RuntimeError, IndexError) as error:
         raise MismatchError(f"the fusion ran, but eager raises: {error}") from error
-    hooks = [None, *[partial(nudge, torch.Generator().manual_seed(0))] * NUDGED_RUNS]
-    wide_outputs, wide_writes = zip(*(results(graph, inputs, True, hook) for hook in hooks))
+    names = [(f"output {n}", graph.nodes[node].source) for n, node in enumerate(graph.outputs)]
+    doubts: dict[int, Judgement] = {}
     places = zip(sharing(ours, actual), sharing(theirs, expected))
     for number, (a, b, (place, eager_place)) in enumerate(zip(actual, expected, places)):
-        name, source = f"output {number}", graph.nodes[graph.outputs[number]].source
+        name, source = names[number]
         if _form(a) != _form(b):
             yield f"{name} is {_form(a)}, but eager gives {_form(b)}.", source
         elif isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
@@ -42,23 +56,24 @@ def _differences(
                 yield f"{name} has strides {a.stride()}, but eager gives {b.stride()}.", source
             if place != eager_place:
                 yield f"{name} {place}, but in eager it {eager_place}.", source
-            # A view of an input is checked with that input, after the writes.
-            wide = [outputs[number] for outputs in wide_outputs]
-            if "input" not in place and (problem := inaccuracy(a, b, *wide)):
-                yield f"{name} {problem}", source
+            if "input" not in place:  # a view of an input is checked with that input
+                doubts[number] = Judgement(a, b)
     our_tensors, their_tensors = tensors_among(ours), tensors_among(theirs)
-    for write, *references in zip(graph.writes, *wide_writes):
+    for write in graph.writes:
         a, b = our_tensors[write.input], their_tensors[write.input]
-        if problem := inaccuracy(a, b, *references):
-            yield (
-                f"input {write.input} (`{graph.inputs[write.input].name}`) {problem}",
-                write.source,
-            )
+        doubts[len(names)] = Judgement(a, b.clone())
+        names.append((f"input {write.input} (`{graph.inputs[write.input].name}`)", write.source))
         # An input that shares this memory must show the write, whose rounding may differ.
         b.copy_(a)
     for number, a in our_tensors.items():
-        if not same(a, their_tensors[number]).all():
+        if not identical(unrepeated(a), unrepeated(their_tensors[number])):
             yield f"input {number} (`{graph.inputs[number].name}`) was changed.", UNKNOWN_SOURCE
+    del ours, our_tensors  # the references need the room
+    _settle(graph, inputs, doubts)
+    for number, doubt in doubts.items():
+        if doubt.in_doubt:
+            name, source = names[number]
+            yield f"{name} {doubt.fault()}", source
 
 
 def validate(graph: Graph, inputs: Sequence[object], execute: Execute) -> None:

@@ -39,8 +39,10 @@ NO_TRANSFORMS = "jit cannot trace a transform of `torch.func`. Apply it outside 
 class Recording(ABC):
     """The base of `Tracer`."""
 
-    def __init__(self, name: str, state: State, device: torch.device, autograd: bool) -> None:
-        self.name, self.ops = name, Ops()
+    def __init__(
+        self, name: str, state: State, device: torch.device, autograd: bool, ops: Ops | None = None
+    ) -> None:
+        self.name, self.ops = name, ops or Ops()
         self.recorder = self.ops.recorder
         self.terms = Terms()
         self.sizes = Sizes(self.ops, self.terms)

@@ -40,6 +40,8 @@ class Sizes:
         """The graph's scalar inputs, by node, each with the term that a call passes for it."""
         self.assumed: list[int] = []
         """The nodes that check what torch's own code has assumed of sizes from data."""
+        self._has_no_call = False
+        """If so, whatever is not from data follows from constants."""
         terms.require = self._require
 
     def _require(self, term: Term) -> None:
@@ -51,6 +53,25 @@ class Sizes:
 
     def declare(self, tensor: Tensor, shape: Shape) -> None:
         self._given[tensor.position] = shape
+
+    def adopt_inputs(self) -> None:
+        """For a graph whose inputs are defined with no call at hand. Like numbers from data, their
+        scalars and open sizes have no value."""
+        terms, recorder, self._has_no_call = self.terms, self._ops.recorder, True
+        for position, name, shape in recorder.graph.inputs[len(self._given) :]:
+            if shape is None:
+                self._given[position] = self._without_value(position, name)
+            else:
+                self._given[position] = tuple(
+                    terms.constant(n) if n >= 0 else terms.read(int, f"{name}.size({axis})", True)
+                    for axis, n in enumerate(shape)
+                )
+
+    def _without_value(self, position: int, text: str) -> Term:
+        dtype = self._nodes[position].dtype
+        term = self.terms.read(next(k for k, d in _NUMBER_TYPES.items() if d is dtype), text)
+        self._scalars[term.expression] = self._ops.recorder.wrap(position)
+        return term
 
     def define_scalar(self, term: Term) -> Scalar:
         scalar = self._ops.recorder.scalar_input(term.text, _NUMBER_TYPES[type(term.value)])
@@ -94,7 +115,8 @@ class Sizes:
             position, axis = self._origins[part]
             return self._ops.size(self._ops.recorder.wrap(position), axis)
         if part.op not in SCALAR_OPS:
-            return self.define_scalar(self.terms.opaque[part])
+            term = self.terms.opaque[part]
+            return term.value if self._has_no_call else self.define_scalar(term)
         computed: Scalar = self._ops.recorder.pointwise(part.op, *operands)
         return computed
 
@@ -109,10 +131,7 @@ class Sizes:
                 size: Term = operands[0][node.attrs.axis]
                 return size
             case "item":
-                kind = next(kind for kind, dtype in _NUMBER_TYPES.items() if dtype is node.dtype)
-                item = self.terms.read(kind, f"<number from {node.source.place}>")
-                self._scalars[item.expression] = self._ops.recorder.wrap(position)
-                return item
+                return self._without_value(position, f"<number from {node.source.place}>")
             case "unsized":
                 text = f"<size from {node.source.place}>"
                 return tuple(self.terms.read(int, text, True) for _ in range(node.attrs.rank))

@@ -104,6 +104,8 @@ class Terms:
         """Makes each call fail unless a term from data is true."""
         self.branch: Callable[[Term], bool] = self.decide
         """Answers a test that C++ makes."""
+        self.assume: Callable[[Term], bool | None] = lambda test: None
+        """May answer a test on numbers from data, which would otherwise stop the trace."""
 
     def _term(self, poly: Poly, value: object, fixed: bool = False) -> Term:
         key = poly, type(value)
@@ -263,6 +265,8 @@ class Terms:
     def decide(self, term: Term) -> Any:
         """Its value. The trace then serves only the calls in which it has this value."""
         if not term.is_constant() and term not in self.guards:
+            if term.is_bool() and (assumed := self.assume(term)) is not None:
+                return assumed
             self._need_value(term)
             self.count_step()
             self.guards[term] = Guard(term, users_line())

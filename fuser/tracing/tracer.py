@@ -14,6 +14,7 @@ from fuser.aten.foreach import for_each, is_foreach
 from fuser.aten.library import is_random
 from fuser.aten.matrices import is_library_call
 from fuser.aten.normalization import takes_moments
+from fuser.builder.ops import Ops
 from fuser.builder.values import Integer
 from fuser.torch_private import modes, pytree, schemas
 from fuser.torch_private.schemas import OpOverload
@@ -38,8 +39,10 @@ _BY_STRIDES = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatt
 
 
 class Tracer(ViewRecording):
-    def __init__(self, name: str, state: State, device: torch.device, autograd: bool) -> None:
-        super().__init__(name, state, device, autograd)
+    def __init__(
+        self, name: str, state: State, device: torch.device, autograd: bool, ops: Ops | None = None
+    ) -> None:
+        super().__init__(name, state, device, autograd, ops)
         self.generators = Generators(self)
         self.borrowed: dict[Family, object] = {}
         """The constants that `from_numpy` made, with their arrays."""

@@ -51,6 +51,8 @@ def indices(*rows):
 M, ROW, CUBE = (5, 19), (19,), (3, 4, 5)
 MASK = torch.arange(5 * 19).view(M) % 3 == 0
 
+sample("chunk", calling("chunk", 3, 1), M)
+
 # Pointwise ops.
 _ARITIES = {name: row.arity for name, row in POINTWISE.items()}
 _ARITIES |= {"true_divide": 2, "truediv": 2, "mod": 2, "negative": 1}
