@@ -1,5 +1,6 @@
 """Checking a result, and timing contenders in turns."""
 
+import itertools
 import random
 import statistics
 import sys
@@ -117,3 +118,12 @@ def copy_seconds(size, device):
     source = torch.rand(max(size // 8, 1), device=device)
     target = torch.zeros_like(source)
     return time_kernels({"copy": lambda: target.copy_(source)}, 0.1, device)["copy"]
+
+
+def peak_bytes(call):
+    """The most that torch's allocators hold during the call, beyond what they held before it."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(itertools.accumulate(change for _, change in changes), default=0)

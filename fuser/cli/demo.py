@@ -15,6 +15,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     console = Console(highlight=False)
     console.print(run_fusions(max(arguments.calls, 1)))
-    with console.status("torch.compile is tracing a transformer"):
+    with console.status("fuser.jit is tracing a transformer"):
         report = run_transformer()
     console.print(report)

@@ -1,4 +1,4 @@
-"""A small transformer through `torch.compile`, on batches of changing size."""
+"""A small transformer through `fuser.jit`, on batches of changing size."""
 
 import time
 
@@ -8,9 +8,10 @@ from rich.table import Table
 from torch import Tensor, nn
 
 from fuser.service.service import stats
+from fuser.tracing.function import jit
 
 _WORDS, _WIDTH, _HEADS, _LAYERS, _CONTEXT = 500, 64, 4, 2, 128
-_BATCHES = ((2, 17), (3, 40), (8, 9), (5, 100))
+_BATCHES = ((2, 17), (3, 40), (8, 9), (5, 100), (1, 1))
 
 
 class _Layer(nn.Module):
@@ -59,7 +60,7 @@ def run_transformer() -> Table:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = _Transformer()
-        compiled = torch.compile(model, backend="fuser", dynamic=True, fullgraph=True)
+        compiled = jit(model)
         for shape in _BATCHES:
             tokens = torch.randint(_WORDS, shape)
             before, start = _kernels(), time.perf_counter()

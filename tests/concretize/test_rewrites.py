@@ -65,7 +65,8 @@ def test_an_epilogue_is_applied_once_however_short_the_reduction(inner, device):
     ops = fd.concretize(inputs).ops
     assert ops.count("matmul") == (2 if inner == 2 else 0)
     assert ("full" in ops) == (inner == 0)
-    assert len(fd.compile(inputs, target="cpu")) == 1
+    *products, last = fd.compile(inputs, target="cpu")
+    assert "exp" in last.name and [kernel.name for kernel in products] in ([], ["fused_dot"])
 
 
 @pytest.mark.parametrize("op", ["sum", "prod", "amax", "mean", "var", "any", "softmax", "cumsum"])

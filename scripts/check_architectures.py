@@ -1,0 +1,114 @@
+"""Runs unchanged Hugging Face models through `fuser.jit`, against eager.
+
+    python scripts/check_architectures.py [pretrained | small | NAME ...]
+
+The pretrained ones download 1.5 GB. Outputs and gradients are compared over changing sizes, by the
+rule of `check_models.py`. A model passes if it agrees, or if it is a small one and `jit` refuses it.
+"""
+
+import argparse
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import torch
+import transformers as hf
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fuser
+from benchmarks import architectures as small
+from scripts.check_models import error
+
+SIZES = ((2, 12), (3, 21), (1, 16))
+PRETRAINED: dict[str, tuple[str, small.Inputs]] = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("AutoModelForCausalLM", small.text),
+    "distilbert/distilgpt2": ("AutoModelForCausalLM", small.text),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", small.translation),
+    "sentence-transformers/all-MiniLM-L6-v2": ("AutoModel", small.text),
+    "openai/whisper-tiny": ("AutoModel", small.spectrum),
+    "google/vit-base-patch16-224": ("AutoModelForImageClassification", small.image),
+    "microsoft/resnet-18": ("AutoModelForImageClassification", small.any_image),
+}
+Tensors = list[torch.Tensor]
+
+
+def outputs(model: Any, inputs: dict[str, Any]) -> Tensors:
+    leaves = tree_leaves([*model(**inputs).values()])
+    return [x for x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()]
+
+
+def gradients(model: Any, inputs: dict[str, Any]) -> Tensors:
+    result = outputs(model, inputs)[0]
+    weights = torch.arange(result.numel()).reshape(result.shape) % 7 - 2.5
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    return list(torch.autograd.grad((result * weights).sum(), parameters, materialize_grads=True))
+
+
+def agrees(
+    run: Callable[..., Tensors], fast: Any, model: Any, inputs: dict[str, Any]
+) -> tuple[bool, float]:
+    """Also gives the error. float64 is asked only if the two are not plainly close."""
+    ours, eager = ([x.detach() for x in run(m, inputs)] for m in (fast, model))
+    if [x.shape for x in ours] != [x.shape for x in eager]:
+        return False, float("inf")
+    few_ulps = 4 * torch.finfo(torch.float32).eps
+    if (distance := error(ours, eager)) <= few_ulps:
+        return True, distance
+    wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
+    model = copy.deepcopy(model).double()
+    model.set_experts_implementation("eager")  # the grouped product has no float64
+    exact = [x.detach() for x in run(model, wide)]
+    return error(ours, exact) <= 2 * error(eager, exact) + few_ulps, distance
+
+
+def check(model: Any, inputs_of: small.Inputs) -> tuple[bool, str]:
+    fast, passed, notes = fuser.jit(model), True, []
+    for run in (outputs, gradients):
+        with torch.set_grad_enabled(run is gradients), fuser.watch() as report:
+            checks = [agrees(run, fast, model, inputs_of(model.config, *size)) for size in SIZES]
+        passed &= all(agreed for agreed, _ in checks)
+        traces = sum(event.level == "jit trace" for event in report.events)
+        notes.append(f"{run.__name__}: {traces} traces, off by {max(d for _, d in checks):.0e}")
+    return passed, "; ".join([*notes, f"{fuser.stats().fallback_ops} ops left to ATen"])
+
+
+def verdict(name: str) -> tuple[bool, str]:
+    torch.manual_seed(0)
+    fuser.reset()
+    if name in PRETRAINED:
+        auto, inputs_of = PRETRAINED[name]
+        make = partial(getattr(hf, auto).from_pretrained, dtype=torch.float32)
+    else:
+        make, inputs_of = small.small_model, small.ARCHITECTURES[name].inputs
+    try:
+        passed, notes = check(make(name).eval(), inputs_of)
+    except fuser.FuserError as refusal:
+        return name not in PRETRAINED, "refused: " + " ".join(str(refusal).split())
+    return passed, f"{'works' if passed else 'DIFFERS'}: {notes}"
+
+
+def main() -> int:
+    groups = {"pretrained": list(PRETRAINED), "small": list(small.ARCHITECTURES)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    names = [n for given in parser.parse_args().names or groups for n in groups.get(given, [given])]
+    if unknown := set(names) - {*PRETRAINED, *small.ARCHITECTURES}:
+        parser.error(f"there is no model {', '.join(unknown)}")
+    hf.logging.set_verbosity_error()
+    failures = 0
+    for name in names:
+        passed, text = verdict(name)
+        failures += not passed
+        print(f"{name:20} {text}", flush=True)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
