@@ -294,3 +294,40 @@ add(
 )
 add("histogram", lambda x, i, y: x.index_add(0, i, y), dense(256), indices(256, M), dense(M))
 add("masked fill", lambda x, m: x.masked_fill(m, 0), dense(M), dense(M, dtype=torch.bool))
+
+# Scans, positions and scatters that reduce
+
+add_each(
+    {
+        "cumprod of rows": lambda x: x.cumprod(1),
+        "cumprod of columns": lambda x: x.cumprod(0),
+        "cummax of rows": lambda x: x.cummax(1),
+        "cummax of columns": lambda x: x.cummax(0),
+        "logcumsumexp of rows": lambda x: x.logcumsumexp(1),
+        "argmax of rows": lambda x: x.argmax(1),
+        "argmax of columns": lambda x: x.argmax(0),
+        "argmax of all": torch.argmax,
+    },
+    {"square": dense(1000, 1003), "rows of 9": LAYOUTS["rows of 9"]},
+)
+for _kind in ("amax", "prod", "mean"):
+    add(
+        f"scatter {_kind}",
+        lambda x, i, y, kind=_kind: x.scatter_reduce(0, i[:, None].expand_as(y), y, kind),
+        dense(4096, 64),
+        indices(4096, 16384),
+        dense(16384, 64),
+    )
+add("foreach add", torch._foreach_add, *[several(100, dense(1000))] * 2)
+
+# Complex numbers
+
+_COMPLEX = viewed(torch.view_as_complex, dense(512, 512, 2))
+add("complex product", torch.mul, _COMPLEX, _COMPLEX)
+add("power spectrum", lambda z: (z.abs() ** 2 + 1e-6).log(), _COMPLEX)
+add(
+    "rotary embedding",
+    lambda x, z: torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * z).flatten(-2),
+    dense(4, 8, 256, 64),
+    viewed(torch.view_as_complex, dense(256, 32, 2)),
+)

@@ -11,7 +11,10 @@ import fuser
 
 
 def chat(questions, name="HuggingFaceTB/SmolLM2-135M-Instruct", longest_answer=200):
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(name),
+        AutoModelForCausalLM.from_pretrained(name),
+    )
     model.forward = fuser.jit(model.forward)
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     messages = []

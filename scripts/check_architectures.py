@@ -3,7 +3,7 @@
     python scripts/check_architectures.py [pretrained | small | NAME ...]
 
 The pretrained ones download 1.5 GB. Outputs and gradients are compared over changing sizes, by the
-rule of `check_models.py`. A model passes if it agrees, or if it is a small one and `jit` refuses it.
+rule of `check_models.py`. A model passes if it agrees. A small one also passes if it is refused.
 """
 
 import argparse

@@ -31,8 +31,7 @@ Both `torch.compile` and `fuser.jit` lower these.
 
 {lowered}
 
-Indexing with a bool mask is left to ATen, except to assign one value. So is a `scatter_reduce` that
-does not add.
+Indexing with a bool mask is left to ATen, except to assign one value.
 
 Pooling, padding, `unfold` and interpolation are [index maps](windows.md), which lists the few
 settings that stay with ATen.

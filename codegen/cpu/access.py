@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from codegen.cpu.llvm import BITS, Function, Register, constant, sequence
-from codegen.cpu.primitives import IN_MEMORY, narrow, pack, widen
+from codegen.cpu.primitives import IN_MEMORY, extreme, narrow, pack, widen
 from codegen.kernel.ir import Type
 
 ZEROS = Register("ptr", 0, "@zeros")
@@ -198,7 +198,7 @@ class Lanes:
         type: Type,
         value: Register,
         mask: Register | None = None,
-        accumulate: bool = False,
+        accumulate: str | None = None,
     ) -> None:
         f, element = self.f, IN_MEMORY[type]
         if not (isinstance(index, Linear) and index.step == 1 and (mask is None or not mask.lanes)):
@@ -208,7 +208,7 @@ class Lanes:
                 self.store(pointer, index, type, value, None, accumulate)
         else:
             if accumulate:
-                value = add_into(f, self.load(pointer, index, type), value, type)
+                value = combined(f, accumulate, self.load(pointer, index, type), value, type)
             start, packed = f.offset(pointer, element, self.first(index)), pack(f, value, type)
             if self.active is None:
                 f.store(start, packed)
@@ -230,7 +230,7 @@ class Lanes:
         type: Type,
         value: Register,
         mask: Register | None,
-        accumulate: bool,
+        accumulate: str | None,
     ) -> None:
         """One lane after another, so that of two writes to one element the later wins."""
         f, element = self.f, IN_MEMORY[type]
@@ -265,7 +265,9 @@ class Step(Lanes):
         return self.vector(self.values[position])
 
 
-def add_into(f: Function, old: Register, value: Register, type: Type) -> Register:
+def combined(f: Function, kind: str, old: Register, value: Register, type: Type) -> Register:
+    if kind != "sum":
+        return f.mul(old, value) if kind == "prod" else extreme(f, kind == "amax", value, old, type)
     if type is Type.BOOL:
         return f.binary("or", old, value)
     return narrow(f, f.add(old, value), type) if type.is_half else f.add(old, value)
@@ -287,12 +289,12 @@ def store_one(
     type: Type,
     value: Register,
     mask: Register | None,
-    accumulate: bool,
+    accumulate: str | None,
 ) -> None:
     if mask is not None:
         with f.when(mask):
             store_one(f, pointer, index, type, value, None, accumulate)
         return
     if accumulate:
-        value = add_into(f, load_one(f, pointer, index, type), value, type)
+        value = combined(f, accumulate, load_one(f, pointer, index, type), value, type)
     f.store(f.offset(pointer, IN_MEMORY[type], index), pack(f, value, type))

@@ -3,6 +3,7 @@ as accurate as a short one. A sum of float64 has no wider type, and keeps its ro
 
 from codegen.cpu.access import Step
 from codegen.cpu.llvm import Function, Register, constant
+from codegen.cpu.math import call_math
 from codegen.cpu.primitives import IN_MEMORY, cast, extreme
 from codegen.kernel.ir import Instr, Type, identity
 
@@ -31,7 +32,16 @@ class Fold:
     def combine(self, new: Register, old: Register) -> Register:
         if self.kind in ("amax", "amin"):
             return extreme(self.f, self.kind == "amax", new, old, self.type)
+        if self.kind == "logsumexp":
+            return self._log_add_exp(new, old)
         return self.f.add(old, new) if self.kind == "sum" else self.f.mul(old, new)
+
+    def _log_add_exp(self, a: Register, b: Register) -> Register:
+        f = self.f
+        a, b = f.match(a, b)
+        high, low = (extreme(f, largest, a, b, self.type) for largest in (True, False))
+        gap = f.select(f.compare("oeq", a, b), 0, f.sub(low, high))  # equal infinities have none
+        return f.add(high, call_math(f, "log1p", [call_math(f, "exp", [gap])]))
 
     def rounding_error(self, new: Register, old: Register, total: Register) -> Register:
         """Exactly what `total = old + new` lost."""
@@ -129,19 +139,30 @@ class Accumulator:
 
 
 class RowScan:
-    """A running sum along the vector axis."""
+    """A scan along the vector axis."""
 
     def __init__(self, fold: Fold) -> None:
         self.fold = fold
         self._carried = fold.f.variable(fold.identity(), "carried")
 
-    def __call__(self, step: Step) -> Register:
-        f, width, sums = self.fold.f, step.width, self.fold.operand(step)
-        distance = 1
+    def _as_a_tree(self, vector: Register) -> Register:
+        fold, width, distance = self.fold, vector.lanes, 1
         while distance < width:
             picks = [lane - distance if lane >= distance else width for lane in range(width)]
-            sums = f.add(sums, f.shuffle(sums, picks, self.fold.identity(width)))
+            vector = fold.combine(fold.f.shuffle(vector, picks, fold.identity(width)), vector)
             distance *= 2
-        sums = f.add(sums, self._carried.get())
-        self._carried.set(f.extract(sums, width - 1))
-        return self.fold.result(sums)
+        return fold.combine(fold.f.splat(self._carried.get(), width), vector)
+
+    def _in_order(self, vector: Register) -> Register:
+        """Part of a product could overflow where the whole does not."""
+        f, so_far = self.fold.f, self._carried.get()
+        for lane in range(vector.lanes):
+            so_far = self.fold.combine(f.extract(vector, lane), so_far)
+            vector = f.insert(vector, so_far, lane)
+        return vector
+
+    def __call__(self, step: Step) -> Register:
+        fold = self.fold
+        scanned = (self._in_order if fold.kind == "prod" else self._as_a_tree)(fold.operand(step))
+        self._carried.set(fold.f.extract(scanned, step.width - 1))
+        return fold.result(scanned)

@@ -224,4 +224,4 @@ class Frame:
             else:
                 pointer, type = self.tensor(instr.pointer)
                 mask = args[2] if len(args) > 2 else None
-                store_one(self.f, pointer, args[0], type, args[1], mask, instr.store.accumulate)
+                store_one(self.f, pointer, args[0], type, args[1], mask, instr.store.combines)

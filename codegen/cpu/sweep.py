@@ -79,7 +79,7 @@ def compute_vector(frame: Frame, step: Step, position: int) -> None:
     elif instr.op == "store":
         pointer, type = frame.tensor(instr.pointer)
         mask = scalar_or_vector(args[2]) if len(args) > 2 else None
-        step.store(pointer, values[args[0]], type, step.get(args[1]), mask, instr.store.accumulate)
+        step.store(pointer, values[args[0]], type, step.get(args[1]), mask, instr.store.combines)
     elif instr.op == "check":
         failed = f.binary("xor", scalar_or_vector(args[0]), 1)
         if failed.lanes and step.active:

@@ -31,6 +31,7 @@ class DraftStore(NamedTuple):
     accumulate: bool = False
     scattered: bool = False
     in_place: bool = False
+    kind: str = "sum"
 
 
 class Argument(NamedTuple):

@@ -102,9 +102,10 @@ class _Finisher:
                 return add(attr=self.failures.setdefault(attr, len(self.failures) + 1))
             case Pointee():
                 return add(attr=self._pointer(attr))
-            case DraftStore(buffer, per_element, accumulate, scattered, in_place):
+            case DraftStore(buffer, per_element, accumulate, scattered, in_place, kind):
                 axes = self.outer + self.inner * per_element
-                return add(attr=Store(self._pointer(buffer), axes, accumulate, scattered, in_place))
+                flags = accumulate, scattered, in_place
+                return add(attr=Store(self._pointer(buffer), axes, *flags, kind=kind))
             case "nested_dot":
                 return add(attr=Reduction("dot", self.nested))
             case str():

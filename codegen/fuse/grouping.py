@@ -14,6 +14,7 @@ from codegen.fuse.space import Domain, Space
 from codegen.fuse.stages import find_conflict
 from codegen.fuse.storing import LIBRARY, LOAD
 from concretize.concrete.ir import RAGGED, ConcreteGraph, Node
+from concretize.graph.ops import SCANS
 from concretize.normalize.verify import REDUCE
 
 MAX_KERNEL_COST = 400
@@ -21,7 +22,7 @@ MAX_KERNEL_STAGES = 16
 _MAX_SIBLING_CANDIDATES = 3
 _MAX_DOTS = 3
 _MAX_REPEATED_COST = 2 * LOAD
-_NO_EPILOGUE = RAGGED | REDUCE | {"cumsum", "update"}
+_NO_EPILOGUE = RAGGED | REDUCE | {*SCANS, "update"}
 
 
 @dataclass
@@ -177,7 +178,7 @@ class _Grouper:
     def _not_with_products(self, space: Space, stage: int) -> str | None:
         """A kernel of products has tiles, which only an epilogue or another product can follow."""
         node, dots = self.nodes[stage], sum(self.nodes[s].op == "dot" for s in space.stages)
-        if not dots or (node.op != "dot" and (node.op in REDUCE or node.op == "cumsum")):
+        if not dots or (node.op != "dot" and (node.op in REDUCE or node.op in SCANS)):
             return "a product shares a kernel only with its epilogue and its siblings"
         if node.op == "update" and len(node.args) > 2:
             return "a write through an index keeps its order, which a product's threads would not"
@@ -193,7 +194,7 @@ class _Grouper:
         if cost > MAX_KERNEL_COST or len(segment.space.stages) >= MAX_KERNEL_STAGES:
             return "the kernel would be too large"
         ops = {self.nodes[member].op for member in (*segment.space.stages, stage)}
-        if "cumsum" in ops and ops & REDUCE:
+        if ops & SCANS.keys() and ops & REDUCE:
             return "a running sum does not share a kernel with a reduction"
         if ops & RAGGED and (self.nodes[stage].op in _NO_EPILOGUE or "ragged_reduce" not in ops):
             return "a loop that data steers shares a kernel only with its epilogue"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from concretize.concrete.ir import RAGGED, ConcreteGraph
 from concretize.concrete.layout import Order, row_major
+from concretize.graph.ops import SCANS
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.algebra import exact_quotient
 from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
@@ -33,7 +34,7 @@ class Domain:
             rows = node.shape if node.op == "ragged_reduce" else graph.nodes[node.args[0]].shape
             longest = Poly.of(2) if node.params[0] in (ZERO, ONE) else node.params[0]
             return Domain((*rows, longest), row_major(len(rows) + 1), (len(rows),))
-        if node.op in REDUCE or node.op == "cumsum":
+        if node.op in REDUCE or node.op in SCANS:
             operand = graph.nodes[node.args[0]]
             return Domain(operand.shape, operand.order, node.attrs.axes)
         if node.op != "update":

@@ -9,6 +9,7 @@ from codegen.fuse.memory import Location, Memory
 from codegen.fuse.ragged import position_in_range
 from codegen.fuse.space import Space
 from codegen.kernel.ir import Type, identity
+from concretize.graph.ops import SCANS
 from concretize.graph.pointwise import POINTWISE
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ONE, Poly
@@ -88,10 +89,10 @@ class StageLowering:
             source = (*point[: rank - 1], along, *point[rank:-1])
             element = evaluator.run(evaluator.fetch(node.args[0], source))
             value = self.draft.add("reduce", type, element, attr=node.attrs.kind)
-        elif node.op in REDUCE or node.op == "cumsum":
+        elif node.op in REDUCE or node.op in SCANS:
             evaluator.row = point[-1]
             operands = [evaluator.run(evaluator.fetch(arg, point)) for arg in node.args]
-            op, kind = ("scan", "sum") if node.op == "cumsum" else ("reduce", node.op)
+            op, kind = ("scan", SCANS[node.op]) if node.op in SCANS else ("reduce", node.op)
             value = self.draft.add(op, type, *operands, attr=kind)
         else:
             value = evaluator.run(evaluator.compute(stage, point, None))
@@ -147,9 +148,8 @@ class StageLowering:
             self.conflict = "it overwrites elements that other points still have to read"
         in_place = self.nodes[location.storage].op == "input"
         buffer = Pointee(location.storage, address.offset, Type.of(node.dtype))
-        write = DraftStore(
-            buffer, self._per_element(stage), node.attrs.accumulate, bool(indices), in_place
-        )
+        flags = node.attrs.accumulate, bool(indices), in_place
+        write = DraftStore(buffer, self._per_element(stage), *flags, node.attrs.kind)
         self.draft.store(write, address, value, valid)
         return value
 

@@ -8,6 +8,7 @@ from codegen.fuse.products import epilogue_ends
 from concretize.concrete.attributes import Span
 from concretize.concrete.ir import RAGGED, VIEWS, ConcreteGraph, Node
 from concretize.graph.ir import INTEGERS
+from concretize.graph.ops import SCANS
 from concretize.graph.pointwise import POINTWISE
 from concretize.normalize.ordering import input_updates
 from concretize.normalize.verify import REDUCE
@@ -167,7 +168,7 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         recomputed = costs[position] * (readers[position] - 1)
         if node.op in RAGGED:
             store(position, "it has a loop of its own")
-        elif position in stages or node.op in REDUCE or node.op in ("cumsum", "update"):
+        elif position in stages or node.op in REDUCE or node.op in (*SCANS, "update"):
             store(position, "it is a reduction" if node.op != "update" else "it is an update")
         elif node.op == "copy" and node.attrs.stored:
             store(position, "it needs memory of its own")

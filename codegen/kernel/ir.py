@@ -34,8 +34,8 @@ Instructions, with their operands. `index` values are integers wide enough to ad
     reduce  a                its `Reduction`, over the axes of one loop, NaN propagating
     reduce  a, b             of kind `dot`: the sum of `a * b`, in any order, and perhaps without
                              rounding the products
-    scan  a                  the running sum over the inner loop. A kernel with a scan has no
-                             `reduce` over that loop.
+    scan  a                  its `Reduction` so far, over the inner loop. A kernel with a scan has
+                             no `reduce` over that loop.
 
 A reduction over the outer loop is a *column reduction*: it has a result for each point of the inner
 loop. What follows from one does not vary along the outer axes and meets no other kind of reduction,
@@ -125,7 +125,7 @@ def identity(reduction: str, type: Type) -> int | float:
     if reduction in ("sum", "exp_sum", "dot", "prod"):
         return int(reduction == "prod")
     if type.is_float:
-        return -math.inf if reduction == "amax" else math.inf
+        return math.inf if reduction == "amin" else -math.inf
     if type is Type.BOOL:
         return int(reduction == "amin")
     limits = torch.iinfo(type.dtype)
@@ -146,7 +146,7 @@ class Loop(NamedTuple):
 
 class Reduction(NamedTuple):
     kind: str
-    """sum, prod, amax, amin, dot or exp_sum."""
+    """sum, prod, amax, amin, dot or exp_sum; or for a scan, logsumexp."""
     axes: Axes
 
     def __str__(self) -> str:
@@ -160,16 +160,22 @@ class Store(NamedTuple):
     axes: Axes
     """It runs at each point of these: the outer axes, the inner axes, or both."""
     accumulate: bool = False
-    """Adds to the element (or, for bools, ors)."""
+    """Combines with the element by the reduction `kind`. For bools, a sum is an or."""
     scattered: bool = False
     """The address depends on data, so several points may write one element."""
     in_place: bool = False
     """A load of any pointer may read the same element, at the same point, and comes first."""
     partial: bool = False
     """It replaces a partial result of this `part`, which only its own value has loaded."""
+    kind: str = "sum"
+
+    @property
+    def combines(self) -> str | None:
+        return self.kind if self.accumulate else None
 
     def __str__(self) -> str:
-        flags = [name for name in self._fields[2:] if getattr(self, name)]
+        flags = [name for name in self._fields[2:-1] if getattr(self, name)]
+        flags += [self.kind] * (self.kind != "sum")
         return " ".join([f"{self.pointer} over {list(self.axes)}", *flags])
 
 

@@ -65,12 +65,15 @@ def _attribute_faults(kernel: Kernel, position: int) -> Faults:
             outer, inner = kernel.outer_axes, kernel.inner_axes
             if instr.store.axes not in (outer, outer + inner, inner or outer):
                 yield "it must run over the outer axes, the inner axes or both"
-        case "scan" if not kernel.inner or instr.reduction != ("sum", kernel.inner_axes):
-            yield "a scan is a sum over the inner loop"
+            if instr.store.kind not in ("sum", "prod", "amax", "amin"):
+                yield "there is no such reduction"
+        case "scan" if not kernel.inner or instr.reduction.axes != kernel.inner_axes:
+            yield "a scan runs over the inner loop"
         case "reduce" | "scan":
             kind, axes = instr.reduction
             loop = next((loop for loop in kernel.loops if loop.axes == axes), None)
-            if kind not in ("sum", "prod", "amax", "amin", "dot", "exp_sum"):
+            own = ("logsumexp",) if instr.op == "scan" else ("dot", "exp_sum")
+            if kind not in ("sum", "prod", "amax", "amin", *own):
                 yield "there is no such reduction"
             elif loop is None:
                 yield "its axes are not those of one loop"
@@ -120,7 +123,9 @@ def _takes(instr: Instr, type: Type) -> bool:
         if kind == "dot":
             return type is Type.FLOAT32
         return (
-            type.is_float or kind in ("amax", "amin") or (kind != "exp_sum" and type != Type.BOOL)
+            type.is_float
+            or kind in ("amax", "amin")
+            or (kind in ("sum", "prod") and type != Type.BOOL)
         )
     if type is Type.BOOL:
         return instr.op in _ON_BOOLS

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,6 +65,11 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         """Takes bfloat16 too, whose bits Triton would multiply as integers."""
         left, right = (self.cast_impl(x, tl.float32) for x in (left, right))
         return super().create_dot(left, right, total, *options)
+
+    def create_atomic_cas(self, *operands: Any) -> TensorHandle:
+        """Triton's takes every array for a dense one."""
+        dense = [TensorHandle(np.array(h.data, order="C"), h.dtype) for h in operands[:3]]
+        return super().create_atomic_cas(*dense, *operands[3:])
 
     def create_atomic_rmw(
         self,

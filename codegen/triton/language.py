@@ -152,7 +152,7 @@ def _math(name: str) -> Callable[..., Tile]:
 
 _BUILTINS = (
     *("program_id", "arange", "full", "broadcast", "broadcast_to", "reshape", "where"),
-    *("load", "store", "atomic_add", "atomic_xor", "device_assert", "debug_barrier"),
+    *("load", "store", "atomic_add", "atomic_xor", "atomic_cas", "device_assert", "debug_barrier"),
     *("abs", "maximum", "minimum", "div_rn", "exp", "sqrt", "sqrt_rn", "dot"),
 )
 _TYPES = (

@@ -8,7 +8,7 @@ from codegen.kernel.partials import Partition
 from codegen.target import Description
 from codegen.triton.alignment import VECTOR_BYTES, Alignment
 from codegen.triton.points import product, tiles
-from codegen.triton.primitives import FUNCTIONS, SIGNATURE_TYPES
+from codegen.triton.primitives import FUNCTIONS, NEEDS, SIGNATURE_TYPES
 from codegen.triton.schedule import PROGRAMS_PER_PROCESSOR, Device, Schedule, Sweep, SweepFamily
 from codegen.triton.sweeps import Sweeps
 from codegen.triton.writer import Writer
@@ -159,6 +159,7 @@ def as_module(
         [*(f"# {comment}".rstrip() for comment in comments), _function(name, signature, code.lines)]
     )
     used = set(re.findall(r"\w+", "\n".join([*code.functions, *code.lines])))
+    used |= {NEEDS[name] for name in used & NEEDS.keys()}
     functions = [f"@triton.jit\ndef {f}{text}\n" for f, text in FUNCTIONS.items() if f in used]
     source = "\n\n".join([IMPORTS, *functions, *code.functions, kernel])
     return TritonModule(name, source, signature, divisors, warps, code.counts, partials, code.grids)

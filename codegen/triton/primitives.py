@@ -59,6 +59,9 @@ FUNCTIONS = {
     "gap": """(a, b):
     # a - b, except that equal infinities are no distance apart.
     return tl.where(a == b, 0.0, a - b)""",
+    "log_add_exp": """(a, b):
+    high = tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    return high + libdevice.log1p(libdevice.exp(tl.where(a == b, 0.0, -tl.abs(a - b))))""",
     "round_to_tf32": """(x):
     # Tensor cores would cut off the last 13 bits, and so make every product too small.
     bits = (x.to(tl.int32, bitcast=True) + 4096) & -8192
@@ -82,9 +85,22 @@ FUNCTIONS = {
     for _ in tl.range(0, BITS):
         old = tl.atomic_xor(word, carry, mask=mask & (carry != 0), sem="relaxed")
         carry = ((old & carry) << 1) & field""",
+    "atomic_update": """(base, pointer, value, mask, COMBINE: tl.constexpr, TYPE: tl.constexpr,
+                  WORD: tl.constexpr):
+    # No atomic multiplies, or keeps a NaN. A swap has no mask, so idle lanes leave `base` as it is.
+    word = tl.where(mask, pointer, base).to(tl.pointer_type(WORD))
+    old = tl.load(word)
+    while tl.reduce(mask.to(tl.int32), None, add) > 0:
+        new = COMBINE(old.to(TYPE, bitcast=True), value).to(WORD, bitcast=True)
+        seen = tl.atomic_cas(word, old, tl.where(mask, new, old), sem="relaxed")
+        mask = mask & (seen != old) & (new != old)
+        old = seen""",
 }
+NEEDS = {"atomic_update": "add"}
+"""The functions that use another."""
 
 COMBINERS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
+COMBINERS["logsumexp"] = "log_add_exp"
 
 
 def type_name(type: Type) -> str:

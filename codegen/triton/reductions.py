@@ -111,12 +111,14 @@ class Reducer:
 
 
 class ScanTotal(Reducer):
-    """The total of one split of a running sum, from which the later splits go on."""
+    """The total of one split of a scan, from which the later splits go on."""
 
     def finish_splits(self, parts: list[str]) -> None:
         (scan,), writer = self.positions, self.writer
         wide = f"{parts[0]}.to({type_name(writer.carry_type(scan))})"
-        writer.assign(f"carry_{scan}", writer.reduce(f"tl.where(part < split, {wide}, 0)", "add"))
+        start = literal(writer.start_of(scan), writer.carry_type(scan))
+        earlier = f"tl.where(part < split, {wide}, {start})"
+        writer.assign(f"carry_{scan}", writer.reduce(earlier, writer.combiner(scan)))
 
 
 class OnlineSoftmax(Reducer):

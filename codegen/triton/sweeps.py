@@ -5,7 +5,7 @@ from codegen.kernel.ir import Kernel, Type
 from codegen.kernel.online import online_sums, with_online_softmax
 from codegen.kernel.verify import verify
 from codegen.triton.points import Points, tiles
-from codegen.triton.primitives import constant, literal
+from codegen.triton.primitives import constant, literal, type_name
 from codegen.triton.reductions import LaneLayout, LoopState, OnlineSoftmax, Reducer, ScanTotal
 from codegen.triton.schedule import Schedule, Sweep
 from codegen.triton.writer import TileCode, Writer, widened
@@ -63,7 +63,8 @@ class Sweeps:
         if self.schedule.peel:
             self.points.find_ends(self.schedule.peel)
         for scan in self._scans:
-            writer.assign(f"carry_{scan}", constant(0, writer.carry_type(scan), writer.reduced))
+            start = constant(writer.start_of(scan), writer.carry_type(scan), writer.reduced)
+            writer.assign(f"carry_{scan}", start)
         match self.schedule.sweep:
             case Sweep.NONE:
                 self._pointwise(tile)
@@ -178,8 +179,9 @@ class Sweeps:
             visit()
             for scan in (p for p in self._scans if p in writer.values):
                 last = f"inner == start + {block - 1}"
-                chosen = f"tl.where({last}, partial_{scan}, {literal(0, writer.type_of(scan))})"
-                writer.assign(f"carry_{scan}", f"carry_{scan} + {writer.reduce(chosen, 'add')}")
+                chosen = f"tl.where({last}, partial_{scan}, 0)"
+                total = f"{writer.reduce(chosen, 'add')}.to({type_name(writer.carry_type(scan))})"
+                writer.assign(f"carry_{scan}", f"{writer.combiner(scan)}(carry_{scan}, {total})")
         for reduction, fold in folds.items():
             reduction.merge([fold.as_tile(name) for name in lanes[reduction]], final=not is_split)
             for state in reduction.states if fold.outputs < self.schedule.outputs else ():

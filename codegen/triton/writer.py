@@ -126,7 +126,14 @@ class Writer:
 
     def carry_type(self, scan: int) -> Type:
         """A float32 carry would gain a rounding error with every tile."""
-        return Type.FLOAT64 if self.type_of(scan).is_float else self.type_of(scan)
+        type = self.type_of(scan)
+        return Type.FLOAT64 if type.is_float else Type.INT32 if type is Type.BOOL else type
+
+    def combiner(self, position: int) -> str:
+        return primitives.COMBINERS[self.body[position].reduction.kind]
+
+    def start_of(self, scan: int) -> int | float:
+        return identity(self.body[scan].reduction.kind, self.type_of(scan))
 
     def reduce(self, code: str, combiner: str) -> str:
         return f"tl.reduce({code}, {self.inner_dimension}, {combiner}, keep_dims=True)"
@@ -285,6 +292,13 @@ class Writer:
         bits = 8 * stored.dtype.itemsize
         if not accumulate:
             self.line(f"tl.store({operands})")
+        elif instr.store.kind != "sum":
+            lanes = widened(
+                mask or constant(1, Type.BOOL), broadcast(m.shape for m in masks), shape
+            )
+            types = f"{primitives.COMBINERS[instr.store.kind]}, {type_name(stored)}, tl.int{bits}"
+            base = self.parameters.pointers[instr.pointer]
+            self.line(f"atomic_update({base}, {pointer}, {code}, {lanes}, {types})")
         elif stored.is_float or bits >= 32:
             self.line(f'tl.atomic_add({operands}, sem="relaxed")')
         else:
@@ -342,10 +356,14 @@ class Writer:
         return TileCode(states[0], shape)
 
     def _scan(self, position: int) -> TileCode:
-        """A running sum that goes on from `carry`, which holds the sum of the earlier tiles."""
-        operand = self.values[self.body[position].args[0]]
-        code = widened(operand.code, operand.shape, self.tile)
-        partial = f"partial_{position}"
-        self.assign(partial, f"tl.associative_scan({code}, {self.inner_dimension}, add)")
-        code = f"carry_{position}.to({type_name(self.type_of(position))}) + {partial}"
+        """It goes on from `carry`, which holds the result of the earlier tiles."""
+        operand, is_bool = (
+            self.values[self.body[position].args[0]],
+            self.type_of(position) is Type.BOOL,
+        )
+        code = widened(operand.code + ".to(tl.int32)" * is_bool, operand.shape, self.tile)
+        partial, combiner = f"partial_{position}", self.combiner(position)
+        self.assign(partial, f"tl.associative_scan({code}, {self.inner_dimension}, {combiner})")
+        type = Type.INT32 if is_bool else self.type_of(position)
+        code = f"{combiner}(carry_{position}.to({type_name(type)}), {partial})" + " != 0" * is_bool
         return self.assign(f"scan_{position}", code, self.tile)

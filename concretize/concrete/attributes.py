@@ -49,6 +49,8 @@ class Updated(NamedTuple):
     picks: tuple[Pick, ...]
     wraps: bool = False
     accumulate: bool = False
+    kind: str = "sum"
+    """The reduction by which it accumulates."""
 
     @staticmethod
     def block(rank: int) -> "Updated":

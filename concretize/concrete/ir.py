@@ -23,7 +23,7 @@ a broadcast that is left open is a `slice` whose step the host makes 0 or 1.
     along      x                   axes
     matmul     a, b[, bias]
     gather     x, *indices         picks, wraps
-    update     x, values, *indices picks, wraps, accumulate     starts, steps, extents
+    update     x, values, *indices picks, wraps, accumulate...  starts, steps, extents
     ragged_reduce  x, starts, stops    kind                     the extent that the ranges lie in
     ragged_number  starts, stops                                the same
     compact    mask

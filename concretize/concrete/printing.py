@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concretize.concrete.attributes import Span
 from concretize.concrete.ir import ConcreteGraph, Node
 from concretize.graph.ir import device_note, dtype_name
-from concretize.graph.ops import REDUCTIONS
+from concretize.graph.ops import REDUCTIONS, SCANS
 from concretize.symbolic.poly import ONE, ZERO
 from concretize.symbolic.symbols import Symbols
 
@@ -23,7 +23,7 @@ def _details(node: Node, symbols: Symbols) -> list[str]:
     if node.op == "window":
         numbers = (f"{name}={text(poly)}" for name, poly in zip(Span._fields, node.params))
         return [*(f"{name}={value}" for name, value in node.attrs._asdict().items()), *numbers]
-    if node.op in REDUCTIONS or node.op in ("softmax", "log_softmax", "cumsum"):
+    if node.op in REDUCTIONS or node.op in ("softmax", "log_softmax", *SCANS):
         return [f"axes={list(node.attrs.axes)}"]
     if node.op == "permute":
         return [f"axes={list(node.attrs.order)}"]

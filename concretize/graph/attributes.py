@@ -73,6 +73,11 @@ class Scatter(NamedTuple):
     accumulate: bool
 
 
+class ScatterReduce(NamedTuple):
+    axis: int
+    kind: str
+
+
 class Windowed(NamedTuple):
     axis: int
     edge: str

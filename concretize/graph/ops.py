@@ -172,6 +172,8 @@ def _pointwise(name: str, args: Operands, dtype: torch.dtype) -> Typed:
     _need(kind_of(_dtype(dtype)) in row.accepts, f"it does not take {dtype_name(dtype)} operands")
     if name == "where":
         _need(args[0].dtype is torch.bool, "the condition must be bool")
+    if name == "threefry":
+        _need(dtype is torch.int32, "it takes int32")
     if name == "sub":
         _need(all(arg.dtype is not torch.bool for arg in args), "it does not take bool operands")
     return torch.bool if row.promotion is Promotion.TO_BOOL else dtype, max(ranks, default=0)
@@ -354,12 +356,18 @@ def _reduction(name: str, args: Operands, axes: tuple[int, ...], keepdim: bool) 
     return row.result(args[0].dtype), rank if keepdim else rank - len(axes)
 
 
-@_op("along", attributes.OnAxes, "softmax", "log_softmax", "cumsum")
+SCANS = {"cumsum": "sum", "cumprod": "prod", "cummax": "amax", "cummin": "amin"}
+SCANS["logcumsumexp"] = "logsumexp"
+"""Each with the reduction that it runs. `cummax` and `cummin` give the values alone."""
+
+
+@_op("along", attributes.OnAxes, "softmax", "log_softmax", *SCANS)
 def _along(name: str, args: Operands, axes: tuple[int, ...]) -> Typed:
     (x,) = args
-    _axes(axes, _rank(x, "bif" if name == "cumsum" else "f"))
-    _need(name != "cumsum" or len(axes) <= 1, "it takes one axis")
-    return _widened(x.dtype), x.rank
+    rule = REDUCTIONS.get(SCANS.get(name, ""), REDUCTIONS["mean"])
+    _axes(axes, _rank(x, rule.accepts))
+    _need(name not in SCANS or len(axes) <= 1, "it takes one axis")
+    return rule.result(x.dtype), x.rank
 
 
 @_op("matmul", attributes.Nothing)
@@ -420,6 +428,14 @@ def _scatter(name: str, args: Operands, axis: int, accumulate: bool) -> Typed:
     _need(_rank(values) == x.rank, "the values must have the tensor's rank")
     _same_type(x, values)
     return _gather(name, [x, index], axis)
+
+
+@_op("scatter", attributes.ScatterReduce, "scatter_reduce")
+def _scatter_reduce(name: str, args: Operands, axis: int, kind: str) -> Typed:
+    """(x, values, index)"""
+    _need(kind in ("prod", "amax", "amin"), f"it cannot take the {kind!r}")
+    _need(args[0].dtype.itemsize >= 4, "it does not compute in narrow types")
+    return _scatter(name, args, axis, True)
 
 
 @_op("slice_scatter", attributes.OnAxes)

@@ -7,9 +7,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Protocol
 
 import torch
+
+from concretize.graph.threefry import threefry
 
 
 class Promotion(Enum):
@@ -153,6 +156,11 @@ def _gelu_tanh(m: Emitter, x: Element) -> Element:
     return x / (1 + m.exp(x * (x * x * (scale * 0.044715) + scale)))
 
 
+def _threefry(m: Emitter, *words: Element) -> Element:
+    left, right = (partial(m.primitive, f"bitwise_{side}_shift") for side in ("left", "right"))
+    return threefry(left, right, *words)
+
+
 def _float(
     name: str, expansion: Expansion | None = None, arity: int = 1, cost: int = 8
 ) -> Pointwise:
@@ -233,7 +241,11 @@ _ROWS = (
     Pointwise("bitwise_right_shift", 2, accepts="i", expansion=_shift("bitwise_right_shift")),
 )
 
-POINTWISE = {row.name: row for row in _ROWS}
+OF_TORCH = {row.name: row for row in _ROWS}
+"""The rows that torch has too."""
+POINTWISE = OF_TORCH | {
+    "threefry": Pointwise("threefry", 4, accepts="i", expansion=_threefry, cost=60)
+}
 
 MATH_FUNCTIONS = frozenset({*_FUNCTIONS, "atan2", "hypot", "pow", "fmod"})
 """The primitives that are library functions on floats. `pow` and `fmod` also take integers."""

@@ -1,7 +1,7 @@
 """Rewrites composite ops into primitives, and merges equal nodes.
 
 Afterwards there is no `set`; every slice and reshape is a view, with a `copy` behind it if eager
-would make one; and the only reductions are `sum`, `prod`, `amax`, `amin` and `cumsum`, whose
+would make one; and the only reductions are `sum`, `prod`, `amax`, `amin` and the `SCANS`, whose
 operand already has the result's type, which is never a half type.
 """
 
@@ -13,13 +13,13 @@ from concretize.concrete.attributes import Regrouped, Updated
 from concretize.concrete.ir import ConcreteGraph, Node
 from concretize.concrete.rewriter import Rewriter
 from concretize.graph.attributes import OfType, Reduced
-from concretize.graph.ops import REDUCTIONS
+from concretize.graph.ops import REDUCTIONS, SCANS
 from concretize.normalize.nested_updates import merge_nested
 from concretize.symbolic.poly import ONE, ZERO, Poly
 
 MAX_FUSED_CAT = 8
 """A wider cat is written piece by piece: fused, each element would test every operand."""
-_ALONG = ("softmax", "log_softmax", "cumsum")
+_ALONG = ("softmax", "log_softmax", *SCANS)
 _FULL_RANGE = (torch.float32, torch.bfloat16)
 """The types that are computed in float32, and span as much as it does."""
 _NORMAL_EXPONENT = 126

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from concretize.concrete.attributes import Copied
 from concretize.concrete.ir import RAGGED, VIEWS, ConcreteGraph, Output
+from concretize.graph.ops import SCANS
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ZERO
 
 _STORED = Copied(stored=True)
-_STORED_ANYWAY = REDUCE | RAGGED | {"input", "matmul", "transfer", "result", "update", "cumsum"}
+_STORED_ANYWAY = REDUCE | RAGGED | {"input", "matmul", "transfer", "result", "update", *SCANS}
 
 
 def narrow_sliced_outputs(graph: ConcreteGraph) -> ConcreteGraph:

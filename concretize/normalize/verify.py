@@ -2,18 +2,19 @@
 
 from concretize.concrete.ir import RAGGED, VIEWS, ConcreteGraph, Node
 from concretize.errors import CompileError, located
+from concretize.graph.ops import SCANS
 from concretize.graph.pointwise import POINTWISE
 from concretize.symbolic.facts import Equalities
 from concretize.symbolic.poly import ONE
 
 REDUCE = frozenset(("sum", "prod", "amax", "amin", "dot"))
-_OTHERS = {"input", "scalar", "full", "iota", "empty", "copy", "cast", "pad", "cat", "cumsum"}
+_OTHERS = {"input", "scalar", "full", "iota", "empty", "copy", "cast", "pad", "cat", *SCANS}
 _OTHERS |= {"window", "gather", "update", "matmul", "transfer", "call", "result"}
 PRIMITIVES = frozenset(POINTWISE.keys() | VIEWS | REDUCE | RAGGED | _OTHERS)
 _SAME_TYPE = (
     VIEWS
     | REDUCE - {"dot"}
-    | {"copy", "pad", "window", "cat", "cumsum", "gather", "update", "matmul"}
+    | {"copy", "pad", "window", "cat", *SCANS, "gather", "update", "matmul"}
 )
 
 

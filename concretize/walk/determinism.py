@@ -54,7 +54,10 @@ def index_put(axes: tuple[int, ...], wraps: bool, accumulate: bool) -> LibraryCa
     return LibraryCall("aten.index_put.default", (Slot(0), indices, Slot(1), accumulate))
 
 
-def scatter(axis: int, accumulate: bool) -> LibraryCall:
+def scatter(axis: int, accumulate: bool, kind: str) -> LibraryCall:
     """Of (x, values, index)."""
+    operands = Slot(0), axis, Slot(2, ("int64",)), Slot(1)
+    if kind != "sum":
+        return LibraryCall("aten.scatter_reduce.two", (*operands, kind))
     name = "aten.scatter_add.default" if accumulate else "aten.scatter.src"
-    return LibraryCall(name, (Slot(0), axis, Slot(2, ("int64",)), Slot(1)))
+    return LibraryCall(name, operands)

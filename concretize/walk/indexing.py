@@ -104,7 +104,8 @@ def _index_put(walk: Walk, node: Node, x: Tensor, values: Tensor, *indices: Tens
 
 @rule("scatter", needs_emptiness=True)
 def _scatter(walk: Walk, node: Node, x: Tensor, values: Tensor, index: Tensor) -> Tensor:
-    axis, accumulate = node.attrs
+    axis, is_reduction = node.attrs.axis, node.op == "scatter_reduce"
+    accumulate, kind = (True, node.attrs.kind) if is_reduction else (node.attrs.accumulate, "sum")
     picks, order = _along(walk, x, index, axis), row_major(len(x.shape))
     if index.is_empty:
         return walk.copy(x, order)
@@ -112,10 +113,10 @@ def _scatter(walk: Walk, node: Node, x: Tensor, values: Tensor, index: Tensor) -
         larger = f"{walk.sizes(index.shape)} is larger than the values {walk.sizes(values.shape)}"
         raise walk.error(f"the index {larger}")
     used = take_windows(walk, values, [Window(ZERO, ONE, extent) for extent in index.shape])
-    if determinism.needs_order(walk, used, [index], accumulate):
-        scatter = determinism.scatter(axis, accumulate)
+    if kind in ("sum", "prod") and determinism.needs_order(walk, used, [index], accumulate):
+        scatter = determinism.scatter(axis, accumulate, kind)
         return determinism.in_order(walk, scatter, [x, used, index], order)
-    return _update(walk, x, [used, index], order, Updated(picks, accumulate=accumulate))
+    return _update(walk, x, [used, index], order, Updated(picks, False, accumulate, kind))
 
 
 @rule("slice_scatter")

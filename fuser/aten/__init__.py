@@ -5,6 +5,7 @@ from fuser.aten import (  # noqa: F401  (each adds its rows to the table)
     attention,
     composites,
     creation,
+    draws,
     from_data,
     indexing,
     interpolation,

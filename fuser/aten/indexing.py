@@ -1,14 +1,16 @@
 """Reads and writes of part of a tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
+from concretize.graph.ir import FLOATS
 from fuser.aten.creation import Shape
 from fuser.aten.from_data import MASKS, require_fit, true_positions, without_masks
 from fuser.aten.movement import open_end
 from fuser.aten.table import Unsupported, lowers
+from fuser.builder.indexing import along_axis
 from fuser.builder.movement import Bound
 from fuser.builder.ops import Ops
 from fuser.builder.values import Integer, Number, Tensor
@@ -69,6 +71,26 @@ def _index_put(ops: Ops, x: Tensor, indices: Indices, values: Tensor, accumulate
     return ops.recorder.tensor("slice_scatter", [x, ops.cast(chosen, x.dtype)], ())
 
 
+def _range_of(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype is torch.bool:
+        return False, True
+    return (
+        (-math.inf, math.inf)
+        if dtype in FLOATS
+        else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
+
+
+_STARTS: dict[str, Callable[[torch.dtype], float]] = {
+    "sum": lambda dtype: 0,
+    "mean": lambda dtype: 0,
+    "prod": lambda dtype: 1,
+    "amax": lambda dtype: _range_of(dtype)[0],
+    "amin": lambda dtype: _range_of(dtype)[1],
+}
+"""What each kind of `scatter_reduce` starts from, without `include_self`."""
+
+
 @lowers("scatter_reduce.two")
 def _scatter_reduce(
     ops: Ops,
@@ -79,15 +101,23 @@ def _scatter_reduce(
     how: str,
     include_self: bool = True,
 ) -> Tensor:
-    if how not in ("sum", "mean") or (how == "mean" and not x.dtype.is_floating_point):
-        raise Unsupported("a scattered store can only add")
-    start = x if include_self else ops.scatter(x, dim, index, 0)
+    if how not in _STARTS or source.dtype is not x.dtype or (how, x.dtype) == ("mean", torch.bool):
+        raise Unsupported("eager raises its own error")
+    start = x if include_self else ops.scatter(x, dim, index, _STARTS[how](x.dtype))
     if how == "sum":
         return ops.scatter_add(start, dim, index, source)
+    if how != "mean":
+        wide = torch.promote_types(x.dtype, torch.int32 if x.dtype not in FLOATS else torch.float32)
+        operands = [ops.cast(start, wide), ops.cast(source, wide), index]
+        return ops.cast(along_axis(ops, "scatter_reduce", dim, operands, how), x.dtype)
     totals = ops.scatter_add(ops.recorder.widened(start), dim, index, ops.recorder.widened(source))
-    own, ones = ops.full(x.shape, int(include_self)), ops.full(index.shape, 1)
-    counts = ops.maximum(ops.scatter_add(own, dim, index, ones), 1)
-    return ops.contiguous(ops.cast(totals / counts, x.dtype))
+    counter = torch.int64 if x.dtype in FLOATS else x.dtype  # which wraps in eager too
+    own, ones = ops.full(x.shape, int(include_self), counter), ops.full(index.shape, 1, counter)
+    counts = ops.scatter_add(own, dim, index, ones)
+    counts = ops.where(counts == 0, 1, counts)
+    return ops.contiguous(
+        ops.cast(totals / counts if x.dtype in FLOATS else totals // counts, x.dtype)
+    )
 
 
 @lowers("masked_scatter")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from concretize.graph.pointwise import POINTWISE
+from concretize.graph.pointwise import OF_TORCH
 from concretize.graph.promotion import result_type
 from fuser.aten.precision import rounded_once
 from fuser.aten.table import Unsupported, lowers
@@ -40,7 +40,7 @@ def _method(name: str) -> Callable[..., Tensor]:
     return lowering
 
 
-for _name in POINTWISE:
+for _name in OF_TORCH:
     _overloads = _OVERLOADS.get(_name, ("default",))
     lowers(*(f"{_name}.{overload}" for overload in _overloads))(_method(_name))
 lowers("true_divide.Tensor", "true_divide.Scalar")(_method("div"))

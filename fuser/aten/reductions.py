@@ -1,4 +1,4 @@
-"""Reductions, softmax and running sums."""
+"""Reductions, softmax and scans."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +21,36 @@ lowers("amin", "min")(Ops.amin)
 lowers("argmax")(Ops.argmax)
 lowers("argmin")(Ops.argmin)
 lowers("cumsum")(Ops.cumsum)
+
+
+@lowers("cumprod")
+def _cumprod(ops: Ops, x: Tensor, dim: int, dtype: Type = None) -> Tensor:
+    operand = ops.cast(x, dtype or x.dtype)
+    result = ops.recorder.tensor("cumprod", [operand], ops.recorder.axes(x, dim))
+    return ops.cast(result, dtype or result.dtype)
+
+
+@lowers("logcumsumexp")
+def _logcumsumexp(ops: Ops, x: Tensor, dim: int) -> Tensor:
+    return ops.recorder.tensor("logcumsumexp", [x], ops.recorder.axes(x, dim))
+
+
+def _running(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
+    def lowering(ops: Ops, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        """The position is the latest at which the extreme so far, or a NaN, was met."""
+        axes = ops.recorder.axes(x, dim)
+        values = ops.recorder.tensor(name, [x], axes)
+        if not axes:
+            return values, ops.full([], 0, torch.int64)
+        positions = ops.broadcast_in_dim(ops.iota(x.size(dim)), x.shape, axes)
+        met = ops.where((values == x) | ops.isnan(x), positions, 0)
+        return values, ops.recorder.tensor("cummax", [met], axes)
+
+    return lowering
+
+
+lowers("cummax")(_running("cummax"))
+lowers("cummin")(_running("cummin"))
 
 
 def _truth(name: str) -> Callable[..., Tensor]:

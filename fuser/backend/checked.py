@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from concretize.errors import UNKNOWN_SOURCE
 from fuser.backend.nodes import source_of
+from fuser.backend.options import Options
 from fuser.settings import settings
 from fuser.torch_private.compiler import dynamo
 from fuser.torch_private.compiler.eager import eager_forward
@@ -21,12 +22,15 @@ def checkable(compile_graph: Callable[P, Runner]) -> Callable[P, Runner]:
     @functools.wraps(compile_graph)
     def compile_and_check(*args: P.args, **kwargs: P.kwargs) -> Runner:
         run = compile_graph(*args, **kwargs)
-        return _with_check(args[0], run) if settings().check else run
+        if not settings().check:
+            return run
+        given: Any = kwargs
+        return _with_check(args[0], run, Options.parse(given.get("mode"), given.get("options")))
 
     return compile_and_check
 
 
-def _with_check(module: Any, compiled: Runner) -> Runner:
+def _with_check(module: Any, compiled: Runner, options: Options) -> Runner:
     from fuser.checking.compare import Checked, Ran, check
     from fuser.checking.copies import Copies
 
@@ -54,7 +58,8 @@ def _with_check(module: Any, compiled: Runner) -> Runner:
 
         generators = [x for x in arguments if isinstance(x, torch.Generator)]
         held = dict([*module.named_parameters(), *module.named_buffers()])
-        check(Checked(name, source, dict(zip(inputs, arguments)), held, generators, run, lines))
+        named = dict(zip(inputs, arguments))
+        check(Checked(name, source, named, held, generators, run, options.fuse_random, lines))
         return compiled(*arguments)
 
     vars(enter).update(getattr(compiled, "__dict__", {}))

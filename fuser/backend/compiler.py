@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from fuser.aten.corrections import SHAPE_RULES
 from fuser.aten.decompositions import decompositions
+from fuser.aten.draws import DRAWS
 from fuser.aten.interpolation import RESIZES, resized
 from fuser.backend import aliasing, slices
 from fuser.backend.checked import checkable
@@ -81,7 +82,7 @@ def compile_graph(
                     module,
                     inputs,
                     build=build,
-                    decompositions=decompositions(),
+                    decompositions=decompositions() | (DRAWS if chosen.fuse_random else {}),
                     recompute=chosen.recompute,
                     cache_tag=tag,
                 )

@@ -23,6 +23,8 @@ class Options:
     """Let the backward pass compute cheap values again, rather than have them saved."""
     cache_traces: bool = True
     """Keep what AOTAutograd traced in its cache on disk, for the next process."""
+    fuse_random: bool = False
+    """Draw random numbers inside kernels. They are not eager's."""
 
     @staticmethod
     def parse(mode: str | None, options: Mapping[str, Any] | None) -> "Options":

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from concretize.errors import DefinitionError
 from fuser.aten import Unsupported
 from fuser.aten.devices import opaque_results
+from fuser.aten.draws import is_key_draw
 from fuser.aten.matrices import is_library_call
 from fuser.backend.fusion import Fusion
 from fuser.backend.mutation import written
@@ -150,7 +151,7 @@ class _Splitter:
             if not can_be_call(node.target):
                 raise Unsupported(str(reason)) from None
             fusion.add_call(node, node.target, pure=not has_effects(node))
-            if not is_library_call(node.target):
+            if not (is_library_call(node.target) or is_key_draw(node.target, node.args)):
                 self._count(node, str(reason))
         self._done.update(pick for pick, _ in picks(node))
 

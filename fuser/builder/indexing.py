@@ -24,15 +24,18 @@ def _also_index_first(
     return either
 
 
-class IndexingOps(MovementOps):
-    def _along(self, op: str, dim: int, operands: Sequence[Tensor], *attrs: object) -> Tensor:
-        """Eager lets a tensor of rank 0 stand for a vector in the ops that index along an axis."""
-        ranked = [x if self.recorder.rank(x) else self.unsqueeze(x, 0) for x in operands]
-        axis = self.recorder.axis(dim, ranked[0].ndim)
-        result = self.recorder.tensor(op, ranked, (axis,) if op == "index" else axis, *attrs)
-        model = operands[-1 if op == "gather" else 0]
-        return result if model.ndim else self.set(self.squeeze(result, 0))
+def along_axis(
+    ops: MovementOps, op: str, dim: int, operands: Sequence[Tensor], *attrs: object
+) -> Tensor:
+    """Eager lets a tensor of rank 0 stand for a vector in the ops that index along an axis."""
+    ranked = [x if ops.recorder.rank(x) else ops.unsqueeze(x, 0) for x in operands]
+    axis = ops.recorder.axis(dim, ranked[0].ndim)
+    result = ops.recorder.tensor(op, ranked, (axis,) if op == "index" else axis, *attrs)
+    model = operands[-1 if op == "gather" else 0]
+    return result if model.ndim else ops.set(ops.squeeze(result, 0))
 
+
+class IndexingOps(MovementOps):
     def _indices(self, indices: Sequence[Tensor | None]) -> tuple[list[Tensor], tuple[int, ...]]:
         present = {
             a: i for a, i in enumerate(self.recorder.listed(indices, "indices")) if i is not None
@@ -48,7 +51,7 @@ class IndexingOps(MovementOps):
     def index_select(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         if self.recorder.rank(index) > 1:
             raise self.recorder.refuse("index_select: the index must be a vector")
-        return self._along("index", dim, [x, index], False)
+        return along_axis(self, "index", dim, [x, index], False)
 
     def embedding(self, input: Tensor, weight: Tensor) -> Tensor:
         if self.recorder.rank(weight) != 2:
@@ -57,7 +60,7 @@ class IndexingOps(MovementOps):
 
     @_also_index_first
     def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
-        return self._along("gather", dim, [x, index])
+        return along_axis(self, "gather", dim, [x, index])
 
     def index_put(
         self,
@@ -73,14 +76,14 @@ class IndexingOps(MovementOps):
     def scatter(self, x: Tensor, dim: int, index: Tensor, src: Tensor | Number) -> Tensor:
         if not isinstance(src, Tensor):
             src = self.full(self.shape(index), src, self.recorder.node(x).dtype)
-        return self._along("scatter", dim, [x, src, index], False)
+        return along_axis(self, "scatter", dim, [x, src, index], False)
 
     def scatter_add(self, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
         """Half types are summed in float32, as in eager."""
         dtype = self.recorder.node(x).dtype
         if self.recorder.node(src).dtype is dtype:
             x, src = self.recorder.widened(x), self.recorder.widened(src)
-        return self.cast(self._along("scatter", dim, [x, src, index], True), dtype)
+        return self.cast(along_axis(self, "scatter", dim, [x, src, index], True), dtype)
 
     def slice_scatter(
         self,

@@ -10,7 +10,7 @@ import torch
 from concretize.graph.ir import HALVES, INTEGERS
 from concretize.graph.leniency import CLAMP_IGNORES_FAR_BOUNDS
 from concretize.graph.ops import REDUCTIONS
-from concretize.graph.pointwise import POINTWISE
+from concretize.graph.pointwise import OF_TORCH, POINTWISE
 from concretize.graph.promotion import result_type
 from fuser.builder.indexing import IndexingOps
 from fuser.builder.recorder import Dims
@@ -279,6 +279,6 @@ def _pointwise_method(op: str) -> Callable[..., GraphValue]:
     return method
 
 
-for _name, _op in ({name: name for name in POINTWISE} | _ALIASES).items():
+for _name, _op in ({name: name for name in OF_TORCH} | _ALIASES).items():
     if _name not in vars(Ops) and _name not in ("trunc_div", "gelu_tanh"):
         setattr(Ops, _name, _pointwise_method(_op))

@@ -11,6 +11,7 @@ import torch
 
 from concretize.errors import FuserError, MismatchError, Source, located
 from concretize.graph.ir import dtype_name
+from fuser.aten.draws import ALL_DRAWS, Formula
 from fuser.checking.copies import (
     Copies,
     Storage,
@@ -54,6 +55,8 @@ class Checked:
     generators: Sequence[torch.Generator]
     run: Callable[[Copies, bool], Ran]
     """Runs it on copies, eagerly if told to, and takes back what it does to Python's state."""
+    fuses_random: bool
+    """If so, eager draws its numbers as kernels do."""
     lines: dict[str, Source] | None = None
     """Of the outputs, if eager does not run the user's own code."""
 
@@ -138,7 +141,7 @@ class _Trials:
         call, copies = self._call, Copies([*self._call.held.values()])
         given = {name: copies.of(item) for name, item in call.arguments.items()} | call.held
         inputs = {memory_of(x): f"`{n}`" for n, x in reversed(given.items()) if is_ordinary(x)}
-        with _under(watcher):
+        with _under(watcher, ALL_DRAWS if call.fuses_random else {}):
             outputs, written = call.run(copies, watcher is not None)
         found = {**outputs, **written}
         found |= {f"`{n}` after the call": x for n, x in call.held.items()}
@@ -148,21 +151,27 @@ class _Trials:
         if self._has_drawn(watcher):
             values[_GENERATORS] = [bytes(g.get_state().numpy()) for g in self._generators]
         if self.with_gradients:
-            with _under(watcher):
+            with _under(watcher, ALL_DRAWS if call.fuses_random else {}):
                 values |= _gradients(call, copies, outputs)
         return _Outcome(values, facts, lines)
 
 
-def _under(watcher: Lines | Rounding | None) -> AbstractContextManager[object]:
+def _under(
+    watcher: Lines | Rounding | None, formulas: Mapping[schemas.OpOverload, Formula]
+) -> AbstractContextManager[object]:
     if watcher is None:
         return nullcontext()
 
     def dispatch(
         op: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
-        if isinstance(op, schemas.OpOverload):  # rather than, say, `torch.cond`
-            return watcher.dispatch(op, args, kwargs)
-        return op(*args, **kwargs)
+        if not isinstance(op, schemas.OpOverload):  # such as `torch.cond`
+            return op(*args, **kwargs)
+        if op in formulas:
+            with mode:
+                if (drawn := formulas[op](*args, **kwargs)) is not NotImplemented:
+                    return drawn
+        return watcher.dispatch(op, args, kwargs)
 
     mode = modes.dispatch_mode(dispatch)
     mode.supports_higher_order_operators = True

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from concretize.graph.ir import Node
-from concretize.graph.pointwise import POINTWISE
+from concretize.graph.pointwise import OF_TORCH
 
 ULPS = 4
 NUDGED_RUNS = 4
 """In one run, two nudges may cancel."""
 _PIECE = 2**16
-_APPROXIMATED = {name for name, row in POINTWISE.items() if row.cost > 2} - {
+_APPROXIMATED = {name for name, row in OF_TORCH.items() if row.cost > 2} - {
     *("trunc_div", "floor_divide", "fmod", "remainder")
 }
 
@@ -30,7 +30,15 @@ def nudge(coins: torch.Generator, node: Node, operands: Sequence[Tensor], value:
         scale = scale * (value.numel() / max(operands[0].numel(), 1) if node.op == "mean" else 1)
     elif node.op == "cumsum" and node.attrs.axes:
         scale = operands[0].square().cumsum(node.attrs.axes[0]).sqrt()
-    elif node.op in _APPROXIMATED or node.op in ("prod", "var", "std", "softmax", "log_softmax"):
+    elif node.op in _APPROXIMATED or node.op in (
+        "prod",
+        "var",
+        "std",
+        "softmax",
+        "log_softmax",
+        "cumprod",
+        "logcumsumexp",
+    ):
         scale = value.abs()
     else:
         return value

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from concretize.graph.ir import HALVES, Node
 from concretize.graph.pointwise import POINTWISE
+from concretize.graph.threefry import threefry
 from concretize.symbolic.operations import SCALAR_OPS
 from fuser.reference.summation import along_rows
 
@@ -23,6 +24,7 @@ _RENAMED: dict[str, Callable[..., Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "threefry": partial(threefry, operator.lshift, operator.rshift),
 }
 _PYTHON_TYPES = {torch.bool: bool, torch.int64: int, torch.float64: float}
 
@@ -85,6 +87,9 @@ def _in_order(x: Tensor, order: Sequence[int], copies: bool) -> Tensor:
 
 
 def _on_rows(op: str, rows: Tensor, accurate: bool, *correction: float) -> Tensor:
+    if op in ("cummax", "cummin"):
+        values: Tensor = getattr(torch, op)(rows, -1).values
+        return values
     if accurate and rows.dtype is torch.float64:
         return along_rows(op, rows, *correction)
     options = {"correction": correction[0]} if correction else {}
@@ -241,6 +246,8 @@ def apply(
             )
         case "gather", (x, index):
             return x.gather(attrs.axis, index)
+        case "scatter", (x, values, index) if node.op == "scatter_reduce":
+            return x.scatter_reduce(attrs.axis, index, values, attrs.kind)
         case "scatter", (x, values, index):
             return (x.scatter_add if attrs.accumulate else x.scatter)(attrs.axis, index, values)
         case "slice_scatter", (x, values, *bounds):

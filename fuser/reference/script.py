@@ -6,7 +6,7 @@ import torch
 
 from concretize.graph.attributes import Index
 from concretize.graph.ir import Graph, Node, device_name
-from concretize.graph.ops import OPS
+from concretize.graph.ops import OPS, SCANS
 from concretize.graph.pointwise import POINTWISE
 from concretize.graph.promotion import operand_type
 from concretize.walk.inputs import check_inputs, plain_inputs
@@ -111,6 +111,10 @@ def spelling(node: Node, operands: Sequence[Node], args: Sequence[str]) -> str |
             return f"ops.recorder.tensor('window', [{listed}], *{tuple(attrs)})"
         case "cat", _:
             return f"ops.cat([{listed}], {attrs.axis})"
+        case "along", _ if node.op in SCANS and node.op != "cumsum":
+            return f"ops.recorder.tensor({node.op!r}, [{listed}], {attrs.axes})"
+        case "scatter", _ if node.op == "scatter_reduce":
+            return f"ops.recorder.tensor({node.op!r}, [{listed}], *{tuple(attrs)})"
         case "reduction" | "along", (x, *correction):
             axes, *keepdim = attrs
             if not axes and node.rank:  # to the public op, no axes means all of them

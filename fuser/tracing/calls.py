@@ -10,6 +10,7 @@ from concretize.graph.calls import TensorLiteral
 from concretize.graph.ir import OPAQUE
 from fuser.aten import library
 from fuser.aten.devices import Devices, opaque_results
+from fuser.aten.draws import is_key_draw
 from fuser.aten.matrices import is_library_call
 from fuser.builder.ops import Ops
 from fuser.builder.values import Integer, Tensor
@@ -123,7 +124,7 @@ class Calls(Devices):
                 leaves[position] = library.add_result(self._recorder, call, position, declared)
             elif leaf is not None:
                 leaves[position] = self._sizes.operand(shape)
-        if not is_library_call(op):
+        if not (is_library_call(op) or is_key_draw(op, args)):
             emit(
                 LeftToATen(str(op), "no lowering of it takes these operands", self._recorder.line())
             )

@@ -102,7 +102,11 @@ def with_check(subject: Subject, trace: Trace) -> Trace:
         }
         generators = [x for x in read.values() if type(x) is torch.Generator]
         run = _Trial(subject, trace, arguments).run
-        check(Checked(subject.name, subject.source, given, held, generators, run))
+        check(
+            Checked(
+                subject.name, subject.source, given, held, generators, run, subject.fuses_random
+            )
+        )
         return trace.enter(*arguments)
 
     return replace(trace, enter=enter)

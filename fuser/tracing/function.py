@@ -5,11 +5,18 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import torch
 
-from concretize.errors import UNKNOWN_SOURCE, DefinitionError, Source, TraceError, located
+from concretize.errors import (
+    UNKNOWN_SOURCE,
+    ArgumentError,
+    DefinitionError,
+    Source,
+    TraceError,
+    located,
+)
 from concretize.walk.inputs import PLAIN_TENSORS
 from fuser.definition.fusion import FusionDefinition
 from fuser.service.service import SERVICE
@@ -30,6 +37,8 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 Parameter = inspect.Parameter
 
+_DECORATES = object()
+"""In place of the function, as in `@jit(fuse_random=True)`."""
 _ANY_ARGUMENTS = inspect.Signature(
     [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
 )
@@ -186,28 +195,45 @@ def _source_of(function: Any) -> Source:
     return Source(code.co_filename, code.co_firstlineno) if code else UNKNOWN_SOURCE
 
 
-def jit(function: Callable[P, R]) -> Jitted[P, R]:
+@overload
+def jit(function: Callable[P, R], *, fuse_random: bool = False) -> Jitted[P, R]: ...
+
+
+@overload
+def jit(*, fuse_random: bool = False) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+
+
+def jit(function: Any = _DECORATES, *, fuse_random: bool = False) -> Any:
     """Compiles a function of tensors. It is traced once for each rank and dtype; sizes, ints and
     floats stay symbolic, so a new shape or slice bound does not trace it again.
 
-    Given a module, it gives a module that shares all its state."""
+    Given a module, it gives a module that shares all its state. With `fuse_random`, kernels draw
+    random numbers themselves, and those are not eager's."""
+    if not isinstance(fuse_random, bool):
+        raise ArgumentError(f"`fuse_random` must be True or False, not {fuse_random!r}.")
+    again = functools.partial(jit, fuse_random=True) if fuse_random else jit
+    if function is _DECORATES:
+        return again
     if not callable(function):
         raise DefinitionError(f"jit takes a function, not {type(function).__name__}.")
     if isinstance(function, JitModule):
-        return cast("Jitted[P, R]", function)
+        if not fuse_random:
+            return function
+        function = function.__wrapped__
+    wrap = functools.partial(_wrap, fuses_random=fuse_random)
     if isinstance(function, torch.nn.Module):
-        return cast("Jitted[P, R]", jit_module(function, _wrap, jit))
-    wrapper = _wrap(function)
+        return jit_module(function, wrap, again)
+    wrapper = wrap(function)
     is_bound = inspect.ismethod(function) or isinstance(function, functools.partial)
     if is_bound or not hasattr(type(function), "__get__"):
         bound = JitCallable(wrapper)
         functools.update_wrapper(bound, wrapper)
-        bound.__wrapped__, bound.jit_again = function, jit
+        bound.__wrapped__, bound.jit_again = function, again
         wrapper = bound
-    return cast("Jitted[P, R]", wrapper)
+    return wrapper
 
 
-def _wrap(function: Callable[..., Any]) -> Any:
+def _wrap(function: Callable[..., Any], fuses_random: bool) -> Any:
     is_python = inspect.isfunction(function) or inspect.ismethod(function)
     signature = inspect.signature(function, follow_wrapped=False) if is_python else _ANY_ARGUMENTS
     parameters = list(signature.parameters.values())
@@ -234,7 +260,8 @@ def _wrap(function: Callable[..., Any]) -> Any:
         generated.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == p.KEYWORD_ONLY}
     name = getattr(function, "__name__", type(function).__name__)
     names = tuple(signature.parameters)
-    traces = Traces(Subject(function, name, _source_of(function), names, namespace["call"]))
+    source = _source_of(function)
+    traces = Traces(Subject(function, name, source, names, namespace["call"], fuses_random))
     namespace["_jit_traces"] = traces
 
     def definition(*args: object, **kwargs: object) -> FusionDefinition:

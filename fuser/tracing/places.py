@@ -28,7 +28,7 @@ VIEW_OPS = (
     "aliased",
 )
 """The ops whose result may share its operand's memory."""
-_SCATTERS = ("slice_scatter", "index_put", "scatter")
+_SCATTERS = ("slice_scatter", "index_put", "scatter", "scatter_reduce")
 
 
 class ViewCall(NamedTuple):

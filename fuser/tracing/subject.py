@@ -19,6 +19,7 @@ class Subject:
     parameters: tuple[str, ...]
     call: Callable[..., Any]
     """Calls it, given one argument for each parameter, in order."""
+    fuses_random: bool
 
     def call_eagerly(self, reason: str, *arguments: object) -> object:
         emit(RanInEager(self.name, reason, self.source))

@@ -136,7 +136,7 @@ def _test_premises(premises: Premises, wants_grad: bool, has_device: bool, link:
 def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
     tracer = Tracer(subject.name, state, premises.device, premises.autograd)
     tracer.decides_views, tracer.terms.are_plain = premises.decides_views, premises.plain_numbers
-    tracer.fixes_weights = premises.fixes_weights
+    tracer.fixes_weights, tracer.fuses_random = premises.fixes_weights, subject.fuses_random
     varying = Varying(state, premises.varying, tracer.add_attribute)
     observer, ambient, source = Observer(state, varying), settings(), subject.source
     grad_mode = torch.is_grad_enabled, torch.is_grad_enabled()

@@ -10,6 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from concretize.errors import DefinitionError, TraceError
 from fuser.aten import LOWERINGS
+from fuser.aten.draws import ALL_DRAWS
 from fuser.aten.foreach import for_each, is_foreach
 from fuser.aten.library import is_random
 from fuser.aten.matrices import is_library_call
@@ -44,6 +45,7 @@ class Tracer(ViewRecording):
     ) -> None:
         super().__init__(name, state, device, autograd, ops)
         self.generators = Generators(self)
+        self.fuses_random = False
         self.borrowed: dict[Family, object] = {}
         """The constants that `from_numpy` made, with their arrays."""
         self._within: OpOverload | None = None
@@ -94,6 +96,10 @@ class Tracer(ViewRecording):
         if is_foreach(op):
             with self._mode:
                 return for_each(op, args, kwargs)
+        if self.fuses_random and op in ALL_DRAWS:
+            with self._mode:
+                if (drawn := ALL_DRAWS[op](*args, **kwargs)) is not NotImplemented:
+                    return drawn
         if op is aten.broadcast_tensors.default:  # torch's own would guard on sizes of 1
             shape = [number(size) for size in self.sizes.broadcast([x.sizes for x in args[0]])]
             return [self._dispatch(aten.expand.default, (x, shape), {}) for x in args[0]]

@@ -7,7 +7,7 @@ import torch
 
 from codegen.kernel.ir import to_float32
 from concretize.graph.ir import FLOATS, INTEGERS
-from concretize.graph.pointwise import POINTWISE
+from concretize.graph.pointwise import OF_TORCH
 from tests.eager import EAGER, assert_like_eager, check, define
 
 SPECIAL = [nan, inf, -inf, 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.5, 3.0, 1.5, 100.0, -100.0]
@@ -16,7 +16,7 @@ PICK_EITHER_ZERO = ("maximum", "minimum", "fmax", "fmin")
 
 
 def _ops(arity, kind):
-    rows = POINTWISE.values()
+    rows = OF_TORCH.values()
     names = [row.name for row in rows if row.arity == arity and kind in row.accepts]
     return [name for name in names if name not in ("trunc_div", "gelu_tanh")]
 
@@ -26,7 +26,7 @@ def _ops(arity, kind):
 def test_special_values_and_the_signs_of_zeros(op, dtype, device):
     values = torch.tensor(SPECIAL, dtype=dtype)
     inputs = [grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij")]
-    inputs = inputs[: POINTWISE[op].arity]
+    inputs = inputs[: OF_TORCH[op].arity]
     # In float64, since eager's float32 gelu of infinity is NaN on some processors only.
     expected = getattr(EAGER, op)(*(x.double() for x in inputs))
     fd = define(lambda o, *xs: getattr(o, op)(*xs), *inputs)

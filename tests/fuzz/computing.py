@@ -3,7 +3,7 @@
 import torch
 
 from concretize.graph.ops import REDUCTIONS
-from concretize.graph.pointwise import MATH_FUNCTIONS, POINTWISE
+from concretize.graph.pointwise import MATH_FUNCTIONS, OF_TORCH
 from tests.fuzz import slack
 from tests.fuzz.builder import DTYPES, FLOATS, slots
 from tests.fuzz.program import UNIT, Level, function
@@ -41,8 +41,8 @@ def _eager_dtype(template, operands):
 
 
 def pointwise(b, x=None, name=None):
-    name = name or b.random.choice(_COMMON if b.chance(0.5) else list(POINTWISE))
-    row = POINTWISE[name]
+    name = name or b.random.choice(_COMMON if b.chance(0.5) else list(OF_TORCH))
+    row = OF_TORCH[name]
     level = Level.ROUGH if name in _CONTINUOUS else Level(name not in _READ_SIGNS)
     x = x or b.pick(level=level)
     operands = [x]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fuser
-from concretize.graph.pointwise import POINTWISE
+from concretize.graph.pointwise import OF_TORCH
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -25,7 +25,7 @@ def everything(dtype):
     kind = "b" if dtype is torch.bool else "f" if dtype.is_floating_point else "i"
     with fuser.FusionDefinition() as fd:
         x, y = (fd.define_tensor([-1, -1], dtype=dtype) for _ in range(2))
-        for row in POINTWISE.values():
+        for row in OF_TORCH.values():
             # Other types reach a float function as float32, which has a fusion of its own.
             promoted = kind != "f" and row.promotion.name == "TO_FLOAT"
             # So do the half types, but for the rounding after each op.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from concretize.graph.ops import REDUCTIONS
-from concretize.graph.pointwise import POINTWISE
+from concretize.graph.pointwise import OF_TORCH
 
 
 class Sample(NamedTuple):
@@ -54,7 +54,7 @@ MASK = torch.arange(5 * 19).view(M) % 3 == 0
 sample("chunk", calling("chunk", 3, 1), M)
 
 # Pointwise ops.
-_ARITIES = {name: row.arity for name, row in POINTWISE.items()}
+_ARITIES = {name: row.arity for name, row in OF_TORCH.items()}
 _ARITIES |= {"true_divide": 2, "truediv": 2, "mod": 2, "negative": 1}
 _TAKE_NUMBERS = ("add", "sub", "mul", "div", "floor_divide", "fmod", "remainder", "pow", "copysign")
 _TAKE_NUMBERS += ("eq", "ne", "lt", "le", "gt", "ge")
