@@ -327,7 +327,9 @@ add("complex product", torch.mul, _COMPLEX, _COMPLEX)
 add("power spectrum", lambda z: (z.abs() ** 2 + 1e-6).log(), _COMPLEX)
 add(
     "rotary embedding",
-    lambda x, z: torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * z).flatten(-2),
+    lambda x, z: torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * z).flatten(
+        -2
+    ),
     dense(4, 8, 256, 64),
     viewed(torch.view_as_complex, dense(256, 32, 2)),
 )

@@ -20,6 +20,7 @@ from codegen.cpu.reuse import cost_of
 from codegen.cpu.schedules.columns import Columns
 from codegen.cpu.schedules.pointwise import Pointwise, RowBlocks, ShortRows
 from codegen.cpu.schedules.rows import Rows
+from codegen.cpu.schedules.scatters import Scatters, unscattered_axis
 from codegen.cpu.schedules.schedule import Schedule
 from codegen.cpu.schedules.transpose import Transpose, transposed_loads
 from codegen.cpu.scratch import leave, take
@@ -51,6 +52,8 @@ def _schedule(analysis: Analysis, across_rows: bool) -> tuple[Analysis, Schedule
         return columns.analysis, columns
     if analysis.kernel.inner:
         return analysis, Rows(analysis)
+    if (shared := unscattered_axis(analysis)) is not None:
+        return analysis, Scatters(shared)
     if across_rows:
         return analysis, ShortRows()
     if transposed := transposed_loads(analysis):
@@ -115,7 +118,8 @@ def _threads_for(f: Function, elements: Register, cost: int) -> Register:
 
 def _is_threaded(f: Function, analysis: Analysis) -> bool:
     """Writes to one element must keep their order."""
-    return "openmp" in f.features and not analysis.scatters and bool(analysis.find("store"))
+    may_collide = analysis.scatters and unscattered_axis(analysis) is None
+    return "openmp" in f.features and not may_collide and bool(analysis.find("store"))
 
 
 def _extents(f: Function, kernel: Kernel, slots: Register = ARGUMENTS) -> list[Register]:

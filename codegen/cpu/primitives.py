@@ -1,6 +1,7 @@
 """The kernel IR's primitives as LLVM IR, for scalars and vectors alike."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from codegen.cpu.llvm import BITS, Function, Register, constant
 from codegen.cpu.math import call_math
@@ -107,6 +108,32 @@ def extreme(f: Function, largest: bool, a: Register, b: Register, type: Type) ->
     return f.convert("bitcast", f.binary("or", picked, is_nan), a.element)
 
 
+def _power_of_one_exponent(f: Function, x: Register, exponent: Register) -> Register:
+    """The usual exponents cost a tenth of a power, and every lane takes the same branch."""
+
+    def root() -> Register:
+        return f.select(f.compare("oeq", x, -math.inf), math.inf, f.add(f.intrinsic("sqrt", x), 0))
+
+    cheap: dict[float, Callable[[], Register]] = {
+        1: lambda: x,
+        2: lambda: f.mul(x, x),
+        3: lambda: f.mul(f.mul(x, x), x),
+        -1: lambda: f.binary("fdiv", 1, x),
+        0.5: root,
+        -0.5: lambda: f.binary("fdiv", 1, root()),
+    }
+    result, is_general = f.variable(x, "power"), constant("i1", True)
+    for number in cheap:
+        is_general = f.binary("and", is_general, f.compare("une", exponent, number))
+    with f.when(is_general):
+        result.set(call_math(f, "pow", f.match(x, exponent)))
+    with f.when(f.binary("xor", is_general, 1)):
+        for number, formula in cheap.items():
+            with f.when(f.compare("oeq", exponent, number)):
+                result.set(formula())
+    return result.get()
+
+
 def apply(f: Function, instr: Instr, operand_type: Type, args: Sequence[Register]) -> Register:
     """Any instruction that only computes. `operand_type` is that of the last operand."""
     op, a = instr.op, args[0]
@@ -145,6 +172,8 @@ def apply(f: Function, instr: Instr, operand_type: Type, args: Sequence[Register
             return f.binary("xor", a, constant(a.element, -1))
         case "bitwise_right_shift":
             return f.binary("lshr" if sign == "u" else "ashr", *args)
+    if op == "pow" and a.is_float and a.lanes and not args[1].lanes:
+        return _power_of_one_exponent(f, *args)
     if op in MATH_FUNCTIONS:
         return call_math(f, op, f.match(*args))
     return f.binary(_BITWISE[op], *args) if op in _BITWISE else f.intrinsic(_INTRINSICS[op], *args)

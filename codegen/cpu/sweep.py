@@ -12,7 +12,8 @@ from typing import NamedTuple
 from codegen.cpu.access import Linear, Repeated, Step
 from codegen.cpu.frame import ONE, ZERO, Frame, Scope
 from codegen.cpu.llvm import Function, Register, constant
-from codegen.kernel.analysis import Analysis
+from codegen.cpu.primitives import IN_MEMORY, pack
+from codegen.kernel.analysis import Analysis, Stride
 from codegen.kernel.ir import Type
 
 _NEVER = constant("i64", 1 << 62)
@@ -150,6 +151,7 @@ class Sweep:
         self.order = frame.analysis.needed(roots, {*self.scope, *self.leaves})
         self.used = {*roots, *(arg for p in self.order for arg in frame.analysis.operands(p))}
         self.axis, self.width = axis, width or frame.width
+        self.twins = self._find_twins()
 
     def _steady(
         self, op: str, index: Linear, size: Register, start: Register
@@ -222,9 +224,38 @@ class Sweep:
         for instr in self.order:
             if instr in self.scans:
                 step.values[instr] = self.scans[instr](step)
-            elif instr not in run.known:
+            elif instr not in run.known and instr not in self.twins:
                 compute_vector(self.frame, step, instr)
+        if self.twins:
+            self._store_twins(step)
         visit(step)
+
+    def _find_twins(self) -> list[int]:
+        """Two plain stores of one type at one address, if they are all the sweep's stores."""
+        found = [p for p in self.order if self.body[p].op == "store"]
+        stores, pointers = [self.body[p] for p in found], self.frame.kernel.pointers
+        if len(stores) != 2 or any(len(s.args) > 2 or s.store.accumulate for s in stores):
+            return []
+        is_strided = self.frame.analysis.stride(found[0], self.axis) is Stride.OTHER
+        are_alike = len({(s.args[0], pointers[s.pointer]) for s in stores}) == 1
+        return found if is_strided and are_alike else []
+
+    def _store_twins(self, step: Step) -> None:
+        """Where they fill every other element, as the parts of complex numbers do, they become
+        whole vectors."""
+        f, stores = self.f, [self.body[p] for p in self.twins]
+        index, apart = step.values[stores[0].args[0]], constant("i1", True)
+        if isinstance(index, Linear) and index.step == 2 and step.count is None:
+            (even, type), (odd, _) = (self.frame.tensor(store.pointer) for store in stores)
+            apart = f.compare("ne", f.offset(even, IN_MEMORY[type], 1), odd)
+            with f.when(f.binary("xor", apart, 1)):
+                first, second = (pack(f, step.get(store.args[1]), type) for store in stores)
+                lanes = [lane // 2 + lane % 2 * step.width for lane in range(2 * step.width)]
+                start = f.offset(even, IN_MEMORY[type], step.first(index))
+                f.store(start, f.shuffle(first, lanes, second))
+        with f.when(apart):
+            for position in self.twins:
+                compute_vector(self.frame, step, position)
 
     def run(
         self,

@@ -10,7 +10,7 @@ from codegen.plan.ir import Allocate, Free, Plan, Reuse
 from codegen.plan.memory import needed_as_tensors
 from concretize.symbolic.expr import Expr, constant
 
-LARGEST = 4 << 20
+LARGEST = 1 << 20
 """In bytes. Beyond that, holding every size at once matters more than the time."""
 _MANY = 16
 _ALIGNMENT = 64
@@ -37,7 +37,10 @@ def _temporaries(plan: Plan) -> dict[int, int]:
 
 
 def arena_of(plan: Plan) -> Arena | None:
-    """None if it would save only a few allocations."""
+    """None if it would save only a few allocations, or for a backward pass, which frees its
+    inputs as it goes so that its peak is no higher than eager's."""
+    if plan.owns_inputs:
+        return None
     origins = _temporaries(plan)
     tenants, slots = Counter(origins.values()), dict[int, int]()
     sizes: list[Expr] = []

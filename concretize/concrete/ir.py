@@ -8,6 +8,7 @@ a broadcast that is left open is a `slice` whose step the host makes 0 or 1.
     input                          number                       strides
     scalar                                                      value
     full       value
+    empty
     iota       start, step
     set        x                   is_view
     slice      x                   is_view                      starts, steps
@@ -31,10 +32,9 @@ a broadcast that is left open is a `slice` whose step the host makes 0 or 1.
     call       *operands           call
     result     call                position
 
-`normalize` leaves fewer ops, and adds two:
+`normalize` leaves fewer ops, and adds one:
 
     copy       x                   stored                       strides, unless dense
-    empty
 
 Where kernels are to compute a matmul, code generation puts this in its place:
 

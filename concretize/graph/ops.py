@@ -195,6 +195,13 @@ def _set(name: str, args: Operands, order: tuple[int, ...] | None, always: bool)
     return x.dtype, _rank(x)
 
 
+@_op("blank", attributes.Nothing)
+def _blank(name: str, args: Operands) -> Typed:
+    """A tensor that lies as a copy of its operand would, and holds anything."""
+    (x,) = args
+    return x.dtype, _rank(x)
+
+
 @_op("full", attributes.OfType)
 def _full(name: str, args: Operands, dtype: torch.dtype) -> Typed:
     """(value, *sizes)"""

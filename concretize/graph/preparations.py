@@ -48,6 +48,7 @@ PREPARATIONS: dict[str, Preparation] = {
     "aligned_rows": _aligned_rows,
     "copy": torch.Tensor.clone,
     "copy_with_gaps": _copy_with_gaps,
+    "unconjugated": torch.Tensor.resolve_conj,
     "int64": torch.Tensor.long,
     "never_negative": _never_negative,
 }

@@ -72,7 +72,7 @@ class OpenShapes:
                 return (*rest[0], *x[len(rest[0]) :])
             case "ragged_number" | "compact":
                 return (rest[-1],)
-            case "cast" | "set" | "aliased" | "transfer" | "along":
+            case "cast" | "set" | "blank" | "aliased" | "transfer" | "along":
                 return tuple(x)
             case "index_put" | "scatter" | "slice_scatter":
                 return tuple(x)

@@ -238,6 +238,12 @@ def _expand(walk: Walk, node: Node, x: Tensor, *sizes: Number) -> Tensor:
     return walk.alias(result) if result.node == x.node else result
 
 
+@rule("blank")
+def _blank(walk: Walk, node: Node, x: Tensor) -> Tensor:
+    order = preserved_order(x)
+    return walk.copy(x, order) if x.is_empty else walk.fresh("empty", [], x.dtype, x.shape, order)
+
+
 @rule("set")
 def _set(walk: Walk, node: Node, x: Tensor) -> Tensor:
     order, always = node.attrs

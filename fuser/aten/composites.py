@@ -8,7 +8,7 @@ import math
 import torch
 
 from concretize.errors import OutOfRangeError, located
-from fuser.aten.normalization import moments
+from fuser.aten.normalization import moments, moments_by_channel
 from fuser.aten.precision import rounded_once
 from fuser.aten.table import Decide, Unsupported, lowers
 from fuser.builder.ops import Ops
@@ -55,11 +55,17 @@ def _group_norm(
     bias: Tensor | None,
     eps: Number,
     cudnn: bool,
+    *,
+    channels_last: bool = False,
 ) -> Tensor:
-    rows, channels, *rest = x.shape
-    grouped = ops.reshape(ops.recorder.widened(x), [rows, groups, channels // groups, *rest])
-    variance, mean = moments(ops, grouped, range(2, grouped.ndim))
-    y = ops.reshape((grouped - mean) * ops.rsqrt(variance + eps), x.shape)
+    (rows, channels, *rest), wide = x.shape, ops.recorder.widened(x)
+    if channels_last:
+        variance, mean = moments_by_channel(ops, wide, groups)
+        y = (wide - mean) * ops.rsqrt(variance + eps)
+    else:
+        grouped = ops.reshape(wide, [rows, groups, channels // groups, *rest])
+        variance, mean = moments(ops, grouped, range(2, grouped.ndim))
+        y = ops.reshape((grouped - mean) * ops.rsqrt(variance + eps), x.shape)
     if weight is not None:
         y = y * ops.broadcast_in_dim(weight, x.shape, [1])
     if bias is not None:

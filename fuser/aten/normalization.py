@@ -32,6 +32,20 @@ def moments(ops: Ops, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     return variance, estimate + drift
 
 
+def moments_by_channel(ops: Ops, x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """Of each channel's group. Where channels are innermost, a group's own rows are too short for
+    vectors, so the pixels are reduced first."""
+    own, size = moments(ops, x, range(2, x.ndim)), x.size(1) // groups
+    within, means = (ops.reshape(moment, [x.size(0), groups, size]) for moment in own)
+    between, mean = moments(ops, means, [2])
+    group = ops.iota(x.size(1)) // size
+    variance, mean = (
+        ops.reshape(ops.index_select(moment, 1, group), own[0].shape)
+        for moment in (ops.mean(within, 2, keepdim=True) + between, mean)
+    )
+    return variance, mean
+
+
 def takes_moments(op: object, within: object, is_dense: Callable[[], bool]) -> bool:
     """Whether `op` is the `var_mean` in torch's formula for `within`, and `moments` will do for it.
     Eager's batch norm of a tensor that is not dense squares in float64, so that one keeps `var`."""

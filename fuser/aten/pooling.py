@@ -1,5 +1,5 @@
 """Max and average pooling, with fixed or adaptive windows. In a gradient, each element gathers from
-the windows that cover it."""
+the windows that cover it, unless those are many."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from fuser.builder.ops import Ops
 from fuser.builder.values import Integer, Tensor
 
 Setting = Sequence[int]
+_MOST_COVERING = 9
 _NOWHERE = 2**31 - 1
 """Positions in a plane are int32, which halves the work of tracking them."""
 
@@ -153,6 +154,14 @@ def _chosen(ops: Ops, x: Tensor, grad: Tensor, positions: Tensor, taps: Taps) ->
     return assigned(ops, in_format(ops, x), total)
 
 
+def _scattered(ops: Ops, x: Tensor, grad: Tensor, positions: Tensor, count: int) -> Tensor:
+    """The same, where each element would have too many windows to ask."""
+    kept = x.shape[:-count]
+    zeros = ops.full([*kept, math.prod(x.shape[-count:])], 0, grad.dtype)
+    flat = [ops.reshape(y, [*kept, math.prod(y.shape[-count:])]) for y in (positions, grad)]
+    return assigned(ops, in_format(ops, x), ops.reshape(ops.scatter_add(zeros, -1, *flat), x.shape))
+
+
 def _max_pool(count: int, ops: Ops, x: Tensor, *settings: Setting) -> tuple[Tensor, Tensor]:
     *sizes, ceil_mode = settings
     pools = pools_of(x.ndim, count, *sizes, ceil_mode)  # type: ignore[call-arg, arg-type]
@@ -172,6 +181,8 @@ def _max_pool_backward(
     indices: Tensor,
 ) -> Tensor:
     pools = pools_of(x.ndim, count, size, stride, padding, dilation, ceil_mode)
+    if math.prod(-(-pool.reach // pool.stride) for pool in pools) > _MOST_COVERING:
+        return _scattered(ops, x, _floats(ops, grad), indices, count)
     grad, positions = _floats(ops, grad), ops.cast(indices, torch.int32)
     for pool in pools:
         grad, positions = pool.repeated(ops, grad), pool.repeated(ops, positions)
@@ -189,9 +200,7 @@ def _adaptive_max_pool(count: int, ops: Ops, x: Tensor, shape: Shape) -> tuple[T
 def _adaptive_max_pool_backward(
     count: int, ops: Ops, grad: Tensor, x: Tensor, indices: Tensor
 ) -> Tensor:
-    axes = range(x.ndim - count, x.ndim)
-    taps = Taps(ops, [_adaptive(ops, axis, grad.size(axis), x.size(axis)) for axis in axes])
-    return _chosen(ops, x, _floats(ops, grad), ops.cast(indices, torch.int32), taps)
+    return _scattered(ops, x, _floats(ops, grad), indices, count)
 
 
 # Average

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fuser.aten.complexes import COMPLEX
 from fuser.aten.corrections import SHAPE_RULES
 from fuser.aten.decompositions import decompositions
 from fuser.aten.draws import DRAWS
@@ -17,6 +18,7 @@ from fuser.backend.frames import report_frame
 from fuser.backend.mutation import prepare_writes
 from fuser.backend.nodes import source_of
 from fuser.backend.options import Options
+from fuser.backend.pairs import cancel_complex_views
 from fuser.backend.program import SplitGraph
 from fuser.backend.splitter import build_program
 from fuser.backend.watching import watchable
@@ -59,6 +61,7 @@ def compile_graph(
     name, input_names = dynamo.frame_name(), dynamo.input_names(module)
 
     def build(aten_module: GraphModule, backward: bool) -> SplitGraph:
+        cancel_complex_views(aten_module.graph)
         prepare_writes(aten_module.graph, () if backward else aot.outputs_aliasing_inputs())
         names = aot.name_placeholders(aten_module, input_names)
         title = f"{name} (backward)" if backward else name
@@ -82,7 +85,9 @@ def compile_graph(
                     module,
                     inputs,
                     build=build,
-                    decompositions=decompositions() | (DRAWS if chosen.fuse_random else {}),
+                    decompositions=decompositions()
+                    | COMPLEX
+                    | (DRAWS if chosen.fuse_random else {}),
                     recompute=chosen.recompute,
                     cache_tag=tag,
                 )

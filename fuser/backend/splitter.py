@@ -8,6 +8,7 @@ import logging
 import operator
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import sympy
 import torch
@@ -35,6 +36,7 @@ from fuser.backend.nodes import (
     tensors_in,
     viewed,
 )
+from fuser.backend.pairs import as_pairs
 from fuser.backend.program import Part, SplitGraph
 from fuser.backend.scalars import is_arithmetic
 from fuser.backend.snippet import ArgumentPrinter, Snippet
@@ -58,6 +60,7 @@ _GEOMETRY = (aten.sym_size.int, aten.sym_numel.default)
 _LAYOUT = (aten.sym_stride.int, aten.sym_storage_offset.default)
 _FREE = (*_GEOMETRY, *_LAYOUT, operator.getitem, float)
 """They compute nothing. `float` reads a number that Dynamo has passed in a tensor."""
+_STAND_INS: dict[object, Any] = {aten.view.dtype: retyped, aten.view_as_real.default: as_pairs}
 
 
 def build_program(
@@ -193,7 +196,7 @@ class _Splitter:
         if splits:
             self._close()
         self._runs_ops |= not (asserts or is_arithmetic(node.target) or node.target in _FREE)
-        target = retyped if node.target is aten.view.dtype else node.target
+        target = _STAND_INS.get(node.target, node.target)
         call = self._printer.call(target, node.args, node.kwargs)
         self._assign(node, call, removable=is_arithmetic(node.target) or node.target in _GEOMETRY)
         for pick, position in picks(node):

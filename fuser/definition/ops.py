@@ -1,8 +1,9 @@
 """`fd.ops`: the builder's own ops, and under their names the rest of torch's."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +11,12 @@ import torch.nn.functional as F
 from fuser.aten import lower
 from fuser.builder.ops import Ops
 from fuser.builder.values import Scalar, Tensor
+from fuser.torch_private.schemas import takes_or_gives_tensors
 
 Inliner = Callable[..., Any]
 """Takes a name, a function of torch's and its arguments, and records the ops that it runs."""
+INLINERS: list[Callable[[Ops], Inliner]] = []
+"""`fuser/tracing/inlining.py` adds the one there is, since it takes `jit`'s tracer."""
 
 _NAMESPACES = ((F, ""), (torch, ""), (torch.special, "special_"), (torch.linalg, "linalg_"))
 """In order of preference, each with what ATen puts before its names."""
@@ -21,11 +25,13 @@ _METHODS = ("unfold",)
 
 
 def _is_op(name: str) -> bool:
-    return bool(name) and hasattr(torch.ops.aten, name)
+    """TorchScript lists some functions that are no ops, such as `manual_seed`."""
+    packet = getattr(torch.ops.aten, name, None) if name else None
+    return hasattr(packet, "overloads") and takes_or_gives_tensors(packet)
 
 
 def _is_functional(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith((F.__name__, "torch._C"))
+    return inspect.isbuiltin(function) or getattr(function, "__module__", "") == F.__name__
 
 
 def _function_named(name: str) -> Callable[..., object] | None:
@@ -47,9 +53,6 @@ def _function_named(name: str) -> Callable[..., object] | None:
 
 
 class DefinitionOps(Ops):
-    inliner_for: ClassVar[Callable[[Ops], Inliner]]
-    """Set by `fuser/tracing/inlining.py`, since following torch's code takes `jit`'s tracer."""
-
     def __init__(self) -> None:
         super().__init__()
         self.inliner: Inliner | None = None
@@ -65,7 +68,7 @@ class DefinitionOps(Ops):
         return partial(self._inline, name, function)
 
     def _inline(self, name: str, function: object, /, *args: object, **kwargs: object) -> Any:
-        self.inliner = self.inliner or DefinitionOps.inliner_for(self)
+        self.inliner = self.inliner or INLINERS[0](self)
         return self.inliner(name, function, args, kwargs)
 
     def chunk(self, x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:

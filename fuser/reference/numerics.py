@@ -9,8 +9,8 @@ from concretize.graph.ir import Node
 from concretize.graph.pointwise import OF_TORCH
 
 ULPS = 4
-NUDGED_RUNS = 4
-"""In one run, two nudges may cancel."""
+NUDGED_RUNS = 16
+"""Two equal nudges cancel in half of all runs. A run is made only while a result is in doubt."""
 _PIECE = 2**16
 _APPROXIMATED = {name for name, row in OF_TORCH.items() if row.cost > 2} - {
     *("trunc_div", "floor_divide", "fmod", "remainder")

@@ -260,6 +260,8 @@ def apply(
             return mask.nonzero().reshape(count)
         case "aliased", (values, x, *numbers):
             return _aliased(values, x, numbers, *attrs)
+        case "blank", (x,):
+            return x.clone()
         case "transfer", (x,):
             return x.to(device, copy=True)
         case "call", _:

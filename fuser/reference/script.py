@@ -109,6 +109,8 @@ def spelling(node: Node, operands: Sequence[Node], args: Sequence[str]) -> str |
             return f"ops.pad({x}, {_list(widths)}, {value})"
         case "window", _:
             return f"ops.recorder.tensor('window', [{listed}], *{tuple(attrs)})"
+        case "blank", (x,):
+            return f"ops.recorder.tensor('blank', [{x}])"
         case "cat", _:
             return f"ops.cat([{listed}], {attrs.axis})"
         case "along", _ if node.op in SCANS and node.op != "cumsum":

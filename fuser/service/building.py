@@ -11,6 +11,7 @@ from codegen.kernel.ir import Kernel
 from codegen.plan.ir import Launch
 from codegen.plan.tuning import Tuned, variant_of
 from codegen.target import CompiledKernel, Description, Loaded, Target, Variant
+from concretize.collector import collector_paused
 from concretize.errors import CompileError, Source, located
 from concretize.symbolic.expr import Expr
 from fuser.service.background import start
@@ -115,6 +116,7 @@ def build(request: Request) -> Built:
     return Built(request.kernel, _with_header(compiled, header), hit)
 
 
+@collector_paused()  # in Python 3.11, a collection inside one thread's `ast.parse` fails another's
 def build_all(
     requests: Sequence[Request], build: Callable[[Request], Built], advance: Callable[[], object]
 ) -> list[Built]:

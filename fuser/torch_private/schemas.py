@@ -120,3 +120,13 @@ def stock_attention_rule() -> Callable[..., Any]:
     from torch._meta_registrations import meta__scaled_dot_product_flash_attention_for_cpu as stock
 
     return stock
+
+
+def takes_or_gives_tensors(packet: Any) -> bool:
+    """Whether any overload of this name does."""
+    schemas = packet._schemas.values()
+    parts = (part for schema in schemas for part in (*schema.arguments, *schema.returns))
+    return any(
+        part.type.isSubtypeOf(torch.TensorType.get()) or part.type == torch.ListType.ofTensors()
+        for part in parts
+    )

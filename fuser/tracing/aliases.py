@@ -6,7 +6,7 @@ from functools import reduce
 
 import torch
 
-from concretize.graph.ir import Node
+from concretize.graph.ir import DTYPES, Node
 from fuser.aten.creation import assigned
 from fuser.builder.ops import Ops
 from fuser.builder.values import Tensor
@@ -79,7 +79,8 @@ def laid_out(
     def arranged(values: object) -> object:
         if not isinstance(values, Tensor) or values.ndim < 2:
             return values
-        if len({x.node.device for x in (values, *tensors)}) > 1:
+        involved = (values, *tensors)
+        if len({x.node.device for x in involved}) > 1 or not {x.dtype for x in involved} <= DTYPES:
             return values
         model = reduce(ops.eq, tensors) if is_pointwise else tensors[0]
         return in_place_of(ops, values, assigned(ops, ops.cast(model, values.dtype), values))

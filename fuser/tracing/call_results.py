@@ -14,6 +14,7 @@ import torch
 from concretize.graph.calls import LibraryCall, find_op
 from fuser.aten import library
 from fuser.aten.attention import guessed_order
+from fuser.aten.complexes import PAIRED, VIEWS_OF_PAIRS
 from fuser.aten.corrections import SHAPE_RULES
 from fuser.builder.recorder import Recorder
 from fuser.builder.values import GraphValue, Tensor
@@ -34,6 +35,7 @@ _LIKE_FIRST_OPERAND = (
     *("rand_like", "randn_like", "randint_like", "masked_scatter", "scatter_reduce"),
 )
 _KEEP_TYPE = ("scaled_dot_product_attention", "convolution", "bernoulli_")
+_OTHER_VIEW = {t: t.to_real() for t in PAIRED} | {t.to_real(): t for t in PAIRED}
 _SHAPED_BY_SIZE = ("rand", "randn", "randint")
 
 
@@ -121,6 +123,10 @@ class CallResults:
         shape, name = self._by_rule(op, args, kwargs), name_of(op)
         schema = schema_of(op)
         has_data = torch.Tag.dynamic_output_shape in op.tags or self._has_data(args, kwargs)
+        if op in VIEWS_OF_PAIRS and shape is not None and args[0].dtype in _OTHER_VIEW:
+            like = torch.empty([2] * len(shape), dtype=_OTHER_VIEW[args[0].dtype], device="meta")
+            if args[0].ndim + like.ndim and like.is_complex() == (op is VIEWS_OF_PAIRS[1]):
+                return Expected((like, []), [shape])
         is_in_place = schema.written == schema.returned == ("self",)
         if shape is None or not (name in _KEEP_TYPE or (has_data and is_in_place)):
             if has_data:
@@ -208,6 +214,10 @@ class CallResults:
             return shapes[0]
         if name == "_segment_reduce_backward":
             return shapes[2]
+        if name == "view_as_real_copy":
+            return (*shapes[0], self._term(2))
+        if name == "view_as_complex_copy":
+            return shapes[0][:-1]
         if name == "topk" and shapes[0]:
             axis = self._recorder.axis(args[2] if len(args) > 2 else -1, len(shapes[0]))
             return (*shapes[0][:axis], self._term(args[1]), *shapes[0][axis + 1 :])

@@ -9,6 +9,7 @@ import torch
 from concretize.graph.calls import TensorLiteral
 from concretize.graph.ir import OPAQUE
 from fuser.aten import library
+from fuser.aten.complexes import VIEWS_OF_PAIRS
 from fuser.aten.devices import Devices, opaque_results
 from fuser.aten.draws import is_key_draw
 from fuser.aten.matrices import is_library_call
@@ -40,6 +41,8 @@ def _layouts_for(op: OpOverload, channels_last: bool) -> library.Prepare:
     pads_mask = is_attention and "efficient" in op.name()
 
     def prepare(name: str, x: Tensor) -> tuple[str, ...]:
+        if op is torch.ops.aten.view_as_real_copy.default:
+            return "unconjugated", "contiguous"
         if not takes_strides:
             return ("channels_last" if channels_last and name == schema.names[0] else "contiguous",)
         rows = ("dense_rows",) if is_attention and x.ndim == 4 else ()
@@ -124,7 +127,7 @@ class Calls(Devices):
                 leaves[position] = library.add_result(self._recorder, call, position, declared)
             elif leaf is not None:
                 leaves[position] = self._sizes.operand(shape)
-        if not (is_library_call(op) or is_key_draw(op, args)):
+        if not (is_library_call(op) or is_key_draw(op, args) or op in VIEWS_OF_PAIRS):
             emit(
                 LeftToATen(str(op), "no lowering of it takes these operands", self._recorder.line())
             )

@@ -200,7 +200,11 @@ class Ending:
 
     def _output(self, item: object) -> GraphValue:
         if isinstance(item, Traced):
-            return self._tracer.memory.as_output(item.place)
+            value, recorder = self._tracer.memory.as_output(item.place), self._tracer.recorder
+            if value.position not in self._tracer.unwritten:
+                return value
+            is_read = any(value.position in n.args and n.op != "size" for n in recorder.nodes)
+            return value if is_read else recorder.tensor("blank", [value])
         scalar: GraphValue = self._tracer.recorder.value(self._tracer.value(item))
         return scalar
 

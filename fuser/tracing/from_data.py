@@ -79,6 +79,14 @@ def _pad_sequence(
     return torch.stack(rows, int(not batch_first)).contiguous()
 
 
+def _fill_diagonal(x: Traced, fill_value: Any, wrap: bool = False) -> Any:
+    """torch's own addresses memory directly, so it would be called on a copy of the whole."""
+    if x.ndim != 2 or wrap or isinstance(fill_value, torch.Tensor) or x.requires_grad:
+        return None
+    positions = torch.arange(torch.sym_min(*x.shape), device=x.device)
+    return x.index_put_((positions, positions), x.new_full((), fill_value))
+
+
 REWRITTEN: dict[str, Callable[..., Any]] = {
     "repeat_interleave": _repeat_interleave,
     "narrow": _narrow,
@@ -86,6 +94,7 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "one_hot": _one_hot,
     "pad_sequence": _pad_sequence,
     "interpolate": interpolate,
+    "fill_diagonal_": _fill_diagonal,
 }
 
 _SHORTCUTS = ("dropout", "MmBackward0", "AddmmBackward0", "CumsumBackward0", "RepeatBackward0")

@@ -142,7 +142,7 @@ class FunctionMode(TorchFunctionMode):
             return _from_symbols(*args, **kwargs)
         is_plain_call = name in REWRITTEN and "out" not in kwargs
         if is_plain_call and (rewritten := REWRITTEN[name](*args, **kwargs)) is not None:
-            return rewritten
+            return given[0] if args and rewritten is first else rewritten
         self._tracer.function = name
         try:
             result = _with_numbers(func, args, kwargs)

@@ -16,7 +16,7 @@ from concretize.graph.ir import CPU
 from concretize.symbolic.expr import Expr, evaluate, fold
 from fuser.builder.ops import Ops
 from fuser.builder.values import GraphValue
-from fuser.definition.ops import DefinitionOps
+from fuser.definition.ops import INLINERS
 from fuser.torch_private import modes, pytree
 from fuser.torch_private.schemas import OpOverload, schema_of
 from fuser.tracing.recording import Arguments, Keywords
@@ -135,4 +135,4 @@ class Inliner:
         return self._attempt(name, call, True, False)
 
 
-DefinitionOps.inliner_for = Inliner
+INLINERS.append(Inliner)

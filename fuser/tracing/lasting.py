@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 
 from fuser.torch_private.names import TENSOR_HISTORY
 from fuser.torch_private.tensors import base_of
-from fuser.tracing.tensor import Traced
+from fuser.tracing.tensor import Traced, refusal
 
 _HISTORY = ("grad_fn", "is_leaf", "retains_grad", *TENSOR_HISTORY)
 _MARKS = ("detach_", "register_hook")
@@ -34,4 +34,10 @@ def needs_real_leaf(method: str, x: Traced) -> bool:
 
 def is_new_leaf(result: Traced) -> bool:
     """Whether the caller could find a gradient in the `grad` of a result that is no input."""
-    return result.requires_grad and result.is_leaf and base_of(result) is None
+    try:
+        return result.requires_grad and result.is_leaf and base_of(result) is None
+    except RuntimeError as error:  # eager returns it, and raises this when its history is used
+        raise refusal(
+            "jit cannot return a part of `unbind` or `split` that needs a gradient, once its whole "
+            "has been written. Return a `clone`"
+        ) from error

@@ -78,6 +78,8 @@ class Recording(ABC):
         """The name of the torch function that is running."""
         self.terms.branch = lambda test: answer(test, self.function)
         self._gradients: dict[Link, Link] = {}
+        self._pairs: dict[int, Tensor] = {}
+        """By node, the reals that a complex tensor was made from."""
         self._state: State | None = state
 
     @abstractmethod
@@ -223,8 +225,13 @@ class Recording(ABC):
         except Unsupported as reason:
             if op is aten.view_copy.dtype:
                 return self._retyped(operands[0], operands[1], device)
+            if op is aten.view_as_real_copy.default and operands[0].position in self._pairs:
+                return self.ops.set(self._pairs[operands[0].position])
             if not schemas.schema_of(op).views:
                 returned = self.calls.add(op, operands, options, device).returned
+                if op is aten.view_as_complex_copy.default:
+                    self.recorder.require(operands[0].size(-1) == 2, "the last size must be 2")
+                    self._pairs[returned.position] = operands[0]
                 return laid_out(self.ops, op, returned, operands, options)
             copying = schemas.counterpart(op, f"{schemas.name_of(op)}_copy")
             if copying is None:

@@ -10,6 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from concretize.errors import DefinitionError, TraceError
 from fuser.aten import LOWERINGS
+from fuser.aten.complexes import COMPLEX
 from fuser.aten.draws import ALL_DRAWS
 from fuser.aten.foreach import for_each, is_foreach
 from fuser.aten.library import is_random
@@ -36,6 +37,7 @@ aten = torch.ops.aten
 _ATTENTION = aten.scaled_dot_product_attention.default
 _OF_TORCH = ("aten", "prim")
 """Any other op may be written in the user's Python."""
+_UNINITIALIZED = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
 _BY_STRIDES = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_")
 
 
@@ -46,6 +48,8 @@ class Tracer(ViewRecording):
         super().__init__(name, state, device, autograd, ops)
         self.generators = Generators(self)
         self.fuses_random = False
+        self.unwritten: set[int] = set()
+        """The nodes whose zeros stand for memory that eager leaves as it finds it."""
         self.borrowed: dict[Family, object] = {}
         """The constants that `from_numpy` made, with their arrays."""
         self._within: OpOverload | None = None
@@ -88,6 +92,8 @@ class Tracer(ViewRecording):
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default and not isinstance(args[0], Traced):
             return self._constant(args[0])
+        if op is aten._conj.default and isinstance(args[0], complex):  # a gradient's formula
+            return self._constant(torch.tensor(args[0].conjugate(), dtype=torch.complex128))
         args, kwargs = self.lifted(args), self.lifted(kwargs)
         if schemas.name_of(op) in _BY_STRIDES:
             if self.may_call_whole:
@@ -96,10 +102,10 @@ class Tracer(ViewRecording):
         if is_foreach(op):
             with self._mode:
                 return for_each(op, args, kwargs)
-        if self.fuses_random and op in ALL_DRAWS:
+        if formula := self._own_formula(op, args):
             with self._mode:
-                if (drawn := ALL_DRAWS[op](*args, **kwargs)) is not NotImplemented:
-                    return drawn
+                if (given := formula(*args, **kwargs)) is not NotImplemented:
+                    return given
         if op is aten.broadcast_tensors.default:  # torch's own would guard on sizes of 1
             shape = [number(size) for size in self.sizes.broadcast([x.sizes for x in args[0]])]
             return [self._dispatch(aten.expand.default, (x, shape), {}) for x in args[0]]
@@ -118,8 +124,19 @@ class Tracer(ViewRecording):
             return self._view(op, args[0], operands, options)
         if takes_moments(op, self._within, lambda: self.layouts.is_known_dense(operands[0])):
             options["of_norm"] = True
+        if op is aten.group_norm.default and self.layouts.is_channels_last(operands[0]):
+            options["channels_last"] = True
         device = self.device_of(op, args, kwargs)
-        return self.fresh(self.compute(op, operands, options, device), device)
+        computed = self.compute(op, operands, options, device)
+        if op in _UNINITIALIZED and computed.node.op != "result":
+            self.unwritten.add(computed.position)
+        return self.fresh(computed, device)
+
+    def _own_formula(self, op: OpOverload, args: Arguments) -> Callable[..., object] | None:
+        if op not in COMPLEX:
+            return ALL_DRAWS.get(op) if self.fuses_random else None
+        has_complex = any(isinstance(x, Traced) and x.dtype.is_complex for x in args)
+        return COMPLEX[op] if has_complex or op not in LOWERINGS else None
 
     def _constant(self, real: torch.Tensor) -> Traced:
         traced: Traced = self.fresh(self.calls.constant(real), real.device)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -12,7 +12,7 @@ from concretize.symbolic.expr import Expr, all_of, constant
 from fuser.tracing.differentiated import Differentiated
 from fuser.tracing.function import Traces
 from fuser.tracing.signature import fetch_again
-from fuser.tracing.state import Link, State
+from fuser.tracing.state import Link, State, Via
 from fuser.tracing.trace import Trace
 from fuser.tracing.values import own_dict
 from fuser.warmup.arguments import Filled, by_parameter, named_leaves, realize
@@ -38,6 +38,16 @@ def _leaf_names(links: Sequence[Link]) -> dict[str, str]:
         else:
             names[link] = names[link.parent] + link.name.removeprefix(link.parent.name)
     return {link.variable: name for link, name in names.items()}
+
+
+def _is_ignored(filled: Filled, values: Mapping[Link, object]) -> bool:
+    """Whether it is an attribute that a trace neither fetches nor sees among all the others."""
+    if not type(filled.holder).__dictoffset__ or isinstance(filled.holder, Collection):
+        return False
+    attributes = own_dict(filled.holder)
+    links = (link for link in values if link.parent and values[link.parent] is attributes)
+    is_own = attributes.get(filled.key) is filled.item
+    return is_own and all(link.via is Via.ENTRY and link.key != filled.key for link in links)
 
 
 def _likely_gradients(count: int) -> list[int]:
@@ -123,7 +133,11 @@ class JitFrontEnd:
             for x in filled
             if type(x.holder).__dictoffset__
         }
-        unread = Counter(x.placeholder for x in filled if isinstance(x.placeholder, Varying))
+        unread = Counter(
+            x.placeholder
+            for x in filled
+            if isinstance(x.placeholder, Varying) and not _is_ignored(x, values)
+        )
         read: dict[str, Input] = {}
         for link, value in values.items():
             if link.kind == "tensor":

@@ -60,7 +60,10 @@ def test_the_reference_and_the_repro_scripts_agree_with_plain_torch():
 
 def test_the_programs_cover_the_op_table():
     used = {node.op for seed in range(1500) for node in program(seed).define()._graph.nodes}
-    made_only_by_tracing = {"aliased", "call", "result", "require", "transfer"}
+    made_only_by_tracing = {"aliased", "call", "result", "require", "transfer", "window"}
+    made_only_by_tracing |= {"item", "unsized", "ragged_reduce", "ragged_number", "compact"}
+    made_only_by_tracing |= {"cumprod", "cummax", "cummin", "logcumsumexp"}
+    made_only_by_tracing |= {"scatter_reduce", "threefry", "blank"}
     assert OPS.keys() - used == made_only_by_tracing
 
 

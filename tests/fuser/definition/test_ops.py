@@ -106,8 +106,8 @@ def test_the_samples_reach_every_row_of_the_op_table():
             dtype = torch.int32 if op.startswith("bitwise") else torch.float32
             fd = define(sample.program, *_inputs(sample.inputs, dtype))
             reached |= {node.op for node in fd._graph.nodes}
-    made_only_by_tracing = {"aliased", "call", "transfer", "result", "require", "window"}
+    made_only_by_tracing = {"aliased", "call", "transfer", "result", "window"}
     made_only_by_tracing |= {"item", "unsized", "ragged_reduce", "ragged_number", "compact"}
     made_only_by_tracing |= {"cumprod", "cummax", "cummin", "logcumsumexp"}
-    made_only_by_tracing |= {"scatter_reduce", "threefry"}
+    made_only_by_tracing |= {"scatter_reduce", "threefry", "blank"}
     assert OPS.keys() - reached == made_only_by_tracing

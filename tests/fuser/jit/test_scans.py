@@ -31,7 +31,12 @@ def test_a_scan_is_fused_along_any_axis(scan, device):
 @pytest.mark.parametrize("scan", SCANS[1:], ids=lambda scan: scan.__name__)
 def test_a_long_scan_carries_infinities_and_nan(scan, device):
     x = torch.randn(2, 9000, device=device)
-    x[0, :3], x[0, 5000:5002], x[0, 8000], x[1, 7000:7002] = -torch.inf, torch.inf, torch.nan, torch.nan
+    x[0, :3], x[0, 5000:5002], x[0, 8000], x[1, 7000:7002] = (
+        -torch.inf,
+        torch.inf,
+        torch.nan,
+        torch.nan,
+    )
     assert_close(fuser.jit(lambda x: scan(x, 1))(x), scan(x, 1), equal_nan=True)
 
 
@@ -70,7 +75,9 @@ def test_they_compile_for_a_gpu(target):
 
     inputs = [torch.empty(4, 9000), torch.empty(4, 9000, dtype=torch.int64)]
     kernels = fuser.jit(program).definition(*inputs).compile(inputs, target=target)
-    assert any("atom.global" in kernel.assembly or "cmpswap" in kernel.assembly for kernel in kernels)
+    assert any(
+        "atom.global" in kernel.assembly or "cmpswap" in kernel.assembly for kernel in kernels
+    )
 
 
 @pytest.mark.parametrize("front_end", [fuser.jit, torch.compile(backend="fuser", dynamic=True)])

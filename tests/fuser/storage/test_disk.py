@@ -146,7 +146,7 @@ def failing(number):
 
 
 def test_a_full_disk_gives_one_warning_and_leaves_nothing_behind(cache, monkeypatch, caplog):
-    monkeypatch.setattr(claims.Claim, "publish", failing(errno.ENOSPC))
+    monkeypatch.setattr(claims._Lock, "publish", failing(errno.ENOSPC))
     assert run() == run() == (2, 0)
     (warning,) = warnings(caplog)
     assert "No space left" in warning

@@ -180,7 +180,9 @@ def test_a_result_on_no_known_device_stays_so(tmp_path):
     recorder = Ops().recorder
     x = recorder.tensor_input("x", torch.int64, [])
     call = library.add_call(recorder, library.invocation(torch.ops.aten.clone.default, [x], {}))
-    seed = library.add_result(recorder, call, 0, library.Expected(torch.int64, [], (), OPAQUE))
+    seed = library.add_result(
+        recorder, call, 0, library.ExpectedTensor(torch.int64, [], (), OPAQUE)
+    )
     recorder.output(seed)
     fusions.save(recorder.finish(), "seed", tmp_path / "seed.json")
     graph, _ = fusions.load(tmp_path / "seed.json")
