@@ -127,3 +127,8 @@ def peak_bytes(call):
     events = profile.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return max(itertools.accumulate(change for _, change in changes), default=0)
+
+
+def loses(times):
+    """Whether `jit` takes more than 1.25 times eager's time plus 5 µs."""
+    return times["fuser_jit"] > 1.25 * times["eager"] + 5e-6

@@ -2,6 +2,8 @@
 
 from statistics import geometric_mean
 
+from benchmarks.measure import loses
+
 _TITLES = {
     "eager": "eager",
     "onnx_runtime": "ONNX Runtime",
@@ -123,6 +125,27 @@ def _dynamic(rows):
     return _table("Random bounds, and sizes from data", header, [line(*x) for x in rows.items()])
 
 
+def _training(rows):
+    names = list(next(iter(rows.values()))["seconds"])
+    lines = [
+        [label, *(f"{_time(r['seconds'][n])}, {r['peak_bytes'][n] / 1e6:.0f} MB" for n in names)]
+        for label, r in rows.items()
+    ]
+    return _table("Training", ["three steps, and peak memory", *map(_TITLES.get, names)], lines)
+
+
+def _sweep(rows):
+    speeds = {name: times["eager"] / times["fuser_jit"] for name, times in rows.items()}
+    losses = {name: rows[name] for name in sorted(rows, key=speeds.get) if loses(rows[name])}
+    summary = (
+        f"Over {len(rows)} calls, the geometric mean is {geometric_mean(speeds.values()):.2f}x "
+        f"eager. These {len(losses)} take more than 1.25x eager's time plus 5 µs."
+    )
+    return _by_contender("Losses in the sweep", "call", losses).replace(
+        "\n\n", f"\n\n{summary}\n\n"
+    )
+
+
 def markdown(results):
     parts = [", ".join(f"{name}: {value}" for name, value in results["machine"].items()) + "."]
     parts += [
@@ -147,6 +170,10 @@ def markdown(results):
         parts.append(_by_contender("Models", "step", results["models"]))
     if "optimizers" in results:
         parts.append(_by_contender("Optimizers", "step", results["optimizers"]))
+    if "training" in results:
+        parts.append(_training(results["training"]))
+    if "sweep" in results:
+        parts.append(_sweep(results["sweep"]))
     if "gpu_models" in results:
         steps = {}
         for name, times in results["gpu_models"].items():

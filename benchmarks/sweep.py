@@ -5,16 +5,9 @@ from functools import partial
 import torch
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.measure import copied, take_turns
+from benchmarks.measure import copied, loses, take_turns
 from benchmarks.sweep_calls import CALLS
 from benchmarks.training import with_backward
-
-SLOWEST, ALLOWANCE = 1.25, 5e-6
-"""A call loses if it takes more than so many times eager's time, plus so many seconds."""
-
-
-def loses(times):
-    return times["fuser_jit"] > SLOWEST * times["eager"] + ALLOWANCE
 
 
 def _agree(name, calls, args):

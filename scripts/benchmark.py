@@ -30,11 +30,13 @@ from benchmarks.optimizers import measure_optimizers
 from benchmarks.parallel import run_jobs
 from benchmarks.products import measure_products
 from benchmarks.serving import measure_serving
+from benchmarks.sweep import measure_sweep
+from benchmarks.training_steps import NETWORKS, measure_steps
 
 HUGE_PAGES = "large_huge_pages"
 SECTIONS = (
     *("small", "medium", "large", HUGE_PAGES),
-    *("products", "calls", "models", "optimizers"),
+    *("products", "calls", "models", "optimizers", "training", "sweep"),
     *("serving", "first", "start", "dynamic", "stream"),
 )
 GPU_SECTIONS = ("large", "huge", "host", "gpu_models")
@@ -150,6 +152,10 @@ def run_section(section, options, results):
         results[section] = measure_products(options.seconds)
     elif section == "optimizers":
         results[section] = measure_optimizers(device, options.seconds)
+    elif section == "training":
+        results[section] = {n: measure_steps(n, device, options.seconds) for n in NETWORKS}
+    elif section == "sweep":
+        results[section] = measure_sweep(options.seconds)
     elif section == "serving":
         results[section] = measure_serving()
     elif section == "calls":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from codegen.cpu.llvm import BITS, Function, Register, constant
 from codegen.cpu.math import call_math
@@ -115,22 +116,20 @@ def _power_of_one_exponent(f: Function, x: Register, exponent: Register) -> Regi
         return f.select(f.compare("oeq", x, -math.inf), math.inf, f.add(f.intrinsic("sqrt", x), 0))
 
     cheap: dict[float, Callable[[], Register]] = {
-        1: lambda: x,
         2: lambda: f.mul(x, x),
         3: lambda: f.mul(f.mul(x, x), x),
         -1: lambda: f.binary("fdiv", 1, x),
         0.5: root,
         -0.5: lambda: f.binary("fdiv", 1, root()),
+        1: lambda: x,
     }
-    result, is_general = f.variable(x, "power"), constant("i1", True)
-    for number in cheap:
-        is_general = f.binary("and", is_general, f.compare("une", exponent, number))
-    with f.when(is_general):
-        result.set(call_math(f, "pow", f.match(x, exponent)))
-    with f.when(f.binary("xor", is_general, 1)):
+    result = f.variable(x, "power")
+    with ExitStack() as otherwise:
         for number, formula in cheap.items():
-            with f.when(f.compare("oeq", exponent, number)):
+            with f.when(matches := f.compare("oeq", exponent, number)):
                 result.set(formula())
+            otherwise.enter_context(f.when(f.binary("xor", matches, 1)))
+        result.set(call_math(f, "pow", f.match(x, exponent)))
     return result.get()
 
 

@@ -19,6 +19,8 @@ from concretize.symbolic.poly import ONE, ZERO, Poly
 
 MAX_FUSED_CAT = 8
 """A wider cat is written piece by piece: fused, each element would test every operand."""
+_MAX_CUTS = 3
+"""The same, for one along the innermost axis that is stored anyway."""
 _ALONG = ("softmax", "log_softmax", *SCANS)
 _FULL_RANGE = (torch.float32, torch.bfloat16)
 """The types that are computed in float32, and span as much as it does."""
@@ -170,11 +172,12 @@ def _converted(out: Rewriter, x: int, dtype: torch.dtype) -> int:
     return out.add(old._replace(op="cast", args=(x,), dtype=dtype, attrs=(), params=()))
 
 
-def _cat(out: Rewriter, node: Node) -> int:
+def _cat(out: Rewriter, node: Node, is_output: bool) -> int:
     parts = tuple(_converted(out, arg, node.dtype) for arg in node.args)
-    if len(parts) <= MAX_FUSED_CAT:
-        return out.add(node._replace(args=parts))
     axis = node.attrs.axis
+    cuts_rows = is_output and axis == node.order[-1]
+    if len(parts) <= (_MAX_CUTS if cuts_rows else MAX_FUSED_CAT):
+        return out.add(node._replace(args=parts))
     rank, start = len(node.shape), ZERO
     attrs = Updated.block(rank)
     whole = out.add(node._replace(op="empty", args=(), attrs=()))
@@ -187,7 +190,7 @@ def _cat(out: Rewriter, node: Node) -> int:
     return whole
 
 
-def _rewrite(out: Rewriter, old: Node, spreads: Container[Reducing]) -> int:
+def _rewrite(out: Rewriter, old: Node, spreads: Container[Reducing], is_output: bool) -> int:
     node = out.remapped(old)
     if node.op == "set":
         source = out.nodes[node.args[0]]
@@ -201,7 +204,7 @@ def _rewrite(out: Rewriter, old: Node, spreads: Container[Reducing]) -> int:
         )
         return result if out.nodes[result].order == node.order else out.copy_of(result, node)
     if node.op == "cat":
-        return _cat(out, node)
+        return _cat(out, node, is_output)
     return out.add(merge_nested(out.nodes, node) if node.op == "update" else node)
 
 
@@ -209,6 +212,7 @@ def decompose(graph: ConcreteGraph) -> tuple[ConcreteGraph, list[int]]:
     """Also gives each output's old root: merged nodes must still be separate tensors."""
     out = Rewriter(graph, merges_equal_nodes=True)
     spreads = {_reduced(node) for node in graph.nodes if node.op in ("var", "std")}
+    roots = {output.root for output in graph.outputs}
     for position, node in enumerate(graph.nodes):
-        out.new[position] = _rewrite(out, node, spreads)
+        out.new[position] = _rewrite(out, node, spreads, position in roots)
     return out.finish(), [output.root for output in graph.outputs]

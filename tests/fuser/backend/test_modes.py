@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fuser
+from benchmarks.measure import peak_bytes
 from fuser.demo.transformer import _Transformer
 from tests.fuser.backend.oracle import assert_matches, check, fallbacks, graphs_traced
 
@@ -132,11 +133,7 @@ def test_an_optimizer_step_matches_eager():
 
 def peak_memory(function, *arguments):
     function(*arguments)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        function(*arguments)
-    events = profile.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return torch.tensor([change for _, change in changes]).cumsum(0).max()
+    return peak_bytes(lambda: function(*arguments))
 
 
 @pytest.mark.parametrize("training", [False, True])
