@@ -7,6 +7,7 @@ from fuser.aten import (  # noqa: F401  (each adds its rows to the table)
     creation,
     draws,
     from_data,
+    group_norm,
     indexing,
     interpolation,
     losses,

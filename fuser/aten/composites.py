@@ -8,11 +8,10 @@ import math
 import torch
 
 from concretize.errors import OutOfRangeError, located
-from fuser.aten.normalization import moments, moments_by_channel
 from fuser.aten.precision import rounded_once
 from fuser.aten.table import Decide, Unsupported, lowers
 from fuser.builder.ops import Ops
-from fuser.builder.values import Integer, Number, Tensor
+from fuser.builder.values import Integer, Tensor
 
 lowers("reshape")(Ops.reshape)
 lowers("matmul")(Ops.matmul)
@@ -44,33 +43,6 @@ def _linear(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @rounded_once
 def _log_sigmoid(ops: Ops, x: Tensor) -> Tensor:
     return ops.contiguous(ops.minimum(x, 0) - ops.log1p(ops.exp(-abs(x))))
-
-
-@lowers("group_norm")
-def _group_norm(
-    ops: Ops,
-    x: Tensor,
-    groups: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: Number,
-    cudnn: bool,
-    *,
-    channels_last: bool = False,
-) -> Tensor:
-    (rows, channels, *rest), wide = x.shape, ops.recorder.widened(x)
-    if channels_last:
-        variance, mean = moments_by_channel(ops, wide, groups)
-        y = (wide - mean) * ops.rsqrt(variance + eps)
-    else:
-        grouped = ops.reshape(wide, [rows, groups, channels // groups, *rest])
-        variance, mean = moments(ops, grouped, range(2, grouped.ndim))
-        y = ops.reshape((grouped - mean) * ops.rsqrt(variance + eps), x.shape)
-    if weight is not None:
-        y = y * ops.broadcast_in_dim(weight, x.shape, [1])
-    if bias is not None:
-        y = y + ops.broadcast_in_dim(bias, x.shape, [1])
-    return ops.cast(y, x.dtype)
 
 
 @lowers("narrow", decides=True)

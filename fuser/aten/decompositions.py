@@ -22,7 +22,7 @@ _BATCH_NORMS = (
 )
 _BEYOND_CORE = (
     *_BATCH_NORMS,
-    *("batch_norm_backward", "native_group_norm", "elu", "round", "narrow_copy", "dist"),
+    *("batch_norm_backward", "elu", "round", "narrow_copy", "dist"),
     "special_ndtr",
 )
 """Ops that core ATen keeps whole, and whose decompositions fuse."""

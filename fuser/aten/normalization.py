@@ -12,7 +12,6 @@ from fuser.builder.values import Number, Tensor
 
 aten = torch.ops.aten
 
-_SQUARE_IN_FLOAT32 = (aten.native_group_norm, aten.instance_norm)
 _BATCH_NORMS = (
     *(aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit),
     *(aten._native_batch_norm_legit_functional, aten._batch_norm_with_update_functional),
@@ -32,27 +31,13 @@ def moments(ops: Ops, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     return variance, estimate + drift
 
 
-def moments_by_channel(ops: Ops, x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """Of each channel's group. Where channels are innermost, a group's own rows are too short for
-    vectors, so the pixels are reduced first."""
-    own, size = moments(ops, x, range(2, x.ndim)), x.size(1) // groups
-    within, means = (ops.reshape(moment, [x.size(0), groups, size]) for moment in own)
-    between, mean = moments(ops, means, [2])
-    group = ops.iota(x.size(1)) // size
-    variance, mean = (
-        ops.reshape(ops.index_select(moment, 1, group), own[0].shape)
-        for moment in (ops.mean(within, 2, keepdim=True) + between, mean)
-    )
-    return variance, mean
-
-
 def takes_moments(op: object, within: object, is_dense: Callable[[], bool]) -> bool:
     """Whether `op` is the `var_mean` in torch's formula for `within`, and `moments` will do for it.
     Eager's batch norm of a tensor that is not dense squares in float64, so that one keeps `var`."""
     if op is not aten.var_mean.correction:
         return False
     norm = getattr(within, "overloadpacket", None)
-    return norm in _SQUARE_IN_FLOAT32 or (norm in _BATCH_NORMS and is_dense())
+    return norm is aten.instance_norm or (norm in _BATCH_NORMS and is_dense())
 
 
 @lowers("native_layer_norm")

@@ -118,6 +118,8 @@ class CallResults:
     def __init__(self, recorder: Recorder, sizes: Sizes, layouts: Layouts) -> None:
         self._recorder, self._layouts = recorder, layouts
         self._sizes, self._terms = sizes, sizes.terms
+        self._in_channels_last: set[tuple[int, ...]] = set()
+        """The image and the weight of each such convolution. A backward trace knows no layouts."""
 
     def of(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, object]) -> Expected:
         shape, name = self._by_rule(op, args, kwargs), name_of(op)
@@ -127,6 +129,8 @@ class CallResults:
             like = torch.empty([2] * len(shape), dtype=_OTHER_VIEW[args[0].dtype], device="meta")
             if args[0].ndim + like.ndim and like.is_complex() == (op is VIEWS_OF_PAIRS[1]):
                 return Expected((like, []), [shape])
+        if name == "convolution_backward" and not has_data:
+            return self._convolution_gradients(args[1], args[2], args[3], args[-1])
         is_in_place = schema.written == schema.returned == ("self",)
         if shape is None or not (name in _KEEP_TYPE or (has_data and is_in_place)):
             if has_data:
@@ -136,6 +140,26 @@ class CallResults:
         order = self._order_by_rule(name, args, len(shape))
         like = torch.empty_permuted([2] * len(shape), [*order], dtype=args[0].dtype)
         return Expected((like, [like] if schema.written else []), [shape, shape])
+
+    def _convolution_gradients(
+        self, x: Tensor, weight: Tensor, bias: Sequence[object] | None, wanted: Sequence[bool]
+    ) -> Expected:
+        is_last = self._unaliased(x, weight) in self._in_channels_last
+        order = [*(channels_last(x.ndim) if is_last else range(x.ndim))]
+        image = torch.empty_permuted([2] * x.ndim, order, dtype=x.dtype)
+        examples = image, image, torch.empty(2, dtype=x.dtype)
+        shapes = self._sizes.of(x), self._sizes.of(weight), tuple(map(self._term, bias or ()))
+        results = [like if is_wanted else None for like, is_wanted in zip(examples, wanted)]
+        return Expected((tuple(results), []), list(shapes))
+
+    def _unaliased(self, *tensors: Tensor) -> tuple[int, ...]:
+        """Their nodes. Autograd gives a saved tensor back as an alias."""
+        nodes, found = self._recorder.nodes, []
+        for position in (x.position for x in tensors):
+            while nodes[position].op == "slice" and len(nodes[position].args) == 1:
+                (position,) = nodes[position].args
+            found.append(position)
+        return tuple(found)
 
     def _has_data(self, *arguments: object) -> bool:
         """Whether a size or a number among them is from data."""
@@ -236,6 +260,7 @@ class CallResults:
         if "attention" in name and args[0].ndim == rank == 4:
             return guessed_order(args[0])
         if name == "convolution" and any(map(self._layouts.is_channels_last, args[:2])):
+            self._in_channels_last.add(self._unaliased(*args[:2]))
             return channels_last(rank)
         return range(rank)
 

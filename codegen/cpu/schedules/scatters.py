@@ -10,14 +10,16 @@ from codegen.kernel.analysis import Analysis
 
 
 def unscattered_axis(analysis: Analysis) -> int | None:
-    """The first such axis, in a kernel with one loop and one scattered store."""
-    body = analysis.kernel.body
-    stores = [body[p] for p in analysis.find("store") if body[p].store.scattered]
-    if len(stores) != 1 or len(analysis.kernel.loops) != 1:
+    """The first such axis that all the scattered stores have, in a kernel with one loop."""
+    kernel = analysis.kernel
+    body, shared = kernel.body, set(kernel.outer_axes)
+    if not analysis.scatters or len(kernel.loops) != 1:
         return None
-    address = body[stores[0].args[0]]
-    terms = [body[term] for term in address.args[1::2]] if address.op == "affine" else []
-    return min((term.number for term in terms if term.op == "axis"), default=None)
+    for store in (body[p] for p in analysis.find("store") if body[p].store.scattered):
+        address = body[store.args[0]]
+        terms = [body[term] for term in address.args[1::2]] if address.op == "affine" else []
+        shared &= {term.number for term in terms if term.op == "axis"}
+    return min(shared, default=None)
 
 
 class Scatters(Pointwise):
