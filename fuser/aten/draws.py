@@ -59,9 +59,8 @@ def is_key_draw(op: object, args: Sequence[object]) -> bool:
 class _Source:
     """The numbers of one op. A stream gives each element one more word."""
 
-    def __init__(self, like: torch.Tensor) -> None:
-        self._size, self._dtype = list(like.shape), like.dtype
-        self._key = aten.randint.low(*_KEY, dtype=torch.int32, device=like.device)
+    def __init__(self, key: torch.Tensor, size: Sequence[int], dtype: torch.dtype) -> None:
+        self._key, self._size, self._dtype = key, list(size), dtype
 
     def _bits(self, count: int, stream: int, again: bool = False) -> Any:
         word = torch.ops.fuser.random_words.default(self._key, self._size, stream, again)
@@ -85,10 +84,20 @@ class _Source:
         return radius * (2 * math.pi * self.uniform(wide, 2)).cos()
 
 
+def _source_for(x: torch.Tensor) -> _Source:
+    return _Source(aten.randint.low(*_KEY, dtype=torch.int32, device=x.device), x.shape, x.dtype)
+
+
+def noise(key: torch.Tensor, size: Sequence[int], dtype: torch.dtype, is_normal: bool) -> Any:
+    """Standard normal or uniform numbers, for a key of one int64. Half types come as float32."""
+    source = _Source(torch.stack([key.int(), (key >> 32).int()]), size, dtype)
+    return source.normal() if is_normal else source.uniform(dtype)
+
+
 def _uniform(x: torch.Tensor, low: float = 0, high: float = 1) -> Any:
     if not (x.dtype in FLOATS and low <= high and high - low <= torch.finfo(x.dtype).max):
         return NotImplemented
-    unit = _Source(x).uniform(x.dtype)
+    unit = _source_for(x).uniform(x.dtype)
     if (low, high) == (0, 1):
         return unit
     value = (unit * (high - low) + low).to(x.dtype)
@@ -96,22 +105,24 @@ def _uniform(x: torch.Tensor, low: float = 0, high: float = 1) -> Any:
 
 
 def _normal(x: torch.Tensor, mean: float = 0, std: float = 1) -> Any:
-    return _Source(x).normal() * std + mean if x.dtype in FLOATS and std >= 0 else NotImplemented
+    return (
+        _source_for(x).normal() * std + mean if x.dtype in FLOATS and std >= 0 else NotImplemented
+    )
 
 
 def _bernoulli(x: torch.Tensor, p: float | torch.Tensor = 0.5) -> Any:
     if not isinstance(p, torch.Tensor):
-        return _Source(x).chance(p) if 0 <= p <= 1 else NotImplemented
+        return _source_for(x).chance(p) if 0 <= p <= 1 else NotImplemented
     if p.dtype not in FLOATS or p.device != x.device:
         return NotImplemented
     aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), "bernoulli: `p` must be between 0 and 1")
-    return _Source(x).uniform(torch.promote_types(p.dtype, torch.float32)) < p
+    return _source_for(x).uniform(torch.promote_types(p.dtype, torch.float32)) < p
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     if train is False or not 0 <= p < 1 or x.dtype not in FLOATS:
         return NotImplemented
-    source = _Source(x)
+    source = _source_for(x)
     return x * source.chance(1 - p) * (1 / (1 - p)), source.chance(1 - p, again=True)
 
 

@@ -65,11 +65,7 @@ class DefinitionOps(Ops):
             names = {*dir(torch.Tensor), *(n for space, _ in _NAMESPACES for n in vars(space))}
             known = {n for n in names if n[0] != "_" and _function_named(n)}
             raise self.recorder.unknown(name, known | {n for n in dir(Ops) if n[0] != "_"})
-        return partial(self._inline, name, function)
-
-    def _inline(self, name: str, function: object, /, *args: object, **kwargs: object) -> Any:
-        self.inliner = self.inliner or INLINERS[0](self)
-        return self.inliner(name, function, args, kwargs)
+        return partial(inline, self, name, function)
 
     def chunk(self, x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
         """torch gives fewer chunks for some sizes, but a definition has one number of values."""
@@ -83,3 +79,11 @@ class DefinitionOps(Ops):
             self, torch.ops.aten.chunk.default, (x, chunks, dim), {}, all_of_them
         )
         return parts
+
+
+def inline(
+    ops: DefinitionOps, name: str, function: object, /, *args: object, **kwargs: object
+) -> Any:
+    """Records the ops that a function of torch's tensors runs on these values."""
+    ops.inliner = ops.inliner or INLINERS[0](ops)
+    return ops.inliner(name, function, args, kwargs)

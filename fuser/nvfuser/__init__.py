@@ -5,7 +5,7 @@ promotion    the type that an op computes in
 transcript   the calls so far, as source
 base         what every op does with its operands and results
 scalars      C's arithmetic on the host
-pointwise, movement, reductions, ops     the ops; `Ops` has them all
+pointwise, movement, reductions, draws, ops    the ops; `Ops` has them all
 descriptors  `contiguity` and `stride_order`, from sizes and strides
 tolerance    the comparison with outputs that the user gives
 definition   `FusionDefinition`

@@ -3,7 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,7 +12,7 @@ from concretize.errors import DefinitionError
 from concretize.graph.ir import DTYPES
 from fuser.aten.from_data import read_item
 from fuser.builder.values import Scalar, Tensor
-from fuser.definition.ops import DefinitionOps
+from fuser.definition.ops import DefinitionOps, inline
 from fuser.nvfuser.promotion import kind
 from fuser.nvfuser.transcript import Transcript
 from fuser.nvfuser.values import NUMBER_TYPES, Extent, Operand, TensorView, Val
@@ -60,6 +60,13 @@ class BaseOps:
 
     def refuse(self, message: str) -> DefinitionError:
         return self.recorder.refuse(message)
+
+    def method(self, name: str, dtype: torch.dtype) -> Callable[..., Any]:
+        """The op of `fd.ops` with this name. The builder's own take no complex numbers."""
+        if dtype.is_complex and hasattr(torch, name):
+            return partial(inline, self.core, name, getattr(torch, name))
+        own: Callable[..., Any] = getattr(self.core, name)
+        return own
 
     def view(self, tensor: Tensor) -> TensorView:
         return TensorView(self, tensor)

@@ -1,4 +1,4 @@
-"""nvFuser's `fd.ops`: products, embeddings and random numbers, on top of the other ops."""
+"""nvFuser's `fd.ops`: products and embeddings, on top of the other ops."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from fuser.builder.values import Tensor
 from fuser.definition.ops import DefinitionOps
 from fuser.nvfuser.base import BaseOps, op
+from fuser.nvfuser.draws import RandomOps
 from fuser.nvfuser.movement import MovementOps
 from fuser.nvfuser.pointwise import PointwiseOps
 from fuser.nvfuser.reductions import ReductionOps
@@ -20,7 +21,7 @@ NOT_OFFERED = (
 )
 
 
-class Ops(PointwiseOps, MovementOps, ReductionOps):
+class Ops(PointwiseOps, MovementOps, ReductionOps, RandomOps):
     def __init__(self, core: DefinitionOps, transcript: Transcript) -> None:
         super().__init__(core, transcript)
         self.renormed: dict[int, tuple[Tensor, Tensor]] = {}

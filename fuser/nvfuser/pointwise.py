@@ -125,8 +125,9 @@ class PointwiseOps(BaseOps):
             return Val(self, number, torch.bool if name in _TESTS else dtype)
         if dtype.is_complex or not (has_tensor and row.takes_numbers):
             held = [self.as_tensor(x, dtype) for x in operands]
-        result = row.meaning(self.core, *held) if row.meaning else getattr(self.core, name)(*held)
-        return self._result(result, operands)
+        if row.meaning and not (dtype.is_complex and name in ("div", "pow")):
+            return self._result(row.meaning(self.core, *held), operands)
+        return self._result(self.method({"truediv": "div"}.get(name, name), dtype)(*held), operands)
 
     @op
     def cast(self, arg: Operand, dtype: torch.dtype) -> Val:
@@ -146,7 +147,9 @@ class PointwiseOps(BaseOps):
             picks = (self.converted(x, dtype) for x in choices)
             return Val(self, self.core.where(test.held, *picks), dtype)
         tensors = (self.as_tensor(x, dtype) for x in choices)
-        return self._result(self.core.where(self.as_tensor(test, torch.bool), *tensors), operands)
+        return self._result(
+            self.method("where", dtype)(self.as_tensor(test, torch.bool), *tensors), operands
+        )
 
     @op
     def clamp(self, arg: Operand, low: Operand | None, high: Operand | None, /) -> Val:

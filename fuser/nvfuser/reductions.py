@@ -80,7 +80,7 @@ def _reduction(name: str) -> Callable[..., TensorView]:
         dtype: torch.dtype | None = None,
     ) -> TensorView:
         x = arg.held if dtype is None else self.retyped(arg.held, self.checked_type(dtype))
-        result = getattr(self.core, _REDUCTIONS[name])(x, dims, keepdim)
+        result = self.method(_REDUCTIONS[name], x.dtype)(x, dims, keepdim)
         return self._reduced(self.retyped(result, dtype or result.dtype), arg)
 
     recorded = op(reduce, name)

@@ -9,8 +9,8 @@ from concretize.graph.ir import Node
 from concretize.graph.pointwise import OF_TORCH
 
 ULPS = 4
-NUDGED_RUNS = 16
-"""Two equal nudges cancel in half of all runs. A run is made only while a result is in doubt."""
+NUDGED_RUNS = 4
+"""In one run, two nudges may cancel."""
 _PIECE = 2**16
 _APPROXIMATED = {name for name, row in OF_TORCH.items() if row.cost > 2} - {
     *("trunc_div", "floor_divide", "fmod", "remainder")
@@ -45,6 +45,17 @@ def nudge(coins: torch.Generator, node: Node, operands: Sequence[Tensor], value:
     upward = torch.rand(value.shape, generator=coins, device="cpu") < 0.5
     step = scale.nan_to_num(0, 0, 0) * torch.finfo(node.dtype).eps
     return value + torch.where(upward.to(value.device), step, -step)
+
+
+def like_eager(
+    coins: torch.Generator, node: Node, operands: Sequence[Tensor], value: object
+) -> object:
+    """As eager might compute it, adding in another order. Its rounding errors can all have one
+    sign, as where a mean is subtracted, and the mean's last bit decides which."""
+    if node.op in ("sum", "mean"):
+        value = nudge(coins, node, operands, value)
+    is_float = node.dtype.is_floating_point
+    return value.to(node.dtype) if is_float and isinstance(value, Tensor) else value
 
 
 def same(a: Tensor, b: Tensor) -> Tensor:
@@ -108,11 +119,13 @@ class Judgement:
     def _spread(self) -> float:
         return 2 * self._eager_error + ULPS * self._nudged_error
 
-    def consider(self, reference: Tensor) -> None:
-        """The float64 reference first, then the nudged ones."""
+    def consider(self, reference: Tensor, is_like_eager: bool) -> None:
+        """The float64 reference first. One that `is_like_eager` counts as another run of eager."""
         if self._exact is None:
             self._exact = reference
             self._eager_error = _largest_gap(self._eager, reference) if self._is_float else 0.0
+        elif self._is_float and is_like_eager:
+            self._eager_error = max(self._eager_error, _largest_gap(reference, self._exact))
         elif self._is_float:
             self._nudged_error = max(self._nudged_error, _largest_gap(reference, self._exact))
         for wrong, ours, new, exact in _in_pieces(

@@ -1,6 +1,7 @@
 """Compares a compiled fusion with the reference, on copies of the inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from concretize.graph.ir import Graph, dtype_name
 from concretize.walk.inputs import check_inputs, plain_inputs
 from fuser.reference.evaluate import device_of, evaluate, results
 from fuser.reference.memory import copy_inputs, long_strides, sharing, tensors_among, unrepeated
-from fuser.reference.numerics import NUDGED_RUNS, Judgement, identical, nudge
+from fuser.reference.numerics import NUDGED_RUNS, Judgement, identical, like_eager, nudge
 
 Execute = Callable[[Sequence[object]], Sequence[object]]
 
@@ -22,16 +23,26 @@ def _form(x: object) -> str:
     return f"the {type(x).__name__} {x!r}"
 
 
+def _same_draws(inputs: Sequence[object]) -> AbstractContextManager[object]:
+    """Each run starts from the same random state."""
+    gpus = {x.device.index for x in tensors_among(inputs).values() if x.is_cuda}
+    forked: AbstractContextManager[object] = torch.random.fork_rng(devices=gpus)
+    return forked
+
+
 def _settle(graph: Graph, inputs: Sequence[object], doubts: dict[int, Judgement]) -> None:
     """Leaves those that break the rule. They are numbered with the writes after the outputs."""
-    for hook in (None, *[partial(nudge, torch.Generator().manual_seed(0))] * NUDGED_RUNS):
+    coins = torch.Generator().manual_seed(0)
+    for change in (None, *[nudge] * NUDGED_RUNS, *[like_eager] * NUDGED_RUNS):
+        hook = partial(change, coins) if change else None
         for number in [number for number, doubt in doubts.items() if not doubt.in_doubt]:
             del doubts[number]
         if not doubts:
             return
-        references: list[Any] = [x for part in results(graph, inputs, True, hook) for x in part]
+        with _same_draws(inputs):
+            references: list[Any] = [x for part in results(graph, inputs, True, hook) for x in part]
         for number, doubt in doubts.items():
-            doubt.consider(references[number])
+            doubt.consider(references[number], change is like_eager)
         del references
 
 
@@ -39,9 +50,11 @@ def _differences(
     graph: Graph, inputs: Sequence[object], execute: Execute
 ) -> Iterator[tuple[str, Source]]:
     ours, theirs = copy_inputs(inputs), copy_inputs(inputs) if graph.writes else inputs
-    actual = execute(ours)
+    with _same_draws(inputs):
+        actual = execute(ours)
     try:
-        expected = evaluate(graph, theirs)
+        with _same_draws(inputs):
+            expected = evaluate(graph, theirs)
     except (RuntimeError, IndexError) as error:
         raise MismatchError(f"the fusion ran, but eager raises: {error}") from error
     names = [(f"output {n}", graph.nodes[node].source) for n, node in enumerate(graph.outputs)]

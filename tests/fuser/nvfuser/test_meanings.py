@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from fuser.nvfuser import DataType
+from fuser.nvfuser import DataType, FusionDefinition
 from fuser.nvfuser.pointwise import ROWS
 
 A, B = torch.tensor([7, -7, 7, -7, 0]), torch.tensor([2, 2, -2, -2, 3])
@@ -196,3 +196,41 @@ def test_floats_of_eight_bits_are_converted(run):
     small = x.to(torch.float8_e4m3fn)
     rounded, total = run(program, x, small)
     assert_close([rounded.float(), total], [x.to(torch.float8_e5m2).float(), small.float() + x])
+
+
+def test_random_ops_have_their_distributions_and_follow_the_seed(run):
+    def program(fd, x, high):
+        wide = fd.ops.normal(1.0, 3.0, x.shape(), dtype=DataType.Double)
+        return [fd.ops.uniform(-2.0, high, x.shape()), wide, fd.ops.uniform(-2.0, high, x.shape())]
+
+    torch.manual_seed(1)
+    first, normal, second = run(program, torch.empty(300, 200), 6.0)
+    assert -2 <= first.min() < -1.99 and 5.99 < first.max() < 6 and not first.equal(second)
+    assert abs(normal.mean() - 1) < 0.06 and abs(normal.std() - 3) < 0.06
+    torch.manual_seed(1)
+    assert run(program, torch.empty(300, 200), 6.0)[0].equal(first)
+
+
+def test_a_seed_and_an_offset_fix_the_numbers(run):
+    def program(fd, offset):
+        return [fd.ops.uniform(0.0, 1.0, [50], rng_seed=7, rng_offset=offset)]
+
+    first, again, other = (run(program, offset)[0] for offset in (0, 0, 1))
+    assert first.equal(again) and (first != other).all()
+
+
+def test_a_definition_with_a_random_op_validates():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1])
+        fd.add_output(fd.ops.add(x, fd.ops.normal(0.0, 1.0, x.shape())))
+    assert fd.validate([torch.zeros(99)])[0].std() > 0.5
+
+
+def test_complex_operands_have_torchs_meanings(run):
+    def program(fd, z, w):
+        o = fd.ops
+        return [o.mul(z, 2j), o.div(z, w), o.rsqrt(z), o.sum(z, [0]), o.where(o.eq(z, w), z, 1j)]
+
+    z, w = torch.randn(2, 3, 5, dtype=torch.complex64)
+    expected = [z * 2j, z / w, z.rsqrt(), z.sum(0), torch.where(z == w, z, 1j)]
+    assert_close(run(program, z, w), expected)
