@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -35,6 +35,8 @@ PRETRAINED: dict[str, tuple[str, small.Inputs]] = {
     "microsoft/resnet-18": ("AutoModelForImageClassification", small.any_image),
 }
 Tensors = list[torch.Tensor]
+Run = Callable[[Any, dict[str, Any]], Tensors]
+FEW_ULPS, DRAWS = 4 * torch.finfo(torch.float32).eps, 3
 
 
 def outputs(model: Any, inputs: dict[str, Any]) -> Tensors:
@@ -49,31 +51,52 @@ def gradients(model: Any, inputs: dict[str, Any]) -> Tensors:
     return list(torch.autograd.grad((result * weights).sum(), parameters, materialize_grads=True))
 
 
-def agrees(
-    run: Callable[..., Tensors], fast: Any, model: Any, inputs: dict[str, Any]
-) -> tuple[bool, float]:
-    """Also gives the error. float64 is asked only if the two are not plainly close."""
+class Comparison(NamedTuple):
+    agrees: bool
+    distance: float
+    at_a_kink: bool = False
+    """Whether a ReLU met a number so near 0 that rounding decides its gradient."""
+
+
+def compare(run: Run, fast: Any, model: Any, inputs: dict[str, Any]) -> Comparison:
+    """float64 is asked only if the two are not plainly close."""
     ours, eager = ([x.detach() for x in run(m, inputs)] for m in (fast, model))
     if [x.shape for x in ours] != [x.shape for x in eager]:
-        return False, float("inf")
-    few_ulps = 4 * torch.finfo(torch.float32).eps
-    if (distance := error(ours, eager)) <= few_ulps:
-        return True, distance
+        return Comparison(False, float("inf"))
+    if (distance := error(ours, eager)) <= FEW_ULPS:
+        return Comparison(True, distance)
     wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
-    model = copy.deepcopy(model).double()
+    model, kinks = copy.deepcopy(model).double(), list[bool]()
     model.set_experts_implementation("eager")  # the grouped product has no float64
+    for relu in (m for m in model.modules() if isinstance(m, torch.nn.ReLU)):
+        relu.register_forward_pre_hook(
+            lambda _, x: kinks.append(bool(x[0].abs().min() < FEW_ULPS * x[0].abs().mean()))
+        )
     exact = [x.detach() for x in run(model, wide)]
-    return error(ours, exact) <= 2 * error(eager, exact) + few_ulps, distance
+    agrees = error(ours, exact) <= 2 * error(eager, exact) + FEW_ULPS
+    return Comparison(agrees, distance, run is gradients and any(kinks))
+
+
+def compare_clear_of_kinks(
+    run: Run, fast: Any, model: Any, draw: Callable[[], dict[str, Any]]
+) -> Comparison:
+    for _ in range(DRAWS):
+        comparison = compare(run, fast, model, draw())
+        if comparison.agrees or not comparison.at_a_kink:
+            break
+    return comparison
 
 
 def check(model: Any, inputs_of: small.Inputs) -> tuple[bool, str]:
     fast, passed, notes = fuser.jit(model), True, []
     for run in (outputs, gradients):
         with torch.set_grad_enabled(run is gradients), fuser.watch() as report:
-            checks = [agrees(run, fast, model, inputs_of(model.config, *size)) for size in SIZES]
-        passed &= all(agreed for agreed, _ in checks)
+            draws = (partial(inputs_of, model.config, *size) for size in SIZES)
+            checks = [compare_clear_of_kinks(run, fast, model, draw) for draw in draws]
+        passed &= all(comparison.agrees for comparison in checks)
+        distance = max(comparison.distance for comparison in checks)
         traces = sum(event.level == "jit trace" for event in report.events)
-        notes.append(f"{run.__name__}: {traces} traces, off by {max(d for _, d in checks):.0e}")
+        notes.append(f"{run.__name__}: {traces} traces, off by {distance:.0e}")
     return passed, "; ".join([*notes, f"{fuser.stats().fallback_ops} ops left to ATen"])
 
 

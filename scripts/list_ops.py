@@ -23,7 +23,9 @@ such as `linear`, `cross_entropy` and `reshape` reach fuser as the ops below, an
 their functional forms.
 
 Kernels compute in bool, uint8, the signed integers, float16, bfloat16, float32 and float64. Any op
-on another type, or on a sparse tensor, is left to ATen.
+on another type, or on a sparse tensor, is left to ATen. But on complex64 and complex128, `add`,
+`sub`, `mul`, `neg`, `conj_physical`, `abs`, `angle`, `complex` and `polar` fuse as pairs of reals.
+With `fuse_random=True`, [the usual random ops](training.md#random-numbers-in-kernels) fuse too.
 
 ## Fused
 
