@@ -5,7 +5,7 @@ from dataclasses import replace
 from concretize.concrete.ir import VIEWS, ConcreteGraph
 from concretize.graph.attributes import Called
 
-_VIEW_FOR = {
+VIEW_FOR = {
     "aten.view_copy.dtype": "aten.view.dtype",
     "aten.view_as_real_copy.default": "aten.view_as_real.default",
     "aten.view_as_complex_copy.default": "aten.view_as_complex.default",
@@ -15,7 +15,7 @@ _VIEW_FOR = {
 def borrow_views(graph: ConcreteGraph) -> ConcreteGraph:
     """No plan reuses memory that a call has seen, so only updates and the caller write it."""
     nodes = list(graph.nodes)
-    calls = [p for p, n in enumerate(nodes) if n.op == "call" and n.attrs.call.name in _VIEW_FOR]
+    calls = [p for p, n in enumerate(nodes) if n.op == "call" and n.attrs.call.name in VIEW_FOR]
     if not calls:
         return graph
     users, returned = graph.users(), set(graph.results())
@@ -35,6 +35,6 @@ def borrow_views(graph: ConcreteGraph) -> ConcreteGraph:
         # A result may be a view already, of memory that is not in sight here.
         is_steady = not graph.writes and not (updated and nodes[source].op == "result")
         if is_private or (is_only_read and is_steady):
-            borrowing = Called(replace(call, name=_VIEW_FOR[call.name]))
+            borrowing = Called(replace(call, name=VIEW_FOR[call.name]))
             nodes[position] = nodes[position]._replace(attrs=borrowing)
     return replace(graph, nodes=tuple(nodes))

@@ -61,6 +61,14 @@ def _corrected(op: OpOverload, stock: Decomposition) -> Decomposition:
     return partial(correction, stock) if correction else stock
 
 
+def _mixed_group_norm(x: torch.Tensor, weight: Any, bias: Any, *settings: Any) -> Any:
+    """With float32 parameters, eager's statistics are float32. Tracing gives them `x`'s type."""
+    if x.dtype not in HALVES or all(p is None or p.dtype in HALVES for p in (weight, bias)):
+        return NotImplemented
+    result, *statistics = torch.ops.aten.native_group_norm(x.float(), weight, bias, *settings)
+    return result.to(x.dtype), *statistics
+
+
 def _multiply_add(a: Any, b: Any, c: torch.Tensor) -> Any:
     """What Dynamo makes of `c.add_(a, alpha=b)` and its like, where `b` is a tensor."""
     dtype = (a * b + c).dtype
@@ -73,6 +81,7 @@ def _multiply_add(a: Any, b: Any, c: torch.Tensor) -> Any:
 def decompositions() -> dict[OpOverload, Decomposition]:
     return (
         foreach_decompositions()
+        | {torch.ops.aten.native_group_norm.default: _mixed_group_norm}
         | dict.fromkeys(dynamos_fma(), _multiply_add)
         | {
             op: _corrected(op, function)

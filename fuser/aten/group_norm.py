@@ -112,7 +112,8 @@ def _group_norm_backward(
         return assigned(ops, x, (weighted - centre - normal * along) * scale)
 
     def for_parameter(terms: Tensor) -> Tensor:
-        return ops.cast(ops.sum(terms, [0, *groups.pixels]), mean.dtype)
+        total = ops.sum(terms, [0, *groups.pixels])
+        return total if weight is None else ops.cast(total, weight.dtype)
 
     parameters = (for_parameter(y) if is_wanted else None for y, is_wanted in zip(sums, wanted[1:]))
     return for_input() if wanted[0] else None, *parameters

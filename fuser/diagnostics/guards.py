@@ -17,6 +17,7 @@ _TENSOR = re.compile(
     r"expected (?P<old>.+?)(?:, actual (?P<new>.+))?$"
 )
 _EQUALITY = re.compile(r"(?P<name>\w+(?:\.\w+|\[(?:\d+|'\w+')\])*) == (?P<old>.+)")
+_SLICE_LENGTH = "SliceLength"
 _VERSIONED = "ADInplaceOrView"
 _MADE = {False: "made under inference_mode", True: "made outside inference_mode"}
 _STACK_LINE = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+)')
@@ -36,6 +37,27 @@ def _place(reason: str, frame: NewFrame) -> Place:
 
 def _users_names(text: str) -> str:
     return re.sub(r"\.(size|stride)\(\)\[(\d+)\]", r".\1(\2)", _SCOPES.sub(r"\1\2\3", text))
+
+
+class _Slices(ast.NodeTransformer):
+    """Writes the length of a slice, for which the backend has a function, as that slice's size."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if ast.unparse(node.func) != _SLICE_LENGTH:
+            return node
+        start, stop, size = map(ast.unparse, node.args)
+        text = f"len(range({size})[{start}:{stop}])"
+        if found := re.fullmatch(r"(.+)\.size\((\d+)\)", size):
+            text = f"{found[1]}[{':, ' * int(found[2])}{start}:{stop}].size({found[2]})"
+        return ast.parse(text, mode="eval").body
+
+
+def _with_slices(guard: str) -> str:
+    try:
+        return ast.unparse(_Slices().visit(ast.parse(guard, mode="eval")))
+    except SyntaxError:
+        return guard
 
 
 def _mentions(guard: str, name: str) -> bool:
@@ -107,7 +129,8 @@ def _guard_change(reason: str, old: Arguments, frame: NewFrame) -> Change:
         return _tensor_change(found, frame, place)
     if (found := _EQUALITY.fullmatch(guard)) and (change := _value_change(found, frame, place)):
         return change
-    guard = _users_names(guard)
+    guard, has_slice = _users_names(guard), _SLICE_LENGTH in guard
+    guard = _with_slices(guard) if has_slice else guard
     values = [
         NamedValue(name=name, old=shortened(old[name]), new=shortened(new))
         for name, new in frame.arguments.items()
@@ -116,6 +139,8 @@ def _guard_change(reason: str, old: Arguments, frame: NewFrame) -> Change:
     template = ""
     if ".stride(" in guard:
         template, about = advice.LAYOUT, re.findall(r"([\w.\[\]']+)\.stride\(", guard)[0]
+    elif has_slice and (length := re.fullmatch(r"(.+) [=!]= ([01])", guard)):
+        template, about = (advice.SOMETIMES_EMPTY, advice.SOMETIMES_ONE)[int(length[2])], length[1]
     elif "0/1 specialization" in reason and values:
         template = advice.SOMETIMES_EMPTY if values[0].new == "0" else advice.SOMETIMES_ONE
         about = values[0].name

@@ -17,6 +17,7 @@ from concretize.errors import FormatError
 from concretize.graph.calls import Argument, Held, LibraryCall, Slot, TensorLiteral, find_op
 from concretize.graph.ir import MAX_NODES, MAX_RANK, dtype_name
 from concretize.graph.preparations import COPIES, PREPARATIONS
+from concretize.normalize.borrowing import VIEW_FOR
 from fuser.storage.attributes import NotFinite, StoredType, encode
 from fuser.torch_private.schemas import OpOverload, call_of, is_op, name_of, schema_of
 
@@ -159,7 +160,7 @@ def is_call_name(name: str) -> bool:
     return len(parts) == 3 and all(part.isascii() and part.isidentifier() for part in parts)
 
 
-def _registered(name: str) -> OpOverload:
+def _registered(name: str, in_plan: bool) -> OpOverload:
     try:
         op = find_op(name)
     except (AttributeError, RuntimeError):
@@ -171,7 +172,7 @@ def _registered(name: str) -> OpOverload:
         )
     schema = schema_of(op)
     if (
-        schema.views
+        (schema.views and not (in_plan and name in VIEW_FOR.values()))
         or not schema.dispatched
         or (op.namespace, name_of(op)) == ("aten", "from_file")
     ):
@@ -179,9 +180,9 @@ def _registered(name: str) -> OpOverload:
     return op
 
 
-def decode_call(name: str, attrs: object, operands: int) -> LibraryCall:
+def decode_call(name: str, attrs: object, operands: int, *, in_plan: bool = False) -> LibraryCall:
     """Raises `FormatError`, or pydantic's `ValidationError`."""
-    op, stored = _registered(name), _CALL.validate_python(attrs)
+    op, stored = _registered(name, in_plan), _CALL.validate_python(attrs)
     names, args = schema_of(op).names, list(map(_decoded, stored["args"]))
     kwargs = {key: _decoded(argument) for key, argument in stored.get("kwargs", {}).items()}
     if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):

@@ -109,7 +109,7 @@ class _Decoder:
             case "call":
                 from fuser.storage.calls import decode_call  # pydantic is slow to import
 
-                return decode_call(*parts)
+                return decode_call(*parts, in_plan=True)
             case "tuple":
                 return tuple(map(self.value, parts))
         kind = _CLASSES[name]

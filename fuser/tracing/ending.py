@@ -77,7 +77,7 @@ class Ending:
         self._hazards = tracer.memory.hazards.copy()
         self._copies: dict[Link, int] = {}
         places = [item.place for item in items if isinstance(item, Traced)]
-        self._is_eager |= self._shares_a_pick(places)
+        self._is_eager |= self._shares_a_pick(places) or self._needs_complex_memory(places)
         writes, viewed = {}, {place.lineage()[-1] for place in places}
         for link, traced in tracer.inputs.items():
             family = traced.place.family
@@ -132,6 +132,15 @@ class Ending:
             (sharers[root] > 1 or root is root.family.origin) and any(x.picked for x in views)
             for *views, root in lineages
         )
+
+    def _needs_complex_memory(self, places: list[Place]) -> bool:
+        """A fusion holds each complex tensor, and each view of one, as a contiguous copy."""
+        memory, sharers = self._tracer.memory, Counter(place.family for place in places)
+        views = (p for p in places if p.family.has_complex_views and p is not p.family.origin)
+        if any(p.family.input is not None or sharers[p.family] > 1 for p in views):
+            return True
+        tensors = (node for node in self._tracer.recorder.nodes if memory.asked_for_layouts)
+        return memory.skipped_a_write or any(node.dtype.is_complex for node in tensors)
 
     def _link_of(self, place: Place) -> Link | None:
         if len(self._links) < len(self._tracer.inputs):  # a tensor that was only returned

@@ -81,7 +81,7 @@ def _pad_sequence(
 
 def _fill_diagonal(x: Traced, fill_value: Any, wrap: bool = False) -> Any:
     """torch's own addresses memory directly, so it would be called on a copy of the whole."""
-    if x.ndim != 2 or wrap or isinstance(fill_value, torch.Tensor) or x.requires_grad:
+    if x.ndim != 2 or wrap or isinstance(fill_value, torch.Tensor):
         return None
     positions = torch.arange(torch.sym_min(*x.shape), device=x.device)
     return x.index_put_((positions, positions), x.new_full((), fill_value))

@@ -55,6 +55,8 @@ class Family:
     doubts: "list[tuple[Place, Place, Callable[[], bool]]]" = field(default_factory=list)
     """A place, the one that it may view, and how to find out."""
     last_written: "Place | None" = None
+    has_complex_views: bool = False
+    """To a fusion those are copies."""
 
 
 @dataclass(eq=False)
@@ -100,6 +102,9 @@ class Memory:
         self.hazards = Hazards()
         self.writes_across_picks = False
         """Whether a write has passed between a `picked` place and its parent."""
+        self.skipped_a_write = False
+        """No fusion can write to complex numbers, so the function must then run eagerly."""
+        self.asked_for_layouts = False
 
     def view(
         self, parent: Place, view: View, value: Tensor, is_view: Callable[[], bool] | None = None
@@ -107,6 +112,7 @@ class Memory:
         """`value` is `view` of the parent's value. `is_view` is given if it may be a copy."""
         place = Place(value, parent.family, parent.family.clock, None, view, parent.value)
         place.under_repeats, place.source = parent.under_repeats, (parent, view)
+        parent.family.has_complex_views |= value.dtype.is_complex or parent.value.dtype.is_complex
         if parent.value is not parent.unwritten:
             place.unwritten = None
         if is_view is None:
@@ -164,6 +170,9 @@ class Memory:
     def write(self, place: Place, values: Tensor, fills: bool = False) -> None:
         """With `fills`, all the values are equal."""
         family, old = place.family, self.read(place)
+        if old.dtype.is_complex or family.has_complex_views:
+            self.skipped_a_write = True
+            return
         if place.under_repeats or family.last_written not in (None, place.lineage()[-1]):
             self.settle(family)
             old = self.read(place)
@@ -217,6 +226,7 @@ class Memory:
     def settle(self, family: Family) -> None:
         """Finds out which of the doubtful places are views, and passes on the last write."""
         doubts, family.doubts = family.doubts, []
+        self.asked_for_layouts |= bool(doubts)
         for place, parent, is_view in doubts:
             if is_view():
                 place.parent = parent

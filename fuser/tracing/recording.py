@@ -242,7 +242,7 @@ class Recording(ABC):
         """ATen demands that strides suit the new size even where they reach no element. Ours need
         not be eager's there, so it is given a vector."""
         ops, op = self.ops, aten.view_copy.dtype
-        if not x.ndim or dtype.itemsize <= x.dtype.itemsize:
+        if not x.ndim or dtype.itemsize <= x.dtype.itemsize or not {dtype, x.dtype} <= DTYPES:
             return self.calls.add(op, (x, dtype), {}, device).returned
         *rows, width = x.shape
         share = dtype.itemsize // x.dtype.itemsize

@@ -91,3 +91,42 @@ def test_a_view_of_bits_keeps_what_it_saw_before_a_write():
         return bits + x.view(torch.int32)
 
     assert_matches(fuser.jit(program), program, torch.randn(70))
+
+
+def _add_in_place(z, x):
+    y = z * 2
+    y += 1
+    return y
+
+
+def _write_after_reshape(z, x):
+    y = (z * 2).abs()
+    y.reshape(-1).zero_()
+    return y
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        _add_in_place,
+        _write_after_reshape,
+        lambda z, x: z.mul_(2j),
+        lambda z, x: z.real.mul_(2),
+        lambda z, x: z[1:].copy_(z[0] * 3),
+        lambda z, x: (z[1:], z.T, z.imag, torch.view_as_real(z)),
+        lambda z, x: (torch.view_as_complex(x), x.view(torch.complex64)),
+    ],
+)
+def test_writes_and_views_share_memory_as_in_eager(program):
+    assert_matches(fuser.jit(program), program, numbers(4, 3).T, torch.randn(3, 2))
+
+
+def test_an_exported_program_may_hold_complex_arithmetic(tmp_path):
+    def program(x):
+        return torch.fft.rfft(x).abs(), (x * 2).view(torch.int32) + 1
+
+    fuser.export(
+        fuser.jit(program), tmp_path / "program", fuser.TensorSpec([fuser.Range(2, 3), 16])
+    )
+    x = torch.randn(3, 16)
+    assert_close(fuser.load(tmp_path / "program")(x), program(x))

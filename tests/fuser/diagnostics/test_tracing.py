@@ -172,3 +172,12 @@ def test_jit_warns_once_and_reports_the_traces_that_it_drops(monkeypatch):
     assert "`act` keeps recompiling" in str(warning.message)
     assert sum(event.level == "eviction" for event in report.events) == 10
     assert [len(t.events) for t in report.triggers() if t.subject == "`mode`"] == [19]
+
+
+def test_a_guard_on_a_slices_length_is_written_as_that_slice():
+    compiled = torch.compile(lambda x, n: x[:, :n].softmax(1) + 1, backend="fuser", dynamic=True)
+    compiled(torch.randn(4, 9), 1)
+    with fuser.watch() as report:
+        compiled(torch.randn(4, 9), 5)
+    assert "`x[:, 0:n].size(1)` sometimes gives a size of 1" in str(report)
+    assert "SliceLength" not in str(report)

@@ -101,3 +101,21 @@ def test_a_part_whose_whole_was_written_is_refused():
 
     with pytest.raises(fuser.FuserError, match="Return a `clone`"):
         fuser.jit(stale)(torch.ones(2, 3, requires_grad=True))
+
+
+def test_a_filled_diagonal_has_no_gradient():
+    def similarities(x):
+        return (x @ x.T).fill_diagonal_(0)
+
+    assert_matches(fuser.jit(similarities), similarities, torch.rand(4, 3, requires_grad=True))
+
+
+@pytest.mark.parametrize("compiled", [fuser.jit, torch.compile(backend="fuser")])
+def test_group_norm_keeps_float32_statistics_for_float32_parameters(compiled):
+    def norm(x, weight, bias):
+        return F.group_norm(x, 2, weight, bias)
+
+    x, seed = torch.randn(2, 2, 8, 5, 5).bfloat16()
+    leaves = [x.clone().requires_grad_(), *(torch.randn(8, requires_grad=True) for _ in "wb")]
+    ours, eager = (torch.autograd.grad(f(*leaves), leaves, seed) for f in (compiled(norm), norm))
+    assert_close(ours, eager)
