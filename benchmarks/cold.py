@@ -11,6 +11,7 @@ import time
 
 FIRST_RESULT_WORKLOADS = ("window_softmax", "rope", "shifted_cross_entropy")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _STREAM_LENGTH = 1000
 
 
@@ -83,15 +84,20 @@ def _sliced_softmax(device):
     return {"first": first, "kernels": fuser.stats().kernels_compiled, **take_turns(calls, 2)}
 
 
-def _first_logits(contender, device):
+def _first_of_a_model(contender, device, name):
     import torch
+    from transformers import AutoModel
 
-    from benchmarks.models import compiled, distilgpt2, prefill, tokens
+    from benchmarks.models import compiled, tokens
 
-    model, ids = distilgpt2(device), tokens(2, 32, device)
-    expected = _finished(prefill(model, ids))
-    start = time.perf_counter()
-    result = _finished(prefill(compiled(model, contender), ids))
+    model, ids = (
+        AutoModel.from_pretrained(name, dtype=torch.float32).to(device),
+        tokens(2, 32, device),
+    )
+    with torch.no_grad():
+        expected = _finished(model(input_ids=ids, use_cache=False)[0])
+        start = time.perf_counter()
+        result = _finished(compiled(model, contender)(input_ids=ids, use_cache=False)[0])
     seconds = time.perf_counter() - start
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-3)
     return seconds
@@ -164,6 +170,6 @@ def _stream(contender, device):
 
 
 if __name__ == "__main__":
-    measure = {"first_result": _first_result, "first_logits": _first_logits, "stream": _stream}
+    measure = {"first_result": _first_result, "model": _first_of_a_model, "stream": _stream}
     measure |= {"sliced_softmax": _sliced_softmax, "start": _start}
     print(json.dumps(measure[sys.argv[1]](*sys.argv[2:])))

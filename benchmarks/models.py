@@ -5,10 +5,11 @@ from functools import partial
 
 import torch
 
+from benchmarks.contenders import CONTENDERS
 from benchmarks.measure import take_turns
 
 BACKENDS = {"eager": None, "inductor": "inductor", "fuser": "fuser", "aot_eager": "aot_eager"}
-_COMPARED = ("eager", "inductor", "fuser")
+_COMPARED = ("eager", "inductor", "fuser", "fuser_jit")
 
 
 def distilgpt2(device):
@@ -45,6 +46,8 @@ def _small_llama(device):
 
 
 def compiled(model, contender):
+    if contender == "fuser_jit":
+        return CONTENDERS[contender](model)
     backend = BACKENDS[contender]
     return torch.compile(model, backend=backend, dynamic=True) if backend else model
 
@@ -111,4 +114,4 @@ MODELS = {
 for _name, _load in _PRETRAINED.items():
     MODELS[f"{_name}_prefill"] = partial(_on_tokens, _load, prefill, 96, 10)
     # Page faults in the embedding's gradient move one step by a fifth, so this takes many.
-    MODELS[f"{_name}_training_step"] = partial(_on_tokens, _load, _train, 48, 45)
+    MODELS[f"{_name}_training_step"] = partial(_on_tokens, _load, _train, 48, 20)

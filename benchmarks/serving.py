@@ -6,13 +6,12 @@ from functools import partial
 
 import torch
 
-from benchmarks.cold import MINILM
+from benchmarks.cold import MINILM, SMOLLM
 from benchmarks.contenders import CONTENDERS
 from benchmarks.models import compiled, decode, tokens
 from benchmarks.products import reader
 
 _MINILM_AS_ONNX = "Xenova/all-MiniLM-L6-v2"
-_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUERIES = ((1, 12), (1, 48), (4, 32), (8, 128))
 _PROMPT = 64
 _ROUNDS, _TURN_SECONDS, _REST_SECONDS = 7, 0.1, 0.03
@@ -97,7 +96,7 @@ def _on(runners, *args):
 def smollm(dtype):
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(_SMOLLM, dtype=dtype).eval()
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype).eval()
     title, results = f"SmolLM2-135M in {str(dtype).removeprefix('torch.')}", {}
     tolerance = 1e-4 if dtype is torch.float32 else 0.1  # thirty layers of 8-bit roundings
     runners, read = _runners(model, decode), reader(sum(w.nbytes for w in model.parameters()))

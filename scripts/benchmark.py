@@ -94,12 +94,11 @@ def first_results(device):
         }
         for name in track(cold.FIRST_RESULT_WORKLOADS, "first results")
     }
-    starts = {
-        contender: cold.from_cold("first_logits", contender, device, runs=2)
-        for contender in track(("inductor", "fuser", "aot_eager"), "distilgpt2, from cold")
-    }
-    for run, caches in enumerate(("empty", "warm")):
-        rows[f"distilgpt2, {caches} caches"] = {name: times[run] for name, times in starts.items()}
+    for name in track((cold.MINILM, cold.SMOLLM), "models, from cold"):
+        contenders = ("fuser", "fuser_jit", "aot_eager", *["inductor"] * (name == cold.MINILM))
+        rows[name.partition("/")[2]] = {
+            c: cold.from_cold("model", c, device, name)[0] for c in contenders
+        }
     return rows
 
 
