@@ -1,5 +1,6 @@
 """The results as Markdown tables and as a plot."""
 
+from functools import partial
 from statistics import geometric_mean
 
 from benchmarks.measure import loses
@@ -146,59 +147,68 @@ def _sweep(rows):
     )
 
 
+def _all_products(products):
+    parts = [
+        _products("Products with their neighbours", products["fused"]),
+        _products("Plain products", products["plain"]),
+        "Each cell is the speed of `fuser.jit` over eager's, and its share of the peak that "
+        f"limits it: F for {products['peak_flops'] / 1e9:.0f} GFLOPS, B for read bandwidth.",
+    ]
+    return "\n\n".join(parts)
+
+
+def _all_workloads(scales):
+    return "\n\n".join(_workloads(f"Workloads, {s}", rows) for s, rows in scales.items() if rows)
+
+
+def _gpu_models(rows):
+    steps = {}
+    for name, times in rows.items():
+        steps.setdefault(name.partition(":")[0], {}).update(times)
+    return _by_contender("Models, from configurations", "step", steps)
+
+
+def _start(times):
+    eager, load = times["eager"], times["load"]
+    return (
+        "### Starting\n\nFrom the end of `import torch`, MiniLM's first result takes "
+        f"{_time(load)} when exported, and {_time(eager)} in eager ({eager / load:.1f}x)."
+    )
+
+
+def _stream(stream):
+    rows = {what: {n: t[what] for n, t in stream.items()} for what in ("total", "p50", "p99")}
+    return _by_contender("1,000 changing shapes, from cold", "time", rows)
+
+
+_SECTIONS = {
+    "serving": _serving,
+    "models": partial(_by_contender, "Models", "step"),
+    "gpu_models": _gpu_models,
+    "training": _training,
+    "optimizers": partial(_by_contender, "Optimizers", "step"),
+    "first": partial(_by_contender, "Time to the first result", "program"),
+    "start": _start,
+    "products": _all_products,
+    "workloads": _all_workloads,
+    "dynamic": _dynamic,
+    "stream": _stream,
+    "calls": _calls,
+    "host": partial(_by_contender, "Host time of a call", "call"),
+    "sweep": _sweep,
+}
+"""Models first, then the workloads, then the losses."""
+
+
 def markdown(results):
     parts = [", ".join(f"{name}: {value}" for name, value in results["machine"].items()) + "."]
-    parts += [
-        _workloads(f"Workloads, {scale}", rows)
-        for scale, rows in results.get("workloads", {}).items()
-        if rows
-    ]
-    if products := results.get("products"):
-        parts += [
-            _products("Products with their neighbours", products["fused"]),
-            _products("Plain products", products["plain"]),
-            "Each cell is the speed of `fuser.jit` over eager's, and its share of the peak that "
-            f"limits it: F for {products['peak_flops'] / 1e9:.0f} GFLOPS, B for read bandwidth.",
-        ]
-    if "serving" in results:
-        parts.append(_serving(results["serving"]))
-    if "calls" in results:
-        parts.append(_calls(results["calls"]))
-    if "host" in results:
-        parts.append(_by_contender("Host time of a call", "call", results["host"]))
-    if "models" in results:
-        parts.append(_by_contender("Models", "step", results["models"]))
-    if "optimizers" in results:
-        parts.append(_by_contender("Optimizers", "step", results["optimizers"]))
-    if "training" in results:
-        parts.append(_training(results["training"]))
-    if "sweep" in results:
-        parts.append(_sweep(results["sweep"]))
-    if "gpu_models" in results:
-        steps = {}
-        for name, times in results["gpu_models"].items():
-            steps.setdefault(name.partition(":")[0], {}).update(times)
-        parts.append(_by_contender("Models, from configurations", "step", steps))
-    if "first" in results:
-        parts.append(_by_contender("Time to the first result", "program", results["first"]))
-    if start := results.get("start"):
-        eager, load = start["eager"], start["load"]
-        parts.append(
-            "### Starting\n\nFrom the end of `import torch`, MiniLM's first result takes "
-            f"{_time(load)} when exported, and {_time(eager)} in eager ({eager / load:.1f}x)."
-        )
-    if "dynamic" in results:
-        parts.append(_dynamic(results["dynamic"]))
-    if "stream" in results:
-        stream = results["stream"]
-        rows = {what: {n: t[what] for n, t in stream.items()} for what in ("total", "p50", "p99")}
-        parts.append(_by_contender("1,000 changing shapes, from cold", "time", rows))
+    parts += [write(results[name]) for name, write in _SECTIONS.items() if results.get(name)]
     parts += [
         f"### {name} FAILED\n\n```\n{failure}```"
         for failures in results.get("failures", {}).values()
         for name, failure in failures.items()
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def plot(results, path):
