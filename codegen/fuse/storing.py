@@ -76,6 +76,12 @@ def _long_axes(node: Node) -> int:
     return sum(extent != ONE for extent in node.shape)
 
 
+def _is_same_along_rows(operand: Node, reader: Node) -> bool:
+    """Whether it is broadcast along its reader's innermost axis, and so is outside that loop."""
+    long = [axis for axis in reader.order if reader.shape[axis] != ONE]
+    return bool(long) and len(operand.shape) == len(reader.shape) and operand.shape[long[-1]] == ONE
+
+
 def _beneath_views(graph: ConcreteGraph, position: int) -> int:
     while graph.nodes[position].op in ("reshape", "permute", "expand"):
         position = graph.nodes[position].args[0]
@@ -106,6 +112,8 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
     stages |= {output.root: "it is an output" for output in graph.outputs}
     stages = dict.fromkeys(epilogue_ends(graph), "it ends a product's epilogue") | stages
     costs = [LOAD] * len(nodes)
+    hoisted = [0] * len(nodes)
+    """The part of its cost that is paid once for each row."""
     checks = [False] * len(nodes)
     widens = [False] * len(nodes)
     """Whether it is computed from integers in memory, as dequantized weights are."""
@@ -122,6 +130,7 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
             return
         stages.setdefault(position, reason)
         costs[position], moves_only[position], checks[position] = LOAD, True, False
+        hoisted[position] = 0
         widens[position] = nodes[position].dtype in INTEGERS
         deadlines[position] = overwritten_at.get(position, inf)
         stays = position in results or nodes[position].op == "input"
@@ -152,6 +161,11 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         cost = sum(costs[arg] for arg in operands)
         folds = node.op in VIEWS and cost <= LOAD and moves_only[node.args[0]]
         costs[position] = cost if folds else cost + own_cost(node)
+        if node.op in POINTWISE or node.op == "cast":
+            hoisted[position] = sum(
+                costs[arg] if _is_same_along_rows(nodes[arg], node) else hoisted[arg]
+                for arg in operands
+            )
         moves = node.op in VIEWS or node.op in ("pad", "window", "copy", "scalar", "full", "iota")
         moves_only[position] = moves and all(moves_only[arg] for arg in operands)
         checks[position] = _may_fail(node) or any(checks[arg] for arg in operands)
@@ -165,7 +179,7 @@ def choose_stages(graph: ConcreteGraph) -> dict[int, str]:
         ]
         held[position] = max(freed, default=0) if node.op == "cat" else sum(freed)
         waits = last_use.get(position, 0) > next_library_call[position]
-        recomputed = costs[position] * (readers[position] - 1)
+        recomputed = (costs[position] - hoisted[position]) * (readers[position] - 1)
         if node.op in RAGGED:
             store(position, "it has a loop of its own")
         elif position in stages or node.op in REDUCE or node.op in (*SCANS, "update"):
