@@ -205,6 +205,11 @@ class Function:
     def store(self, pointer: Register, value: Register) -> None:
         self.do(f"store {value}, {pointer}, align 1")
 
+    def prefetch(self, address: Register, nearest: bool = False) -> None:
+        """Into the second level of cache, or the nearest. It never faults."""
+        options = (constant("i32", n) for n in (0, 3 if nearest else 2, 1))
+        self.call("llvm.prefetch.p0", "void", 0, address, *options)
+
     def variable(self, initial: Register, hint: str = "variable") -> "Variable":
         variable = Variable(self, self.stack(initial.type, hint), initial)
         variable.set(initial)

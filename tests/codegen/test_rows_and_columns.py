@@ -120,3 +120,24 @@ def test_the_backward_pass_of_a_norm_reads_its_gradient_once_for_both(norm, monk
         actual = torch.autograd.grad(fast(*leaves), leaves, gradient)
         assert_close(actual, [x.float() for x in expected])
     assert any(not kernel.is_flat for kernel in kernels)
+    forward, *backward = (kernel for kernel in kernels if kernel.inner)
+    assert forward.is_flat and not any(kernel.is_flat for kernel in backward)
+
+
+def test_a_row_is_fetched_ahead_unless_its_address_comes_from_memory():
+    x, picks = torch.randn(9, 40), torch.tensor([3, 1, 8])
+
+    def fetches(program, *inputs):
+        fd = define(program, *inputs)
+        assert_like_eager(fd, program, *inputs)
+        (kernel,) = fd.compile(inputs)
+        return kernel.source.count("call void @llvm.prefetch")
+
+    assert not fetches(lambda o, x: o.sum(x, 1), x)
+    plain = fetches(lambda o, x: x - o.amax(x, 1, True), x)
+
+    def picked(o, x, picks):
+        rows = o.index_select(x, 0, picks)
+        return rows - o.amax(rows, 1, True)
+
+    assert 0 < fetches(picked, x, picks) < plain

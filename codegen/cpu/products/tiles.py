@@ -124,12 +124,6 @@ def _multiply_add(f: Function, a: Register, b: Register, total: Register) -> Reg
     return f.intrinsic("fmuladd", a, b, total)
 
 
-def prefetch(f: Function, address: Register, nearest: bool = False) -> None:
-    """Into the second level of cache, or the nearest. It never faults."""
-    options = (constant("i32", n) for n in (0, 3 if nearest else 2, 1))
-    f.call("llvm.prefetch.p0", "void", 0, address, *options)
-
-
 def _sums_of_lanes(f: Function, vectors: Sequence[Register]) -> list[tuple[Register, int]]:
     """For each vector, a vector and the lane of it that holds its sum. Pairs share each step."""
     lanes = vectors[0].lanes
@@ -193,7 +187,7 @@ class InnerTile(NamedTuple):
         whole, rest = (f.binary("and", corner.depth, n) for n in (-step, step - 1))
         with f.loop(0, whole, step, "depth") as position:
             for column in ahead:
-                prefetch(f, f.offset(column, IN_MEMORY[self.element], position))
+                f.prefetch(f.offset(column, IN_MEMORY[self.element], position))
             multiply(Lanes(f, step, position, None))
         with f.when(f.compare("ne", rest, 0)):
             multiply(Lanes(f, step, whole, rest))
@@ -239,15 +233,15 @@ class OuterTile(NamedTuple):
             moved = f.mul(position, self.right_pitch or pitch)
             down = f.offset(corner.left, "float", position)
             if self.right_pitch:
-                prefetch(f, f.offset(ahead, "float", f.mul(position, _AHEAD_OF_EACH_STEP)))
+                f.prefetch(f.offset(ahead, "float", f.mul(position, _AHEAD_OF_EACH_STEP)))
             else:
                 for at in range(0, offsets.stop, 64 // self.element.dtype.itemsize):
-                    prefetch(f, f.offset(ahead, element, f.add(moved, at)))
+                    f.prefetch(f.offset(ahead, element, f.add(moved, at)))
             for step in range(steps):
                 across = f.offset(right, element, f.add(moved, step * (self.right_pitch or 0)))
                 for at in range(0, offsets.stop, LINE) if self.right_pitch else ():
                     later = at + _STEPS_AHEAD * (self.right_pitch or 0)
-                    prefetch(f, f.offset(across, "float", later), nearest=True)
+                    f.prefetch(f.offset(across, "float", later), nearest=True)
                 lanes = (Lanes(f, self.lanes, constant("i64", at), None) for at in offsets)
                 rights = [_widened(f, at, across, self.element) for at in lanes]
                 for number, row in enumerate(sums):

@@ -8,6 +8,7 @@ from codegen.cpu.accumulate import PLAIN_RUN, Accumulator, Fold, RowScan
 from codegen.cpu.frame import SPLIT, THREADS, Frame, Scope, product
 from codegen.cpu.llvm import Function, Register
 from codegen.cpu.reuse import plan_reuse
+from codegen.cpu.schedules.ahead import Ahead
 from codegen.cpu.schedules.passes import PassSweep
 from codegen.kernel.analysis import Analysis
 
@@ -57,6 +58,7 @@ class Rows:
         frame: Frame,
         scope: Scope,
         sweep: PassSweep,
+        ahead: Ahead,
         reductions: Sequence[int],
         span: tuple[Register, Register],
     ) -> None:
@@ -69,6 +71,7 @@ class Rows:
         }
 
         def visit(step: Step) -> None:
+            ahead.fetch(step)
             sweep.save(step)
             for accumulator in accumulators:
                 accumulator.add(step)
@@ -111,6 +114,7 @@ class Rows:
                     frame,
                     scope,
                     PassSweep(frame, number, self.kept, scratch_rows),
+                    Ahead(frame, scope, number),
                     sweep.reductions,
                     span,
                 )
