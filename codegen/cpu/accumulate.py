@@ -1,6 +1,8 @@
 """The arithmetic of reductions. Float sums and products accumulate in float64, so a long sum is
 as accurate as a short one. A sum of float64 has no wider type, and keeps its rounding errors."""
 
+from collections.abc import Sequence
+
 from codegen.cpu.access import Step
 from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.math import call_math
@@ -141,17 +143,24 @@ class Accumulator:
 class RowScan:
     """A scan along the vector axis."""
 
-    def __init__(self, fold: Fold) -> None:
-        self.fold = fold
+    def __init__(self, fold: Fold, body: Sequence[Instr]) -> None:
+        self.fold, operand = fold, body[fold.instr.args[0]]
+        of_bools = operand.op == "cast" and body[operand.args[0]].type is Type.BOOL
+        self._in_bytes = of_bools and fold.kind == "sum" and not fold.type.is_float
+        """The counts within one vector fit in bytes, and so in one register."""
         self._carried = fold.f.variable(fold.identity(), "carried")
 
     def _as_a_tree(self, vector: Register) -> Register:
-        fold, width, distance = self.fold, vector.lanes, 1
+        fold, f, width, distance = self.fold, self.fold.f, vector.lanes, 1
+        nothing = fold.identity(width)
+        if self._in_bytes:
+            vector, nothing = f.convert("trunc", vector, "i8"), constant("i8", 0, width)
         while distance < width:
             picks = [lane - distance if lane >= distance else width for lane in range(width)]
-            vector = fold.combine(fold.f.shuffle(vector, picks, fold.identity(width)), vector)
+            vector = fold.combine(f.shuffle(vector, picks, nothing), vector)
             distance *= 2
-        return fold.combine(fold.f.splat(self._carried.get(), width), vector)
+        vector = f.convert("zext", vector, fold.element)
+        return fold.combine(f.splat(self._carried.get(), width), vector)
 
     def _in_order(self, vector: Register) -> Register:
         """Part of a product could overflow where the whole does not."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial, reduce
 
 from codegen.cpu.llvm import BITS, Function, Register, constant
 from codegen.cpu.math import call_math
@@ -65,11 +66,17 @@ def narrow(f: Function, value: Register, half: Type) -> Register:
     return f.convert("bitcast", f.binary("and", f.binary("or", rounded, is_nan), -0x10000), "float")
 
 
+def _any_is_long(f: Function, *vectors: Register) -> Register:
+    """Whether some lane of these int64 needs more than 32 bits."""
+    moved = (f.add(vector, 1 << 31) for vector in vectors)
+    excess = f.binary("lshr", reduce(partial(f.binary, "or"), moved), 32)
+    return f.any(f.compare("ne", excess, 0))
+
+
 def _from_int64(f: Function, vector: Register, element: str) -> Register:
     """Without AVX-512 this goes lane by lane, unless all fit in 32 bits, as positions do."""
     result = f.variable(f.convert("sitofp", f.convert("trunc", vector, "i32"), element))
-    excess = f.binary("lshr", f.add(vector, 1 << 31), 32)
-    with f.when(f.any(f.compare("ne", excess, 0)), rarely=True):
+    with f.when(_any_is_long(f, vector), rarely=True):
         result.set(f.convert("sitofp", vector, element))
     return result.get()
 
@@ -107,6 +114,21 @@ def extreme(f: Function, largest: bool, a: Register, b: Register, type: Type) ->
     )
     is_nan = f.convert("sext", f.compare("uno", a, a), bits)
     return f.convert("bitcast", f.binary("or", picked, is_nan), a.element)
+
+
+def _quotient(f: Function, a: Register, b: Register, type: Type) -> Register:
+    """Rounded toward zero; `b` is neither 0 nor -1. No processor divides vectors of integers, but
+    float64 gives the exact quotient of 32 bits."""
+    a, b = f.match(a, b)
+    if not a.lanes:
+        return f.binary("udiv" if is_unsigned(type) else "sdiv", a, b)
+    wide = (f.convert("sitofp", cast(f, x, type, Type.INT32), "double") for x in (a, b))
+    exact = cast(f, f.binary("fdiv", *wide), Type.FLOAT64, Type.INT32)
+    result = f.variable(cast(f, exact, Type.INT32, type), "quotient")
+    if a.element == "i64":
+        with f.when(_any_is_long(f, a, b), rarely=True):
+            result.set(f.binary("sdiv", a, b))
+    return result.get()
 
 
 def _power_of_one_exponent(f: Function, x: Register, exponent: Register) -> Register:
@@ -164,9 +186,9 @@ def apply(f: Function, instr: Instr, operand_type: Type, args: Sequence[Register
         case "maximum" | "minimum":
             return extreme(f, op == "maximum", a, args[1], operand_type)
         case "trunc_div":
-            return f.binary(sign + "div", *args)
+            return _quotient(f, a, args[1], operand_type)
         case "fmod" if not a.is_float:
-            return f.binary(sign + "rem", *args)
+            return f.sub(a, f.mul(_quotient(f, a, args[1], operand_type), args[1]))
         case "bitwise_not":
             return f.binary("xor", a, constant(a.element, -1))
         case "bitwise_right_shift":

@@ -53,7 +53,8 @@ class CpuTarget:
         row = arguments.sizes[row_axes : kernel.outer + kernel.inner]
         if kernel.is_flat and analysis.reduces_columns:
             rows, row = row, rows[-1:]
-        short, many = product(row) < _SHORT_ROW, product(rows) >= _MANY_ROWS
+        shortest = _VECTOR if analysis.find("scan") else _SHORT_ROW
+        short, many = product(row) < shortest, product(rows) >= _MANY_ROWS
         across = Fact("many short rows", short & (rows[-1] >= _VECTOR) & many)
         if kernel.is_flat:
             return (across,)

@@ -143,6 +143,29 @@ def test_dividing_the_least_integer_by_minus_one_wraps(dtype, device):
     assert [result[0].item() for result in fd.execute([a, b])] == [least, least, 0, 0]
 
 
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integer_division_is_exact_on_both_sides_of_32_bits(dtype, device):
+    limits = torch.iinfo(dtype)
+    near = (
+        sign * 2**n + d for n in (2, 7, 15, 24, 31, 32, 53) for sign in (1, -1) for d in (-1, 0, 1)
+    )
+    numbers = [n for n in (*near, 1, limits.min, limits.max) if n and limits.min <= n <= limits.max]
+    fd = None
+    for most in (2**31 - 1, limits.max):  # whole vectors that fit in 32 bits, and mixed ones
+        values = torch.tensor([n for n in numbers if -most - 1 <= n <= most], dtype=dtype)
+        a, b = (x.contiguous() for x in torch.cartesian_prod(values, values).unbind(1))
+        inputs = [a.to(device), b.to(device)]
+        fd = fd or define(lambda o, a, b: [f(o, a, b) for f in DIVISIONS.values()], *inputs)
+        expected = [a // b, a.div(b, rounding_mode="trunc"), a % b, a.fmod(b)]
+        assert [x.tolist() for x in fd.execute(inputs)] == [x.tolist() for x in expected]
+
+
+@pytest.mark.parametrize("length", [9, 15, 16, 1000])
+def test_a_running_count_of_a_mask_passes_the_range_of_a_byte(length, device):
+    mask = torch.rand(300, length) < 0.9
+    check(lambda o, mask: o.cumsum(mask, 1), mask, device=device)
+
+
 def test_a_scalar_too_large_for_a_kernel_is_refused():
     fd = check(lambda o, x, n: x + n, torch.arange(3), 1)
     with pytest.raises(fuser.FuserError, match="does not fit int64"):

@@ -67,7 +67,8 @@ class Rows:
         folds = [Fold(f, body[position]) for position in reductions]
         accumulators = [Accumulator(fold, frame.width) for fold in folds]
         scans = {
-            position: RowScan(Fold(f, body[position])) for position in self.analysis.find("scan")
+            position: RowScan(Fold(f, body[position]), body)
+            for position in self.analysis.find("scan")
         }
 
         def visit(step: Step) -> None:
