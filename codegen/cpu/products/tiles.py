@@ -19,7 +19,7 @@ LINE = 16
 WIDTHS = 48
 """Every tile's width divides this."""
 _USUAL_CACHE = 512 << 10
-_UNROLLED, _STEPS_AHEAD = 2, 6
+_STEPS_AHEAD = 6
 _AHEAD_OF_EACH_STEP = 4
 """Floats. The tiles across one block then fetch a tile of the left between them."""
 
@@ -185,10 +185,16 @@ class InnerTile(NamedTuple):
                 total.set(_multiply_add(f, left(start), right(column), total.get()))
 
         whole, rest = (f.binary("and", corner.depth, n) for n in (-step, step - 1))
-        with f.loop(0, whole, step, "depth") as position:
+        stride = max(step, LINE)  # so that each line is fetched once
+        lines = f.binary("and", corner.depth, -stride)
+        with f.loop(0, lines, stride, "depth") as position:
             for column in ahead:
                 f.prefetch(f.offset(column, IN_MEMORY[self.element], position))
-            multiply(Lanes(f, step, position, None))
+            for at in range(0, stride, step):
+                multiply(Lanes(f, step, f.add(position, at), None))
+        if stride > step:
+            with f.loop(lines, whole, step, "depth") as position:
+                multiply(Lanes(f, step, position, None))
         with f.when(f.compare("ne", rest, 0)):
             multiply(Lanes(f, step, whole, rest))
         places = iter(_sums_of_lanes(f, [total.get() for row in sums for total in row]))
@@ -252,9 +258,10 @@ class OuterTile(NamedTuple):
 
         whole = constant("i64", 0)
         if self.right_pitch and self.rows * self.vectors > 8:
-            whole = f.binary("and", corner.depth, -_UNROLLED)
-            with f.loop(0, whole, _UNROLLED, "depth") as position:
-                multiply(position, _UNROLLED)
+            steps = 2 if self.vectors > 2 else 4  # 48 multiply-adds repay the loop's own work
+            whole = f.binary("and", corner.depth, -steps)
+            with f.loop(0, whole, steps, "depth") as position:
+                multiply(position, steps)
         with f.loop(whole, corner.depth, hint="depth") as position:
             multiply(position, 1)
         results = {
