@@ -151,6 +151,8 @@ def _stream(contender, device):
     from benchmarks.workloads import window_softmax
 
     run, draw, times = prepare(contender, window_softmax), random.Random(0), []
+    if contender == "inductor":  # it needs more graphs than Dynamo allows by default
+        torch._dynamo.config.recompile_limit = 64
     for _ in range(_STREAM_LENGTH):
         columns = draw.randint(64, 1024)
         x = torch.randn(draw.randint(1, 64), columns, device=device)
