@@ -1,5 +1,6 @@
 """Runs a trace's forward and backward fusions as one node of autograd."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +10,7 @@ import torch
 
 from concretize.errors import TraceError
 from fuser.service.parts import Plans
+from fuser.torch_private.names import BACKWARD_HOOKS
 from fuser.torch_private.tensors import base_of, direct_apply
 from fuser.tracing.unused import (
     Backward,
@@ -33,6 +35,8 @@ class Differentiated:
     """For each node of `backward`, a bit for each incoming gradient that it depends on."""
     reached: dict[int, int]
     """For each input, a bit for each incoming gradient that autograd passes on to it."""
+    feeds: dict[int, int]
+    """For each output that others are computed from, a bit for each of their gradients."""
     _restricted: dict[int, Backward] = field(default_factory=dict)
 
     def backward_given(self, present: int) -> Backward:
@@ -59,6 +63,20 @@ def _execute(plans: Plans, inputs: Sequence[object]) -> list[Any]:
     return outputs if type(outputs) is list else plans.run(inputs)
 
 
+def _refuse_hooks(
+    program: Differentiated, feeding: Sequence[weakref.ref[torch.Tensor]], present: int
+) -> None:
+    """The gradient that one output sends to another stays inside the fusion, unseen by a hook."""
+    for (position, bits), reference in zip(program.feeds.items(), feeding):
+        x = reference() if bits & present else None
+        if x is not None and (x.retains_grad or getattr(x, BACKWARD_HOOKS)):
+            raise TraceError(
+                f"`{program.forward.name}` is a jit function that computes other outputs from its "
+                f"output {position}, so a hook or `retain_grad` on that one would miss a part of "
+                "its gradient. Split the function there, or call its `__wrapped__`."
+            )
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Differentiated, *inputs: object) -> tuple[object, ...]:
@@ -81,6 +99,7 @@ class _Fused(torch.autograd.Function):
                 (x.shape, x.dtype, x.device)
                 for x in map(outputs.__getitem__, program.differentiable)
             ]
+            ctx.feeding = [weakref.ref(outputs[position]) for position in program.feeds]
         ctx.state = program, len(inputs), numbers, kinds
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
@@ -112,6 +131,8 @@ class _Fused(torch.autograd.Function):
             inputs.append(grad)
         if not present:
             return tuple(results)
+        if program.feeds:
+            _refuse_hooks(program, ctx.feeding, present)
         plans, receivers, _ = program.backward_given(present)
         for receiver, grad in zip(receivers, _execute(plans, inputs)):
             results[receiver + 1] = grad

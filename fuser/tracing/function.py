@@ -28,7 +28,7 @@ from fuser.tracing.history import TraceHistory
 from fuser.tracing.module import JitCallable, JitModule, jit_module
 from fuser.tracing.state import State
 from fuser.tracing.subject import Subject
-from fuser.tracing.trace import Trace, make_trace
+from fuser.tracing.trace import NeedsFirstCall, Trace, make_trace
 
 MAX_TRACES = 64
 """For each function. The one that was used longest ago is dropped first."""
@@ -125,12 +125,16 @@ class Traces:
                 return subject.call_eagerly(f"`{link.name}` is no plain, dense tensor", *arguments)
         try:
             trace = self.find(arguments, state)
+        except NeedsFirstCall:
+            failure = None
         except Exception as error:
             if not state.owes_writes:
                 raise
             failure = repr(error)
         else:
             return self._enter_new(trace, arguments)
+        if failure is None:
+            return subject.call_eagerly("this call fills a `functools` cache", *arguments)
         # It should write, and then raise the same.
         result = subject.call_eagerly(f"tracing it raised {failure}", *arguments)
         warn(f"`{subject.name}` ran eagerly, since tracing it raised {failure}.", subject.source)

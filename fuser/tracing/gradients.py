@@ -26,6 +26,7 @@ from fuser.tracing.unused import (
     Backward,
     Ties,
     dependence,
+    feeding,
     reaching,
     tying_custom_functions,
 )
@@ -48,9 +49,9 @@ def _grad(tracer: Tracer, results: list[Traced], edges: list[Any], tangents: lis
 
 def _trace_backward(
     tracer: Tracer, results: list[Traced]
-) -> tuple[list[int], dict[int, int], Ties, dict[int, int]]:
-    """The nodes of the results' gradients, and of each input node's. Last comes which results
-    reach each input node."""
+) -> tuple[list[int], dict[int, int], Ties, dict[int, int], dict[int, int]]:
+    """The nodes of the results' gradients, and of each input node's. Last come which results
+    reach each input node, and which reach each result."""
     tangents = []
     for number, result in enumerate(results):
         value = tracer.define_tensor(
@@ -84,7 +85,8 @@ def _trace_backward(
             bits = by_leaf.get(id(leaf), -1) if edge is leaf else through[edge.node]
             reached[node] = reached.get(node, 0) | bits
     incoming = [tangent.place.value.position for tangent in tangents]
-    return incoming, {node: value.position for node, value in totals.items()}, ties, reached
+    positions = {node: value.position for node, value in totals.items()}
+    return incoming, positions, ties, reached, feeding(results, through)
 
 
 class _Copier:
@@ -168,7 +170,8 @@ def differentiate(
     nodes, boundary = joint.nodes, len(joint.nodes)
     tensors = {i: result for i, result in enumerate(results) if isinstance(result, Traced)}
     differentiable = [i for i, result in tensors.items() if result.requires_grad]
-    tangents, grads, ties, reached = _trace_backward(tracer, [results[i] for i in differentiable])
+    wanted = [results[i] for i in differentiable]
+    tangents, grads, ties, reached, feeds = _trace_backward(tracer, wanted)
     tracer.generators.finish(state)
     returned = [output.position for output in outputs]
     assumed = {position for position in tracer.sizes.assumed if position >= boundary}
@@ -223,6 +226,7 @@ def differentiate(
         tuple(saved),
         tuple(masks),
         {inputs.index(node): bits for node, bits in reached.items()},
+        {differentiable[n]: bits for n, bits in feeds.items()},
     )
 
 

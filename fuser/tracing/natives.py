@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from fuser.tracing import ambient
 from fuser.tracing.accesses import Accesses, plain_key
 from fuser.tracing.roles import Role, role_of_code, role_of_module
-from fuser.tracing.state import Link, shown_by
+from fuser.tracing.state import FillsCache, Link, shown_by
 from fuser.tracing.stores import Container, Entries, Items, Members
 from fuser.tracing.streams import orders_work
 from fuser.tracing.structure import holds_traced
@@ -87,7 +87,7 @@ class Natives:
         self.variables: dict[ContextVar[Any], Any] = {}
         """With their values before the call."""
         self.spoiled: list[Any] = []
-        """The `lru_cache`s that now hold a traced value."""
+        """The `lru_cache`s that now hold a traced value, though they ran no op."""
         self._fetched: set[str] = set()
 
     def call(self, callee: Any, call: Call) -> Sequel | None:
@@ -201,18 +201,21 @@ class Natives:
         given = [*call.arguments, *call.keywords.values()]
         self._accesses.use(*given)
         self._accesses.load(function, "__wrapped__", is_user=False)
+        name, keeps = getattr(function, "__name__", "cached"), function.cache_info().maxsize != 0
+        depth = len(state.filling)
+        state.filling += [FillsCache(name, holds_traced(given, state))] * keeps
 
         def sequel(result: Any) -> None:
+            del state.filling[depth:]
             if function.cache_info().misses > misses and holds_traced([given, result], state):
                 self.spoiled.append(function)
                 return
             codes = [state.code_of(plain_key(item)) for item in given]
-            is_kept = function.cache_info().maxsize != 0 and function not in self.spoiled
+            is_kept = keeps and function not in self.spoiled
             if call.is_user and is_kept and result is not None and None not in codes:
                 labels = [""] * len(call.arguments) + [f"{name}=" for name in call.keywords]
                 passed = ", ".join(f"{label}{code}" for label, code in zip(labels, codes))
-                name = f"{getattr(function, '__name__', 'cached')}(...)"
-                self._fetch(None, f"{state.constant(function)}({passed})", name, result)
+                self._fetch(None, f"{state.constant(function)}({passed})", f"{name}(...)", result)
 
         return sequel
 

@@ -54,7 +54,7 @@ class Recording(ABC):
         self.enables_grad = False
         """Whether the function turns gradients on, whatever its caller's mode."""
         self.lacks_derivative = False
-        """Whether the backward pass has met an op for which torch has no formula."""
+        """Whether the backward pass has met an op with no formula, or with a sparse gradient."""
         self.touches_lasting = False
         """Whether the function reads or changes what `lasting.py` describes."""
         self.names = state.names

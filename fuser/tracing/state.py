@@ -130,6 +130,14 @@ def _is_symbolic(kind: type) -> bool:
     return is_number and not issubclass(kind, bool | enum.Enum)
 
 
+class FillsCache(BaseException):
+    """Ends a trace before an `lru_cache` keeps a traced tensor. Later calls must find a real one
+    there. It is no Exception, so that the function does not catch it."""
+
+    def __init__(self, name: str, has_symbolic_key: bool) -> None:
+        self.name, self.has_symbolic_key = name, has_symbolic_key
+
+
 class State:
     def __init__(self, names: Sequence[str], arguments: Sequence[object]) -> None:
         self.links: list[Link] = []
@@ -162,6 +170,8 @@ class State:
         """Why a later call may differ from this one, though it passes every check."""
         self.owes_writes = False
         """Whether the function raised an error of its own after writes that were taken back."""
+        self.filling: list[FillsCache] = []
+        """For each call of an `lru_cache` that has not returned, what an op inside it raises."""
         self.follower: Callable[..., Followed] | None = None
         """Follows the links from another call's arguments. It is written when first needed."""
         self._constant_names: dict[int, str] = {}

@@ -21,7 +21,7 @@ from fuser.tracing.entry import Entry
 from fuser.tracing.observer import Observer
 from fuser.tracing.recording import NO_TRANSFORMS
 from fuser.tracing.signature import Signature, signature_of
-from fuser.tracing.state import Link, State
+from fuser.tracing.state import FillsCache, Link, State
 from fuser.tracing.structure import Arguments
 from fuser.tracing.subject import Subject
 from fuser.tracing.tracer import Tracer
@@ -78,6 +78,10 @@ class Restart(BaseException):
         self.premises = premises
 
 
+class NeedsFirstCall(TraceError):
+    """The function can be traced once this call has been made in eager."""
+
+
 def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
     """Meta tensors stand for tensors on the others' device."""
     devices = [x.device for x in tensors if not x.is_meta] or [torch.get_default_device()]
@@ -118,6 +122,17 @@ def make_trace(subject: Subject, arguments: Sequence[object], state: State) -> T
                 )
                 raise TraceError(located(message, subject.source)) from None
             premises, state = restart.premises, State(subject.parameters, arguments)
+        except FillsCache as filling:
+            message = (
+                f"jit cannot trace a call that puts a tensor into the cache of `{filling.name}`. "
+                f"Call `{filling.name}` with the same arguments first."
+            )
+            if state.unrepeatable:
+                raise TraceError(located(message, subject.source)) from None
+            if premises.plain_numbers or not filling.has_symbolic_key:
+                raise NeedsFirstCall(located(message, subject.source)) from None
+            premises = replace(premises, plain_numbers=True)
+            state = State(subject.parameters, arguments)
         except Exception:
             first.owes_writes = state.owes_writes
             raise

@@ -56,6 +56,7 @@ class Tracer(ViewRecording):
         """The outermost op that is being taken apart."""
         self._workspaces: set[Place] = set()
         """Tensors such as the noise of `rrelu`, which autograd saves before the op fills them."""
+        self._filling = state.filling
         self._mode = modes.dispatch_mode(self.dispatch)
 
     @contextmanager
@@ -76,6 +77,9 @@ class Tracer(ViewRecording):
         return self.fresh(self.memory.read(place) if place in self._workspaces else value, device)
 
     def dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        if self._filling and op not in QUERIES:
+            raise self._filling[0]
+        self.lacks_derivative |= self.layouts.in_backward and "sparse_coo" in schemas.name_of(op)
         if not (op in QUERIES or self._within or self.layouts.in_backward):
             self.terms.count_step()
         try:

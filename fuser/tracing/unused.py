@@ -99,6 +99,16 @@ def reaching(
     return bits
 
 
+def feeding(results: Sequence[Traced], through: Mapping[AutogradNode, int]) -> dict[int, int]:
+    """For each result that others are computed from, a bit for each of those."""
+    bits: dict[Edge, int] = {}
+    for node, mask in through.items():
+        for edge in node.next_functions:
+            bits[edge] = bits.get(edge, 0) | mask
+    edges = ((result.grad_fn, result.output_nr) for result in results)
+    return {n: bits[edge] for n, edge in enumerate(edges) if edge[0] and edge in bits}
+
+
 class Backward(NamedTuple):
     plans: Plans
     receivers: tuple[int, ...]

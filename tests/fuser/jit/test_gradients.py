@@ -151,6 +151,44 @@ def test_the_first_call_may_be_under_checkpointing():
     assert_close(gradients(checkpointed, x, x[0], 1), gradients(jitted.__wrapped__, x, x[0], 1))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda table, index: F.embedding(index, table, sparse=True),
+        lambda table, index: table.gather(0, index[:, None], sparse_grad=True),
+    ],
+    ids=["embedding", "gather"],
+)
+def test_a_sparse_gradient_is_eagers(function):
+    table, index = randn(4, 2, requires_grad=True), torch.tensor([1, 3, 1])
+    actual, expected = (
+        torch.autograd.grad(run(table, index).sum(), table)[0]
+        for run in (fuser.jit(function), function)
+    )
+    assert actual.is_sparse
+    assert_close(actual.to_dense(), expected.to_dense())
+
+
+@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda h: h.register_hook(torch.neg)])
+def test_a_hook_that_would_miss_a_gradient_between_outputs_is_an_error(watch):
+    def function(x):
+        first, second = x.sin().unbind()
+        return first * 1, (hidden := second * 1), (hidden * hidden).sum()
+
+    def gradient(run, watched, used):
+        x = torch.ones(2, 3, requires_grad=True)
+        outputs = run(x)
+        watch(outputs[watched])
+        sum(outputs[n].sum() for n in used).backward()
+        return x.grad
+
+    fast = fuser.jit(function)
+    for watched, used in ((0, (0, 2)), (1, (0, 1)), (2, (1, 2))):
+        assert_close(gradient(fast, watched, used), gradient(function, watched, used))
+    with pytest.raises(fuser.FuserError, match="from its output 1"):
+        gradient(fast, 1, (1, 2))
+
+
 def test_a_second_derivative_is_an_error():
     x = randn(3, requires_grad=True)
     with pytest.raises(fuser.FuserError, match="__wrapped__"):

@@ -419,6 +419,31 @@ def test_a_cached_function_is_left_with_no_traced_tensor(fast):
     yield run(X), run(X), steps(2)
 
 
+@pytest.mark.parametrize("key", [lambda x: 2, lambda x: x.shape[0]], ids=["plain", "symbolic"])
+def test_a_cache_that_a_call_fills_keeps_its_tensors(key, fresh):
+    def outcomes(fast):
+        torch.manual_seed(0)
+        total = functools.cache(lambda n: torch.zeros(()))
+        noise = functools.lru_cache(lambda n: torch.randn(()))
+        run = fast(lambda x: x * noise(key(x)) + total(key(x)).add_(x.sum()))
+        return [run(torch.ones(n)) for n in (2, 2, 3, 2, 3, 3)], total(2)
+
+    torch.testing.assert_close(outcomes(fuser.jit), outcomes(lambda function: function))
+    assert fuser.stats().kernels_compiled
+
+
+def test_a_cache_that_only_a_real_call_can_fill_is_named(fresh):
+    @functools.cache
+    def table():
+        return torch.arange(2.0)
+
+    run = fuser.jit(lambda x: x + table())
+    with pytest.raises(fuser.FuserError, match="Call `table` with the same arguments first"):
+        run.definition(torch.ones(2))
+    table()
+    assert run.definition(torch.ones(2))
+
+
 @like_eager(traces=2)
 def test_objects_as_keys(fast):
     class Mode(enum.Enum):
