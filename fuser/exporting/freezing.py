@@ -88,6 +88,15 @@ def _check_assignments(traces: Sequence[Trace]) -> None:
             )
 
 
+def _check_attributes(traces: Sequence[Trace], attributes: set[str]) -> None:
+    """`attributes` are those that the example tensors were given in Python."""
+    for name in sorted(name for trace in traces for name in trace.state.names & attributes):
+        raise FormatError(
+            f"it reads `{name}`, which an example tensor has as a Python attribute, but an export "
+            "takes only a tensor's elements. Pass that value as an argument"
+        )
+
+
 def _frozen_trace(
     trace: Trace, values: Mapping[Link, Any], leaves: Mapping[str, int], weights: _Weights
 ) -> FrozenTrace:
@@ -163,6 +172,8 @@ def _freeze_jit(
 ) -> Subject:
     name, source = traces.subject.name, traces.subject.source
     interface = _interface(subject, name, call := _with_numbers(subject, call))
+    examples = (x for x in interface.picked(*call) if isinstance(x, torch.Tensor))
+    attributes = {attribute for x in examples for attribute in vars(x)}
     call = with_leaves(call, lambda x: x.detach() if isinstance(x, torch.Tensor) else x)
     front_end = _TracesOnly(subject, traces, *call)
     with torch.no_grad(), surveyed(front_end, max_plans):
@@ -178,6 +189,7 @@ def _freeze_jit(
     weights, frozen = _Weights(len(order)), []
     try:
         _check_assignments(list(front_end.traced))
+        _check_attributes(list(front_end.traced), attributes)
         for trace, (values, names) in front_end.traced.items():
             leaves = {
                 variable: numbers[leaf] for variable, leaf in names.items() if leaf in numbers

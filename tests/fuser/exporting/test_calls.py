@@ -246,3 +246,12 @@ def test_what_a_new_process_could_not_repeat_is_refused(exported, path, function
     with pytest.raises(FuserError, match=words):
         exported(function, argument)
     assert not list(path.parent.iterdir())
+
+
+def test_a_python_attribute_of_an_example_tensor_is_refused_if_it_is_read(tmp_path):
+    x, path = torch.ones(2), tmp_path / "scaled.fuser"
+    x.scale = 3
+    with pytest.raises(fuser.FuserError, match="`scale`"):
+        fuser.export(fuser.jit(lambda x: x * getattr(x, "scale", 1)), path, x)
+    fuser.export(fuser.jit(lambda x: x * 2), path, x)
+    assert fuser.load(path)(x).tolist() == [2, 2]
