@@ -246,12 +246,10 @@ class Tracer(ViewRecording):
 
     def _drawn_into(self, op: OpOverload, targets: list[Traced]) -> list[Integer]:
         """The strides of what a random op fills, on which its numbers depend. A fusion may hold a
-        view or a written input as a dense copy."""
+        view, a written input or a library's result in another layout than eager does."""
         if not is_random(op) or len(targets) != 1:
             return []
         (target,) = targets
-        if target.place.source is None and target.place.family.input is None:
-            return []
         strides = self.layouts.strides(self.memory.layout(target.place))
         return [self.sizes.operand(self.terms.item(strides, axis)) for axis in range(target.ndim)]
 

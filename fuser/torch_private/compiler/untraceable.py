@@ -134,8 +134,8 @@ def check_shared_memory(metadata: Any, inputs: Sequence[Any], written: Set[int] 
     returned view of the wrong tensor. And they cannot copy into an expanded one."""
     if written is not None:
         return
-    if metadata is not None and metadata.num_outputs_aliased_to_inputs:
-        raise Untraceable("it writes inputs that overlap, and returns a view of an input")
+    if metadata is not None and any(info.base_idx is not None for info in metadata.output_info):
+        raise Untraceable("it writes inputs that overlap, and returns a view")
     if any(map(_is_expanded, inputs)):
         raise Untraceable("it writes inputs that overlap, and one is expanded")
 

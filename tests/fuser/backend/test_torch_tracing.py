@@ -195,6 +195,21 @@ def test_a_view_of_an_input_that_overlaps_a_written_one_is_taken_of_the_right_te
     assert fallbacks() == 1
 
 
+def test_so_is_a_view_of_another_result():
+    def update(x, y):
+        old, other = x.clone(), y + 1
+        x.zero_()
+        return old, other, old[1:]
+
+    def outcome(run):
+        p, q = (torch.arange(n, n + 12.0, requires_grad=True) * 1 for n in (0, 50))
+        run(p[:9].view(3, 3), q[:9].view(3, 3))
+        p = torch.arange(12.0, requires_grad=True) * 1
+        return run(p[:9].view(3, 3).t(), p[3:].view(3, 3))
+
+    torch.testing.assert_close(outcome(torch.compile(update, backend="fuser")), outcome(update))
+
+
 def test_an_expanded_input_can_be_filled():
     check(lambda x: x.fill_(2) + 1, torch.randn(3).expand(2, 3))
     assert fallbacks() == 1

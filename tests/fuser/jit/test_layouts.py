@@ -428,3 +428,17 @@ def test_ravel_copies_a_column_that_has_a_gradient():
 def test_an_op_that_calls_contiguous_inside_gives_a_contiguous_result(op, tracked):
     x = torch.randn(4, 4, 4, requires_grad=tracked).transpose(0, 2)
     assert_close(fuser.jit(op)(x), op(x), check_stride=True)
+
+
+@pytest.mark.parametrize("made", [lambda x: x.sort().values, torch.digamma, torch.rand_like])
+def test_a_result_of_aten_is_drawn_into_in_eagers_order(made):
+    def function(x):
+        return made(x).uniform_()
+
+    def seeded(run, x):
+        torch.manual_seed(0)
+        return run(x)
+
+    fast = fuser.jit(function)
+    for x in (torch.rand(7, 5).t(), torch.rand(3, 4)):
+        assert seeded(fast, x).equal(seeded(function, x))
