@@ -11,6 +11,8 @@ from codegen.kernel.ir import Instr, Type, identity
 
 PLAIN_RUN = 256
 """How many floats are summed plainly, a few in each lane, before they meet the total."""
+_MOST_IN_A_LANE = 8
+"""Of float64, whose terms may share their last bits, so that the errors all have one sign."""
 
 
 class Fold:
@@ -100,6 +102,9 @@ class Accumulator:
         f = fold.f
         self.fold, self.width = fold, width
         self.in_runs = not each_lane and fold.kind == "sum" and fold.instr.type.is_float
+        self.longest_run = None
+        if self.in_runs:
+            self.longest_run = _MOST_IN_A_LANE * width if fold.compensates else PLAIN_RUN
         lanes = width // 4 if self.in_runs else width
         self._total = f.variable(fold.identity(lanes), "total")
         self._run = f.variable(fold.start_of_run(width), "partial") if self.in_runs else None

@@ -7,7 +7,7 @@ point, or the nested loop is scalar and the lanes accumulate side by side: which
 from copy import copy
 
 from codegen.cpu.access import Linear, Step
-from codegen.cpu.accumulate import PLAIN_RUN, Accumulator, Fold
+from codegen.cpu.accumulate import Accumulator, Fold
 from codegen.cpu.frame import ZERO, Frame, Scope
 from codegen.cpu.llvm import Register, constant
 from codegen.cpu.primitives import IN_REGISTERS
@@ -19,7 +19,7 @@ def _at_one_point(frame: Frame, position: int, scope: Scope) -> Register:
     total = Accumulator(fold, frame.width)
     with frame.spans(scope, loop.axes, ZERO, frame.points(loop, scope)) as (inner, low, high):
         sweep = Sweep(frame, inner, loop.axes[-1], fold.instr.args)
-        sweep.run(low, high, total.add, PLAIN_RUN if total.in_runs else None, total.end_run)
+        sweep.run(low, high, total.add, total.longest_run, total.end_run)
     return fold.result(total.total())
 
 

@@ -44,7 +44,7 @@ CASES = {
         [X + torch.tensor([1, 0, 1])],
     ),
     "an ordered scatter": (
-        determinism.scatter(0, False),
+        determinism.scatter(0, False, "sum"),
         [X, torch.zeros(1, 2), INDEX[None]],
         [X.scatter(0, INDEX[None].long(), 0)],
     ),

@@ -4,7 +4,7 @@ the passes; where rows are few and long, the threads split each one."""
 from collections.abc import Sequence
 
 from codegen.cpu.access import Step
-from codegen.cpu.accumulate import PLAIN_RUN, Accumulator, Fold, RowScan
+from codegen.cpu.accumulate import Accumulator, Fold, RowScan
 from codegen.cpu.frame import SPLIT, THREADS, Frame, Scope, product
 from codegen.cpu.llvm import Function, Register
 from codegen.cpu.reuse import plan_reuse
@@ -81,7 +81,7 @@ class Rows:
             for accumulator in accumulators:
                 accumulator.end_run()
 
-        longest = PLAIN_RUN if any(a.in_runs for a in accumulators) else None
+        longest = min((a.longest_run for a in accumulators if a.longest_run), default=None)
         with frame.spans(scope, self.inner, *span) as (inner, low, high):
             sweep.sweep(inner, self.inner[-1], {}, scans).run(low, high, visit, longest, after_run)
         if reductions:
