@@ -100,7 +100,7 @@ def _cat(walk: Walk, node: Node, *operands: Tensor) -> Tensor:
             two = f"{walk.sizes(first.shape)} and {walk.sizes(part.shape)}"
             raise walk.error(f"shapes may differ only on axis {axis}, but two are {two}")
     shape = shapes.joined([part.shape for part in parts], axis, walk.symbols)
-    filled = [walk.current(part) for part in parts if not part.is_empty]
+    filled = [part for part in map(walk.current, parts) if not part.is_empty]
     if not filled:
         return walk.full(0, node.dtype, shape)
     order = _suggested_order(walk, [walk.current(x) for x in operands])

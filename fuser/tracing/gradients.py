@@ -20,7 +20,7 @@ from fuser.tracing.aliases import viewed_by
 from fuser.tracing.differentiated import Differentiated
 from fuser.tracing.places import VIEW_OPS, Family, Place
 from fuser.tracing.state import State
-from fuser.tracing.tensor import Traced
+from fuser.tracing.tensor import Traced, refusal
 from fuser.tracing.tracer import Tracer
 from fuser.tracing.unused import (
     Backward,
@@ -42,6 +42,8 @@ def _grad(tracer: Tracer, results: list[Traced], edges: list[Any], tangents: lis
         if "derivative for" in str(error):  # an error only if the caller asks for this gradient
             tracer.lacks_derivative = True
             return ()
+        if "returned an invalid gradient" in str(error):  # eager checks no size of an empty product
+            raise refusal(f"jit cannot trace operands whose sizes disagree: {error}") from error
         if "use_reentrant" not in str(error):
             raise
         raise tracer.recorder.refuse("jit needs `checkpoint(..., use_reentrant=False)`") from error

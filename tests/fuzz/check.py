@@ -154,7 +154,7 @@ def questions(graph, source):
     return frozenset(question for question in every if source.random() < share)
 
 
-def _in_general(fd, seed, gpu=False):
+def in_general(fd, seed, gpu=False):
     """A twin whose first plan is general already."""
     twin = copy.copy(fd)
     plans = plans_of(twin, torch.device("cuda") if gpu else None)
@@ -166,7 +166,7 @@ def check(program, seed, large=0.05, gpu=False):
     """Gives counts of what the calls did. A share `large` of programs gets one large call."""
     counts, keys, earlier = collections.Counter(), set(), None
     fd = program.define()
-    general = _in_general(fd, seed, gpu)
+    general = in_general(fd, seed, gpu)
     for number, expected in enumerate(calls(program, seed, large)):
         used, inputs, plans = fd, expected.inputs, "exact"
         try:
@@ -180,7 +180,7 @@ def check(program, seed, large=0.05, gpu=False):
                     used = program.ending_at(step).define()
                 check_failure(used, inputs, error)
                 plans = "general"
-                check_failure(general if used is fd else _in_general(used, seed), inputs, error)
+                check_failure(general if used is fd else in_general(used, seed), inputs, error)
                 counts["errors"] += 1
                 continue
             key, before = fd.concretize(inputs).key, fuser.stats().concretizations

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import fuser
 from fuser.service import generality
+from tests.fuzz.check import in_general
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -200,3 +201,12 @@ def test_an_open_reduction_whose_extent_a_later_op_decides_to_be_one(few_exact_p
     for widths in ((3, 3), (1, 3), (1, 1), (3, 1), (1, 2)):
         x, y = (torch.randn(4, width) for width in widths)
         assert_close(run(x, y), function(x, y))
+
+
+def test_a_cat_keeps_the_width_of_a_part_that_it_finds_to_be_empty():
+    with fuser.FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.cat([fd.ops.full([0, 3], 1.0), x], 1) + fd.ops.full([5], 1.0))
+    for seed in range(4):
+        (result,) = in_general(fd, seed).execute([torch.ones(0, 2)])
+        assert result.shape == (0, 5)
