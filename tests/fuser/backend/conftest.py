@@ -5,13 +5,6 @@ from torch._dynamo.utils import counters
 import fuser
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_trace_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("traces")))
-        yield
-
-
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     """Dynamo must not hide a failure by giving up and running eager."""
