@@ -31,7 +31,7 @@ _EPILOGUES = (
 )
 _SCORES = (
     "s",
-    "s.tanh() * 3 + gap / 50",
+    "s.tanh() * 3 + (gap / 50).to(s.dtype)",
     "s.masked_fill(gap < -9, -math.inf)",
     "torch.where(gap.abs() < 40, s, -50)",
     "s + bias",
