@@ -101,13 +101,13 @@ class Accumulator:
     def __init__(self, fold: Fold, width: int, each_lane: bool = False) -> None:
         f = fold.f
         self.fold, self.width = fold, width
-        self.in_runs = not each_lane and fold.kind == "sum" and fold.instr.type.is_float
+        in_runs = not each_lane and fold.kind == "sum" and fold.instr.type.is_float
         self.longest_run = None
-        if self.in_runs:
+        if in_runs:
             self.longest_run = _MOST_IN_A_LANE * width if fold.compensates else PLAIN_RUN
-        lanes = width // 4 if self.in_runs else width
+        lanes = width // 4 if in_runs else width
         self._total = f.variable(fold.identity(lanes), "total")
-        self._run = f.variable(fold.start_of_run(width), "partial") if self.in_runs else None
+        self._run = f.variable(fold.start_of_run(width), "partial") if in_runs else None
         self._lost = f.variable(fold.identity(lanes), "lost") if fold.compensates else None
 
     def _narrowed(self, vector: Register) -> Register:

@@ -90,10 +90,10 @@ def _check_assignments(traces: Sequence[Trace]) -> None:
 
 def _check_attributes(traces: Sequence[Trace], attributes: set[str]) -> None:
     """`attributes` are those that the example tensors were given in Python."""
-    for name in sorted(name for trace in traces for name in trace.state.names & attributes):
+    if read := [name for trace in traces for name in trace.state.names & attributes]:
         raise FormatError(
-            f"it reads `{name}`, which an example tensor has as a Python attribute, but an export "
-            "takes only a tensor's elements. Pass that value as an argument"
+            f"it reads `{min(read)}`, which an example tensor has as a Python attribute, but an "
+            "export takes only a tensor's elements. Pass that value as an argument"
         )
 
 

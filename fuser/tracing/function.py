@@ -118,6 +118,7 @@ class Traces:
                 return result
         subject = self.subject
         state = State(subject.parameters, arguments)
+        state.is_real_call = True
         for link in state.links:
             if link.kind == "tensor" and link.is_argument and not _is_plain(link.value):
                 if link.value.is_meta:

@@ -3,7 +3,7 @@ stay symbolic. The joint graph is then cut into a forward and a backward fusion.
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import get_gradient_edge
@@ -49,11 +49,19 @@ def _grad(tracer: Tracer, results: list[Traced], edges: list[Any], tangents: lis
         raise tracer.recorder.refuse("jit needs `checkpoint(..., use_reentrant=False)`") from error
 
 
-def _trace_backward(
-    tracer: Tracer, results: list[Traced]
-) -> tuple[list[int], dict[int, int], Ties, dict[int, int], dict[int, int]]:
-    """The nodes of the results' gradients, and of each input node's. Last come which results
-    reach each input node, and which reach each result."""
+class _Backward(NamedTuple):
+    tangents: list[int]
+    """The nodes of the results' gradients."""
+    grads: dict[int, int]
+    """The node of each input node's gradient."""
+    ties: Ties
+    reached: dict[int, int]
+    """The results that reach each input node, as bits."""
+    feeds: dict[int, int]
+    """Likewise, those that reach each result."""
+
+
+def _trace_backward(tracer: Tracer, results: list[Traced]) -> _Backward:
     tangents = []
     for number, result in enumerate(results):
         value = tracer.define_tensor(
@@ -88,7 +96,7 @@ def _trace_backward(
             reached[node] = reached.get(node, 0) | bits
     incoming = [tangent.place.value.position for tangent in tangents]
     positions = {node: value.position for node, value in totals.items()}
-    return incoming, positions, ties, reached, feeding(results, through)
+    return _Backward(incoming, positions, ties, reached, feeding(results, through))
 
 
 class _Copier:

@@ -58,6 +58,7 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
     is_user: bool
     looped: bool = False
+    caller: types.FrameType | None = None
 
 
 def _current(variable: ContextVar[object]) -> object:
@@ -84,6 +85,8 @@ class Natives:
         self._accesses, self._state = accesses, accesses.state
         self.settings: dict[tuple[Any, ...], None] = {}
         """Each reader of a setting that was called, with its arguments."""
+        self.at_start: dict[str, ambient.Setting] = {}
+        """torch's settings, as the function found them."""
         self.variables: dict[ContextVar[Any], Any] = {}
         """With their values before the call."""
         self.spoiled: list[Any] = []
@@ -202,11 +205,13 @@ class Natives:
         self._accesses.use(*given)
         self._accesses.load(function, "__wrapped__", is_user=False)
         name, keeps = getattr(function, "__name__", "cached"), function.cache_info().maxsize != 0
-        depth = len(state.filling)
-        state.filling += [FillsCache(name, holds_traced(given, state))] * keeps
+        if keeps:
+            filling = FillsCache(name, holds_traced(given, state), call.caller)
+            if not filling.has_symbolic_key and ambient.settings() == self.at_start:
+                filling.fill = functools.partial(function, *call.arguments, **call.keywords)
+            state.filling.append(filling)
 
         def sequel(result: Any) -> None:
-            del state.filling[depth:]
             if function.cache_info().misses > misses and holds_traced([given, result], state):
                 self.spoiled.append(function)
                 return

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fuser.tracing.accesses import Accesses, StoreEntry
-from fuser.tracing.ambient import asks_if_compiling
+from fuser.tracing.ambient import asks_if_compiling, settings
 from fuser.tracing.bytecode import Step
 from fuser.tracing.conversions import builtin_for
 from fuser.tracing.frames import EMPTY, function_of, replace_slot, slots_of
@@ -42,6 +42,13 @@ def _has_numbers_only(arguments: object) -> bool:
     kinds: set[type] = set()
     mapped(lambda item: kinds.add(type(item)), arguments)
     return Traced not in kinds and not kinds.isdisjoint(STANDS_FOR)
+
+
+def _is_called_from(frame: FrameType, caller: FrameType | None) -> bool:
+    outer = frame.f_back
+    while outer is not None and outer is not caller:
+        outer = outer.f_back
+    return outer is not None
 
 
 def _yes() -> bool:
@@ -76,6 +83,7 @@ class Observer:
         self._is_user = False
 
     def run(self, function: Callable[..., object], *arguments: object) -> Any:
+        self.natives.at_start = settings()
         try:
             return watched(self, function, *arguments)
         except (TypeError, RuntimeError):
@@ -84,6 +92,7 @@ class Observer:
             raise
         finally:
             self._frame = None
+            self.state.filling.clear()
             self._sequels.clear()
             self._given_to_c.clear()
 
@@ -125,7 +134,9 @@ class Observer:
                     by_name.get_all()
 
     def step(self, frame: FrameType, role: Role, step: Step) -> None:
-        key = id(frame)
+        key, filling = id(frame), self.state.filling
+        while filling and not _is_called_from(frame, filling[-1].caller):  # it returned or raised
+            filling.pop()
         if key in self._sequels:
             sequel, _ = self._sequels.pop(key), self._given_to_c.pop(key, None)
             if step.result:
@@ -326,7 +337,8 @@ class Observer:
         asks_type = callee is type and len(given) == 1 and type(given[0]) in _STANDS_FOR
         if asks_type and self._wants_real_types():
             self._instead[id(self._frame)] = self._type_of(given[0])
-        if sequel := self.natives.call(callee, Call(given, named, self._is_user, step.looped)):
+        call = Call(given, named, self._is_user, step.looped, self._frame)
+        if sequel := self.natives.call(callee, call):
             self._sequels[id(self._frame)] = sequel
             self._given_to_c[id(self._frame)] = given, named
 

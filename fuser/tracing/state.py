@@ -134,8 +134,10 @@ class FillsCache(BaseException):
     """Ends a trace before an `lru_cache` keeps a traced tensor. Later calls must find a real one
     there. It is no Exception, so that the function does not catch it."""
 
-    def __init__(self, name: str, has_symbolic_key: bool) -> None:
-        self.name, self.has_symbolic_key = name, has_symbolic_key
+    def __init__(self, name: str, has_symbolic_key: bool, caller: types.FrameType | None) -> None:
+        self.name, self.has_symbolic_key, self.caller = name, has_symbolic_key, caller
+        self.fill: Callable[[], object] | None = None
+        """Makes the same call, if that gives the same outside the traced function."""
 
 
 class State:
@@ -172,6 +174,8 @@ class State:
         """Whether the function raised an error of its own after writes that were taken back."""
         self.filling: list[FillsCache] = []
         """For each call of an `lru_cache` that has not returned, what an op inside it raises."""
+        self.is_real_call = False
+        """Whether it could run eagerly instead, which a call made up for a warm-up cannot."""
         self.follower: Callable[..., Followed] | None = None
         """Follows the links from another call's arguments. It is written when first needed."""
         self._constant_names: dict[int, str] = {}

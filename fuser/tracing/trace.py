@@ -30,6 +30,8 @@ from fuser.tracing.varying import Attribute, Varying
 MANY_WEIGHTS = 16
 """With so many parameters, a trace fixes their sizes. Symbols would make each layer unlike the
 others, to be planned and checked on its own."""
+_MOST_FILLS = 256
+"""Of `functools` caches, for one trace. A key that never repeats would have no end."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +113,7 @@ def make_trace(subject: Subject, arguments: Sequence[object], state: State) -> T
     autograd = torch.is_grad_enabled() and any(x.requires_grad for x in (*given, *weights))
     is_model = len(weights) >= MANY_WEIGHTS
     premises, first = Premises(autograd, _device_of(given), is_model, varying=state.varying), state
+    fills = 0
     while True:
         try:
             return _attempt(subject, state, premises)
@@ -129,9 +132,13 @@ def make_trace(subject: Subject, arguments: Sequence[object], state: State) -> T
             )
             if state.unrepeatable:
                 raise TraceError(located(message, subject.source)) from None
-            if premises.plain_numbers or not filling.has_symbolic_key:
+            if filling.has_symbolic_key and not premises.plain_numbers:
+                premises = replace(premises, plain_numbers=True)
+            elif first.is_real_call or fills == _MOST_FILLS or not filling.fill:
                 raise NeedsFirstCall(located(message, subject.source)) from None
-            premises = replace(premises, plain_numbers=True)
+            else:
+                fills += 1
+                filling.fill()
             state = State(subject.parameters, arguments)
         except Exception:
             first.owes_writes = state.owes_writes

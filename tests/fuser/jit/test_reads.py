@@ -432,16 +432,55 @@ def test_a_cache_that_a_call_fills_keeps_its_tensors(key, fresh):
     assert fuser.stats().kernels_compiled
 
 
+def test_a_warm_up_fills_a_cache_with_real_tensors(fresh):
+    table = functools.cache(lambda start: torch.arange(start, start + 2.0))
+    run = fuser.jit(lambda x: x * table(0) + table(1))
+    fuser.warm_up(run, fuser.TensorSpec([fuser.Range(2, 9), 2], torch.float32))
+    before = fuser.stats()
+    assert run(torch.ones(3, 2)).tolist() == [[1, 3]] * 3
+    assert fuser.stats().concretizations == before.concretizations
+    assert type(table(1)) is torch.Tensor
+
+
 def test_a_cache_that_only_a_real_call_can_fill_is_named(fresh):
     @functools.cache
     def table():
-        return torch.arange(2.0)
+        return torch.eye(2) @ torch.eye(2)
 
-    run = fuser.jit(lambda x: x + table())
+    @fuser.jit
+    def run(x):
+        with torch.autocast("cpu"):
+            return x + table()
+
     with pytest.raises(fuser.FuserError, match="Call `table` with the same arguments first"):
         run.definition(torch.ones(2))
-    table()
-    assert run.definition(torch.ones(2))
+    run(torch.ones(2))
+    assert run.definition(torch.ones(2)) and table().dtype is torch.bfloat16
+
+
+def test_a_cache_whose_key_never_repeats_is_not_filled_for_ever(fresh):
+    table = functools.lru_cache(lambda key: torch.ones(2))
+    with pytest.raises(fuser.FuserError, match="into the cache"):
+        fuser.jit(lambda x: x + table(object())).definition(torch.ones(2))
+
+
+def test_a_cached_function_that_raises_fills_nothing(fresh):
+    @functools.cache
+    def setting(name):
+        raise KeyError(name)
+
+    def scale():
+        return setting("scale")
+
+    @fuser.jit
+    def run(x):
+        try:
+            return x * scale()
+        except KeyError:
+            return x * 2
+
+    assert run(torch.ones(2)).tolist() == [2, 2]
+    assert fuser.stats().concretizations == 1
 
 
 @like_eager(traces=2)
