@@ -24,6 +24,19 @@ FORWARD_AD_LEVEL = "_current_level"
 """This attribute of `forward_ad` is negative unless forward-mode derivatives are being taken."""
 
 
+def saving_hook() -> object:
+    """The innermost `saved_tensors_hooks`'s function that packs."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def gradients_in_modes(outputs: Sequence[Any], inputs: Sequence[Any], given: Sequence[Any]) -> Any:
+    """`torch.autograd.grad` with unused inputs allowed. That one would leave the function modes,
+    so they would miss a custom `backward` and what a checkpoint runs again."""
+    run: Any = torch.autograd.graph._engine_run_backward
+    return run((*outputs,), (*given,), False, False, (*inputs,), True, accumulate_grad=False)
+
+
 class DispatchMode(TorchDispatchMode):
     def __init__(
         self, handler: Callable[[OpOverload, Sequence[object], dict[str, object]], object]

@@ -37,7 +37,7 @@ _COSTLY = ("matmul", "result", "reduction", "index_put", "scatter", *READS, *RAG
 
 def _grad(tracer: Tracer, results: list[Traced], edges: list[Any], tangents: list[Traced]) -> Any:
     try:
-        return torch.autograd.grad(results, edges, tangents, allow_unused=True)
+        return modes.gradients_in_modes(results, edges, tangents)
     except RuntimeError as error:
         if "derivative for" in str(error):  # an error only if the caller asks for this gradient
             tracer.lacks_derivative = True
@@ -68,6 +68,7 @@ def _trace_backward(tracer: Tracer, results: list[Traced]) -> _Backward:
             f"grad{number}", [-1] * result.ndim, result.dtype, result.device
         )
         tracer.sizes.declare(value, result.sizes)
+        tracer.layouts.tangents.add(value.position)
         tangents.append(tracer.wrap(Place(value, Family()), result.device))
     targets: list[tuple[Traced, Any]] = [(leaf, leaf) for leaf in tracer.leaves.values()]
     # A custom Function is handed the real tensor that it closes over, with no chance to swap it.

@@ -8,7 +8,7 @@ import torch
 
 from concretize.concrete.ir import ConcreteGraph
 from concretize.errors import located
-from concretize.graph.ir import Graph, Node
+from concretize.graph.ir import Graph, Input, Node
 from concretize.graph.parts import READS
 from concretize.symbolic.overlap import overlaps_itself
 from concretize.walk.walk import concretize
@@ -61,11 +61,19 @@ class Layouts:
         """The shape, strides and contiguity of each tensor input, by node."""
         self.in_backward = False
         """Guards run before the forward pass, when no gradient's layout is known."""
+        self.tangents: set[int] = set()
+        """The nodes of the incoming gradients."""
+        self.is_recomputing: Callable[[], bool] = lambda: False
+        """Whether a checkpoint is running its function again, which must go as it did before."""
         self._after_read: list[bool] = []
+
+    @property
+    def _are_unknown(self) -> bool:
+        return self.in_backward and not self.is_recomputing()
 
     def _known_contiguous(self, tensor: Tensor) -> Term | None:
         """A cheap term that, if true, says that `tensor` is contiguous."""
-        if self.in_backward:
+        if self._are_unknown:
             return self._terms.constant(True)
         nodes, position = self._ops.recorder.nodes, tensor.position
         while nodes[position].op in ("reshape", "squeeze", "unsqueeze", "slice_scatter"):
@@ -91,12 +99,12 @@ class Layouts:
         row_major = node.op != "set" or node.attrs.order == tuple(range(result.ndim))
         if row_major and known and self._terms.decide(known):
             return True
-        if self.in_backward:
+        if self._are_unknown:
             return False
         return bool(self._terms.decide(self._ask("is a view", [base, result])))
 
     def strides(self, tensor: Tensor) -> Term:
-        if self.in_backward:
+        if self._are_unknown:
             return self._terms.packed(self._terms.dense_strides(self._sizes.of(tensor)))
         if tensor.position in self.inputs:
             return self.inputs[tensor.position][1]
@@ -117,7 +125,7 @@ class Layouts:
     def is_channels_last(self, tensor: Tensor) -> bool:
         """The guards cover only the inputs' formats, since an exact one would concretize for each
         new shape. So the answer may choose strides, but never values."""
-        if tensor.ndim not in CHANNELS_LAST or self.in_backward or self._follows_a_read(tensor):
+        if tensor.ndim not in CHANNELS_LAST or self._are_unknown or self._follows_a_read(tensor):
             return False
         inputs = [s for _, s, _ in self.inputs.values() if len(s.value) in CHANNELS_LAST]
         given = [has_channels_inside(self._as_numbers(strides)) for strides in inputs]
@@ -130,10 +138,16 @@ class Layouts:
         return [number(self._terms.item(strides, axis)) for axis in range(len(strides.value))]
 
     def _follows_a_read(self, tensor: Tensor) -> bool:
-        """Whether one of its sizes, or of those before it, is known only to the fusion."""
-        for node in self._ops.recorder.nodes[len(self._after_read) :]:
-            self._after_read.append(node.op in READS or any(self._after_read[a] for a in node.args))
+        """Whether one of its sizes, or of those before it, is known only to the fusion. An
+        incoming gradient's strides count as read too."""
+        first = len(self._after_read)
+        for position, node in enumerate(self._ops.recorder.nodes[first:], first):
+            is_read = node.op in READS or position in self.tangents
+            self._after_read.append(is_read or any(self._after_read[a] for a in node.args))
         return self._after_read[tensor.position]
+
+    def _known_inputs(self) -> list[Input]:
+        return [spec for spec in self._ops.recorder.graph.inputs if spec.node not in self.tangents]
 
     def _before_reads(self, outputs: list[Tensor]) -> Graph:
         """The graph so far, with these outputs, less all that follows a read."""
@@ -148,13 +162,13 @@ class Layouts:
             if not self._after_read[position]:
                 new[position] = len(nodes)
                 nodes.append(node._replace(args=tuple(new[arg] for arg in node.args)))
-        inputs = tuple(spec._replace(node=new[spec.node]) for spec in builder.inputs)
+        inputs = tuple(spec._replace(node=new[spec.node]) for spec in self._known_inputs())
         return Graph(tuple(nodes), inputs, tuple(new[x.position] for x in outputs), ())
 
     def _ask(self, question: str, tensors: list[Tensor]) -> Term:
         graph = self._before_reads(tensors)
         operands: list[Term] = []
-        for spec in self._ops.recorder.graph.inputs:
+        for spec in self._known_inputs():
             is_scalar = spec.shape is None
             operands += (
                 [self._sizes.computed[spec.node]] if is_scalar else self.inputs[spec.node][:2]

@@ -57,6 +57,7 @@ class Tracer(ViewRecording):
         self._workspaces: set[Place] = set()
         """Tensors such as the noise of `rrelu`, which autograd saves before the op fills them."""
         self._filling = state.filling
+        self.layouts.is_recomputing = lambda: modes.saving_hook() not in (None, self._save)
         self._mode = modes.dispatch_mode(self.dispatch)
 
     @contextmanager
@@ -74,7 +75,9 @@ class Tracer(ViewRecording):
         if not isinstance(saved, tuple):
             return saved
         place, value, device = saved
-        return self.fresh(self.memory.read(place) if place in self._workspaces else value, device)
+        x = self.fresh(self.memory.read(place) if place in self._workspaces else value, device)
+        x.place.unwritten = self.memory.layout(place)
+        return x
 
     def dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         if self._filling and op not in QUERIES:

@@ -191,6 +191,7 @@ _RANDOM = """
 _RECOMPUTED = """
     = checkpoint(lambda t: t * t, {v}, use_reentrant=False)
     = checkpoint(F.dropout, {v}, use_reentrant=False)
+    = checkpoint(lambda t: t * (torch.rand_like(t) < 0.5), {v}, use_reentrant=False)
 """
 _STATE = """
     = {v} * SCALE

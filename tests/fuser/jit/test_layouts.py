@@ -352,6 +352,48 @@ def test_a_view_of_a_written_input_can_be_checkpointed():
     assert_close(*grads)
 
 
+def _write_beside(take):
+    def function(x):
+        y = x * 1
+        take(y).mul_(2)
+        return y.sin()
+
+    return function
+
+
+RECOMPUTED = {
+    "dropout": torch.nn.functional.dropout,
+    "uniform noise": lambda x: x * torch.rand_like(x),
+    "normal noise": lambda x: x * torch.empty_like(x).normal_(),
+    "noise under no_grad": lambda x: x * torch.no_grad()(torch.rand_like)(x),
+    "noise after a norm": lambda x: x * torch.rand_like(torch.nn.functional.group_norm(x, 2)),
+    "a branch on layout": lambda x: x.sin() if x.is_contiguous() else x.cos(),
+    "a stride": lambda x: (x * x.stride(1)).sin(),
+    "a write to a reshape": _write_beside(lambda y: y.reshape(-1)),
+    "a write to contiguous": _write_beside(lambda y: y.contiguous()),
+    "a write to a format": _write_beside(lambda y: y.to(memory_format=torch.channels_last)),
+}
+
+
+@pytest.mark.parametrize("written", [False, True], ids=["plain", "written"])
+@pytest.mark.parametrize("inner", RECOMPUTED.values(), ids=RECOMPUTED)
+def test_a_checkpoint_sees_the_same_layouts_when_it_runs_again(inner, written):
+    def function(x):
+        if written:
+            x = x.clone()
+            x[0] = x[1].contiguous() * 2
+        return checkpoint(inner, x, use_reentrant=False)
+
+    def outcome(run, order):
+        torch.manual_seed(0)
+        x = torch.randn(2, 4, 4, 4).permute(order).requires_grad_()
+        return (y := run(x)), torch.autograd.grad(y.square().sum(), x)
+
+    jitted = fuser.jit(function)
+    for order in ((0, 1, 2, 3), (0, 3, 1, 2), (0, 1, 3, 2)):
+        assert_close(outcome(jitted, order), outcome(function, order))
+
+
 def test_a_detached_input_takes_the_gradient_of_what_is_written_to_it():
     def function(x, y):
         detached = x.detach()
