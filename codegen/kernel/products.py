@@ -66,7 +66,8 @@ class Products:
             tuple(groups.get(sides, ())) for sides in ((True, True), (True, False), (False, True))
         )
         products = Products(analysis, dots, batch, rows, columns, kernel.inner_axes)
-        if not rows and not columns:
+        operands = [operand for dot in dots for operand in (dot.left, dot.right)]
+        if not any(analysis.varies(x, axis) for x in operands for axis in (*rows, *columns)):
             return None
         return products.transposed() if rows[-1:] > columns[-1:] else products
 

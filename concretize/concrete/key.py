@@ -27,6 +27,7 @@ class Kind(Enum):
     RESIZE = "resize"
     REDUCED = "reduced extent"
     ROWS = "number of rows"
+    PROPORTIONS = "proportions"
     DETERMINISM = "deterministic algorithms"
 
 

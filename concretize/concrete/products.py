@@ -1,6 +1,7 @@
 """What can be told about a `matmul` from the graph around it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -37,6 +38,19 @@ def rows_of(nodes: Sequence[Node], matmul: Node, weights: int = 1) -> Poly:
         return ONE
     vectors = other[-2] if weights else other[-1]
     return vectors * product(other[:-2]) if len(matrices) <= 2 else vectors
+
+
+class ProductSizes(NamedTuple):
+    batch: Poly
+    rows: Poly
+    depth: Poly
+    columns: Poly
+
+
+def sizes_of(nodes: Sequence[Node], matmul: Node) -> ProductSizes:
+    left, right = (nodes[arg].shape for arg in matmul.args[:2])
+    batch = product(matmul.shape[: -1 - (len(left) > 1)]) if len(right) > 2 else ONE
+    return ProductSizes(batch, rows_of(nodes, matmul), left[-1], right[-1] if right[1:] else ONE)
 
 
 def dequantized_rows(nodes: Sequence[Node], matmul: Node) -> Poly | None:

@@ -17,6 +17,7 @@ SOMETIMES_EMPTY = (
 )
 _BOUND = f"`{{0}}` moves between the ends and the inside of its axis. {_WARM_UP}"
 _SHAPES = f"The ops fit together in another way as `{{0}}` changes. {_WARM_UP}"
+_PRODUCT = f"`{{0}}` chooses between a generated product and the library. {_WARM_UP}"
 
 FOR_FIELD = {
     Kind.EMPTY: SOMETIMES_EMPTY,
@@ -34,7 +35,8 @@ FOR_FIELD = {
     Kind.VIEW: f"The op sometimes has to copy, depending on `{{0}}`. {_WARM_UP}",
     Kind.RESIZE: f"`{{0}}` switches between padding, cropping and doing nothing. {_WARM_UP}",
     Kind.REDUCED: SOMETIMES_ONE,
-    Kind.ROWS: f"On a GPU, `{{0}}` chooses between a generated product and the library. {_WARM_UP}",
+    Kind.ROWS: _PRODUCT,
+    Kind.PROPORTIONS: _PRODUCT,
     Kind.DETERMINISM: "Call `torch.use_deterministic_algorithms` once, before the first call.",
 }
 FOR_OUTCOME = {"one": SOMETIMES_ONE, "empty": SOMETIMES_EMPTY, "zero": SOMETIMES_EMPTY}

@@ -12,10 +12,23 @@ from codegen.plan.ir import Plan
 from concretize.concrete.concretization import Concretization
 from concretize.concrete.ir import Node
 from concretize.concrete.key import Key
-from concretize.concrete.products import dequantized_rows, has_weights_along_depth, rows_of
+from concretize.concrete.products import (
+    dequantized_rows,
+    has_weights_along_depth,
+    rows_of,
+    sizes_of,
+)
 from concretize.errors import Source
 from concretize.graph.ir import dtype_name
-from concretize.walk.products import decide_determinism, decide_rows, has_few_rows
+from concretize.symbolic.conditions import ge, le
+from concretize.walk.products import (
+    Form,
+    decide_determinism,
+    decide_proportions,
+    decide_rows,
+    has_few_rows,
+    has_proportions,
+)
 from fuser.settings import settings
 
 _FEW_ROWS_ON_GPU = 16
@@ -81,6 +94,19 @@ def _most_rows(nodes: Sequence[Node], matmul: Node) -> int | None:
     return None
 
 
+def _skinny_forms(nodes: Sequence[Node], matmul: Node) -> dict[str, Form]:
+    """Large products that would leave a CPU's tiles nearly empty, or that have too few of them for
+    the threads. The library is so slow in the half types that it gains only on the first."""
+    if dequantized_rows(nodes, matmul) is not None:
+        return {}
+    batch, rows, depth, columns = sizes_of(nodes, matmul)
+    forms = {"few results": le(rows * columns, 16) + ge(batch * depth, 4096)}
+    if matmul.dtype is torch.float32:
+        forms["little depth"] = le(depth, 16) + ge(batch * rows + columns, 4096)
+        forms["great depth"] = ge(depth, 8192) + le(rows, 128) + le(columns, 128)
+    return forms
+
+
 Trial = Callable[[Candidate, torch.device], bool | None]
 """Whether the generated product is the faster, or None if they cannot be timed."""
 Choices = dict[int, tuple[Source, ProductChoice]]
@@ -104,10 +130,15 @@ class ProductRule(NamedTuple):
     def decided(self, call: Concretization) -> Concretization:
         """With all that `choose` depends on in its key."""
         nodes = call.graph.nodes
+        may_attend = any(node.op == "softmax" for node in nodes)
         for node in filter(self._has_exceptions, nodes):
             if not _runs_triton(self._device(node)):
                 if most := _most_rows(nodes, node):
                     call = decide_rows(call, node, rows_of(nodes, node), most)
+                # Attention is generated in any proportions, so they would only multiply its plans.
+                if not (may_attend and len(nodes[node.args[1]].shape) > 2):
+                    for name, form in _skinny_forms(nodes, node).items():
+                        call = decide_proportions(call, node, name, form)
                 continue
             if (rows := dequantized_rows(nodes, node)) is not None:
                 call = decide_rows(call, node, rows, _FEW_ROWS_ON_GPU)
@@ -123,6 +154,9 @@ class ProductRule(NamedTuple):
             return choose_product(node.dtype, device)
         if _runs_triton(device):
             return self._on_gpu(key, candidate, device)
+        for name, form in _skinny_forms(nodes, node).items():
+            if has_proportions(key, form) and not candidate.is_attention:
+                return ProductChoice(False, f"the library is faster on a large one with {name}")
         if not (most := _most_rows(nodes, node)):
             return choose_product(node.dtype, device)
         if has_few_rows(key, rows_of(nodes, node), most):

@@ -17,6 +17,7 @@ from concretize.symbolic.expr import FALSE, Expr, product, where
 _FEW_ROWS, _SOME_ROWS = 8, 64
 _SHORT_DEPTH = 128
 """Below this, summing the lanes of an inner tile takes as long as filling them."""
+_LONG_DEPTH = 512
 _FEW_COLUMNS = 24
 _FEW_QUERIES = 16
 
@@ -50,7 +51,8 @@ def product_facts(products: Tiled, arguments: Arguments[Expr]) -> tuple[Fact, ..
     if isinstance(products, Attention):
         return (Fact("few queries", extent(products.mix.rows) <= _FEW_QUERIES),)
     rows, columns, depth = map(extent, (products.rows, products.columns, products.depth))
-    narrow = (columns < _FEW_COLUMNS) & (rows >= 2 * _FEW_COLUMNS) if products.rows else FALSE
+    tall = rows >= where(depth >= _LONG_DEPTH, 2 * columns, 2 * _FEW_COLUMNS)
+    narrow = (columns < _FEW_COLUMNS) & tall if products.rows else FALSE
     swapped = _rows_fact(products.transposed(), columns, depth)
     bucket = where(narrow, swapped, _rows_fact(products, rows, depth))
     return Fact("row count bucket", bucket), Fact("few columns", narrow)

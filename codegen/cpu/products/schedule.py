@@ -11,6 +11,7 @@ from codegen.cpu.products.packing import Range
 from codegen.cpu.products.tiles import WIDTHS
 
 _FETCH_COST = 4
+_FEWEST_ROWS_EACH = 24
 
 
 def work_of(f: Function, way: Blocked, sizes: Sequence[Register]) -> Register:
@@ -19,6 +20,13 @@ def work_of(f: Function, way: Blocked, sizes: Sequence[Register]) -> Register:
     rows = f.binary("lshr", extent(f, sizes, products.rows), 1)
     each = f.mul(f.add(rows, _FETCH_COST), len(products.dots))
     return f.mul(each, extent(f, sizes, (*products.batch, *products.columns, *way.depth)))
+
+
+def _shares_rows(f: Function, rows: Register, columns: Register) -> Register:
+    """Threads that share the rows each pack all the columns, and the reverse. A few runs of columns
+    would also come out uneven."""
+    few = f.compare("slt", columns, f.mul(THREADS, 3 * WIDTHS))
+    return f.compare("sge", rows, f.select(few, f.mul(THREADS, _FEWEST_ROWS_EACH), columns))
 
 
 class Multiply:
@@ -51,9 +59,10 @@ class Multiply:
             for axes in (products.batch, products.rows, products.columns)
         )
         across = divided_up(f, columns, WIDTHS)
-        wanted = divided_up(f, THREADS, f.mul(batch, across))
+        sharers = f.select(_shares_rows(f, rows, columns), batch, f.mul(batch, across))
+        wanted = divided_up(f, THREADS, sharers)
         needed = divided_up(f, rows, self.way.most_rows(f, frame.sizes))
-        height = divided_up(f, rows, f.intrinsic("smax", wanted, needed))
+        height = divided_up(f, rows, f.mul(divided_up(f, needed, wanted), wanted))
         height = rounded_up(f, height, self.way.tile_rows)
         grid = [*(frame.sizes[axis] for axis in products.batch), divided_up(f, rows, height)]
         start, stop = frame.share(f.mul(product(f, grid), across))

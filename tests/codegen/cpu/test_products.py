@@ -133,6 +133,48 @@ def test_the_library_keeps_many_rows_where_its_instructions_are_better(
     assert said in str(define(lambda o, a, b: a @ b, *inputs).explain(inputs))
 
 
+@pytest.fixture
+def automatic(monkeypatch, _generated, fresh):
+    monkeypatch.setenv("FUSER_MATMUL", "auto")
+    monkeypatch.setattr("fuser.service.products._features", lambda: frozenset(["avx2", "fma"]))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "said"),
+    [
+        ((5000, 3), (3, 3), "little depth"),
+        ((500, 3), (3, 3), "generated product is the faster"),
+        ((5000, 17), (17, 3), "generated product is the faster"),
+        ((20, 9000), (9000, 20), "great depth"),
+        ((200, 9000), (9000, 20), "generated product is the faster"),
+        ((100, 1, 50), (100, 50, 2), "few results"),
+        ((5000,), (5000,), "few results"),
+    ],
+)
+def test_the_library_keeps_large_skinny_products(left, right, said, automatic):
+    inputs = whole(*left), whole(*right)
+    fd = define(lambda o, a, b: a @ b, *inputs)
+    assert said in str(fd.explain(inputs))
+    assert torch.equal(fd.execute(inputs)[0], torch.matmul(*inputs))
+
+
+def test_proportions_choose_between_two_plans(automatic):
+    linear, w = fuser.jit(F.linear), whole(20, 4)
+    with fuser.watch() as report:
+        for rows in (100, 4075, 4076, 9000, 300):
+            assert torch.equal(linear(x := whole(rows, 4), w), F.linear(x, w))
+    assert fuser.stats().concretizations == 2
+    assert "not little depth -> little depth" in str(report)
+
+
+def test_attention_has_one_plan_in_any_proportions(automatic):
+    attend = fuser.jit(F.scaled_dot_product_attention)
+    for queries, keys in ((5, 7), (3000, 7), (2, 9000)):
+        inputs = [torch.randn(1, 2, n, 8) for n in (queries, keys, keys)]
+        torch.testing.assert_close(attend(*inputs), F.scaled_dot_product_attention(*inputs))
+    assert fuser.stats().concretizations == 1
+
+
 SHAPES = {
     "batched": ((3, 5, 40), (3, 40, 20)),
     "one weight for a batch": ((3, 5, 40), (40, 20)),
