@@ -8,6 +8,7 @@ from codegen.cpu.math import (
     arithmetic,
     error_function,
     exponential,
+    gamma,
     hyperbolic,
     inverse_trigonometric,
     logarithm,
@@ -24,6 +25,7 @@ class _Inline(NamedTuple):
     emit: Callable[..., Formula]
     float32_only: bool = False
     needs_fma: bool = False
+    also_float64_with_fma: bool = False
 
 
 _INLINE = {
@@ -49,7 +51,8 @@ _INLINE = {
     "atan2": _Inline(inverse_trigonometric.atan2),
     "erf": _Inline(error_function.erf),
     "erfc": _Inline(error_function.erfc, float32_only=True),
-    "pow": _Inline(arithmetic.power, float32_only=True),
+    "lgamma": _Inline(gamma.lgamma, float32_only=True),
+    "pow": _Inline(arithmetic.power, float32_only=True, also_float64_with_fma=True),
     "hypot": _Inline(arithmetic.hypot),
     "fmod": _Inline(arithmetic.fmod, needs_fma=True),
 }
@@ -57,10 +60,10 @@ _INLINE = {
 
 def is_inlined(name: str, element: str, features: frozenset[str]) -> bool:
     """Whether a float function is vector code, rather than a libm call for each lane."""
-    row = _INLINE.get(name)
-    if row is None or (row.float32_only and element != "float"):
-        return False
-    return not row.needs_fma or "fma" in features or "neon" in features
+    row, has_fma = _INLINE.get(name), "fma" in features or "neon" in features
+    if row and row.float32_only and element != "float":
+        return row.also_float64_with_fma and has_fma
+    return row is not None and (has_fma or not row.needs_fma)
 
 
 def call_math(f: Function, name: str, args: Sequence[Register]) -> Register:

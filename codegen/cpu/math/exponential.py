@@ -6,6 +6,7 @@ from codegen.cpu.math.coefficients import EXP, EXP2, EXP2_SHORT, EXPM1, LN_2
 from codegen.cpu.math.formula import Formula, fma, keep_tiny, polynomial
 
 _LN_2 = math.log(2)
+_TAYLOR_FROM_CUBE = {"double": [1 / math.factorial(n) for n in range(3, 15)]}
 
 
 def reduce(x: Formula, offset: int = 0, precise: bool = True) -> tuple[Formula, Formula]:
@@ -25,6 +26,20 @@ def exp_reduced(r: Formula) -> Formula:
 
 def expm1_reduced(r: Formula) -> Formula:
     return fma(polynomial(r, EXPM1), r * r, r)
+
+
+def exp_of_pair(x: Formula, rest: Formula) -> Formula:
+    """On float64, with FMA: exp(x + rest) for a tiny `rest` and a normal result. It is all but
+    correctly rounded, so a result that a float64 can hold is exact."""
+    rounder, (high, low) = x.format.rounder + x.format.bias, LN_2[x.element]
+    shifted = fma(x, 1 / _LN_2, rounder)
+    n = shifted - rounder
+    r, rest = fma(n, -high, x), fma(n, -low, rest)
+    linear, half_square = r + 1, r * r * 0.5
+    large = linear + half_square
+    lost = ((1 - linear) + r) + ((linear - large) + half_square) + fma(r * 0.5, r, -half_square)
+    small = fma(polynomial(r, _TAYLOR_FROM_CUBE) * r, r * r, lost)
+    return (large + fma(large + small, rest, small)) * _power_of_two(shifted)
 
 
 def _power_of_two(shifted: Formula) -> Formula:

@@ -55,6 +55,20 @@ def log(x: Formula) -> Formula:
     return with_special_values(x, _natural(k, u, _tail(u)))
 
 
+def log_as_pair(x: Formula) -> tuple[Formula, Formula]:
+    """On float64, with FMA: the logarithm, and most of what its rounding lost."""
+    k, u = reduce(x)
+    below = u + 2
+    s = u / below
+    twice_lost = fma(-s, (2 - below) + u, fma(-s, below, u)) / (s + 1)
+    square, (high, low) = s * s, LN_2[x.element]
+    small = fma(polynomial(square, LOG_RATIO) * square, s, fma(k, low, twice_lost))
+    large = fma(k, high, s + s)
+    small += fma(k, high, -large) + (s + s)
+    total = large + small
+    return with_special_values(x, total), (large - total) + small
+
+
 def log2(x: Formula) -> Formula:
     k, u = reduce(x)
     high, low = LOG2_E[x.element]

@@ -98,6 +98,21 @@ def test_results_that_are_whole_numbers_are_exact():
     assert_same_bits(compiled("log10", torch.float32)((10 ** n.double()).float()), n)
     x, y = torch.cartesian_prod(torch.arange(-25, 26), torch.arange(6)).T
     assert_same_bits(compiled("pow", torch.float32)(x.float(), y.float()), (x**y).float())
+    assert_same_bits(compiled("pow", torch.float64)(x.double(), y.double()), (x**y).double())
+    roots = torch.arange(1.0, 4000, dtype=torch.float64)
+    assert_same_bits(compiled("pow", torch.float64)(roots**2, roots * 0 + 1.5), roots**3)
+
+
+def test_float64_pow_is_as_accurate_for_the_small_exponents_that_it_inlines():
+    x, y = (torch.rand(2000, dtype=torch.float64) for _ in "xy")
+    assert float64_error("pow", [x * 3, y * 8 - 4]) <= 0.6
+
+
+def test_lgamma_is_accurate_where_it_crosses_zero():
+    roots = torch.tensor([1, 2, -2.4570247, -2.7476826, -3.1435809, -3.9552943, -4.0393618])
+    steps = torch.arange(-3000, 3000, dtype=torch.int32)
+    x = (roots.view(torch.int32)[:, None] + steps).view(torch.float32).flatten()
+    assert float32_error("lgamma", [x]) <= 2
 
 
 @pytest.mark.parametrize("lanes", [0, 8])
