@@ -36,6 +36,13 @@ def _isolated(monkeypatch, tmp_path_factory):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _lone_ops_as_kernels(request, monkeypatch):
+    """Tests of one op use small tensors, for which jit would call ATen."""
+    if not request.path.name.startswith("test_lone_ops"):
+        monkeypatch.setattr("fuser.tracing.lone.SMALL", -1)
+
+
 @pytest.fixture
 def fresh():
     """Empty in-memory caches and counters, for tests that count."""

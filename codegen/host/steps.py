@@ -55,6 +55,8 @@ class StepWriter:
         """The device whose target's prologue ran last."""
         self._as_tensors = needed_as_tensors(plan)
         self._arena = arena_of(plan)
+        self._touched = {buffer for launch in plan.launches for buffer, _ in launch.pointers}
+        self._touched |= {step.buffer for step in plan.steps if isinstance(step, Transfer)}
         self._misshapen: set[int] = set()
         """The buffers whose variable may hold a tensor of another geometry."""
         self._waiting: list[tuple[Launch, str, Arguments[str]]] = []
@@ -133,7 +135,7 @@ class StepWriter:
 
     def _allocate(self, buffer: int) -> None:
         self.lines.append(f"t{buffer} = {self._allocation(buffer)}")
-        if is_huge := self._is_huge(buffer):
+        if buffer in self._touched and (is_huge := self._is_huge(buffer)):
             self.lines.append(f"if {is_huge}: in_huge_pages(t{buffer})")
         self._read_pointer(buffer)
 

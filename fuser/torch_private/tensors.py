@@ -7,6 +7,8 @@ import torch
 
 _C: Any = torch._C
 
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+
 
 class Wrapper(torch.Tensor):
     """A tensor with no data. C++ asks `__torch_dispatch__` for its sizes and strides."""

@@ -70,6 +70,7 @@ class Ending:
         self._result = result_code(result, self._leaf, state, subject.source)
         self._form = form_of(result, partial(self._leaf_form, state))
         items = [item for _, item in self._returned.values()]
+        self.result_count = len(items)
         for item in items:  # so that every doubt that matters is settled first
             tracer.value(item)
             if isinstance(item, Traced) and item.place.family.origin and item.place.family.clock:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch.autograd.graph import get_gradient_edge
 
 from concretize.concrete.ir import RAGGED

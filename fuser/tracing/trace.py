@@ -13,11 +13,13 @@ from concretize.errors import FuserError, TraceError, located
 from fuser.definition.fusion import FusionDefinition, definition_of
 from fuser.service.parts import Plans
 from fuser.torch_private import modes
+from fuser.torch_private.tensors import any_requires_grad
 from fuser.tracing import effects
 from fuser.tracing.accesses import StoreEntry
 from fuser.tracing.ambient import Setting, settings
 from fuser.tracing.ending import Ending, Outline
 from fuser.tracing.entry import Entry
+from fuser.tracing.lone import with_lone_op
 from fuser.tracing.observer import Observer
 from fuser.tracing.recording import NO_TRANSFORMS
 from fuser.tracing.signature import Signature, signature_of
@@ -30,6 +32,7 @@ from fuser.tracing.varying import Attribute, Varying
 MANY_WEIGHTS = 16
 """With so many parameters, a trace fixes their sizes. Symbols would make each layer unlike the
 others, to be planned and checked on its own."""
+_MANY_FLAGS = 8
 _MOST_FILLS = 256
 """Of `functools` caches, for one trace. A key that never repeats would have no end."""
 
@@ -191,6 +194,7 @@ def _attempt(subject: Subject, state: State, premises: Premises) -> Trace:
         entry = Entry([root.variable for root in state.roots], state.constants)
         _add_checks(entry, state, tracer, ambient)
         enter = entry.finish(ending.statements(entry))
+        enter = with_lone_op(enter, subject, state, tracer, ending.result_count)
         signature = signature_of(state)
         return Trace(ending.plans, signature, enter, entry, state, reason, ending.outline)
     finally:
@@ -270,7 +274,11 @@ def _add_checks(entry: Entry, state: State, tracer: Tracer, ambient: dict[str, S
     if tracer.leaves:
         entry.check(f"grad_enabled() is {torch.is_grad_enabled()}", "gradients are wanted")
     elif flags:
-        entry.check(f"not (grad_enabled() and ({' or '.join(flags)}))", "no gradient is wanted")
+        wanted = " or ".join(flags)
+        if len(flags) >= _MANY_FLAGS:
+            tensors = ", ".join(link.variable for link in tracer.inputs)
+            wanted = f"{entry.constant(any_requires_grad)}({tensors})"
+        entry.check(f"not (grad_enabled() and ({wanted}))", "no gradient is wanted")
     if tracer.leaves or not state.names.isdisjoint(("requires_grad", "requires_grad_")):
         for link, (code, flag) in zip(tracer.inputs, flags.items()):
             entry.check(f"{code} is {flag}", f"`{link.name}.requires_grad` is {flag}")

@@ -52,6 +52,9 @@ class Tracer(ViewRecording):
         """The nodes whose zeros stand for memory that eager leaves as it finds it."""
         self.borrowed: dict[Family, object] = {}
         """The constants that `from_numpy` made, with their arrays."""
+        self.outermost_ops = 0
+        """How many the function itself has called."""
+        self._depth = 0
         self._within: OpOverload | None = None
         """The outermost op that is being taken apart."""
         self._workspaces: set[Place] = set()
@@ -85,12 +88,17 @@ class Tracer(ViewRecording):
         self.lacks_derivative |= self.layouts.in_backward and "sparse_coo" in schemas.name_of(op)
         if not (op in QUERIES or self._within or self.layouts.in_backward):
             self.terms.count_step()
+        is_free = op in QUERIES or op is aten.detach.default
+        self.outermost_ops += not (is_free or self._depth or self.layouts.in_backward)
+        self._depth += 1
         try:
             if op.namespace in _OF_TORCH:
                 return unwatched(self._dispatch, op, args, kwargs)
             return self._dispatch(op, args, kwargs)
         except DefinitionError as error:
             raise TraceError(*error.args) from error.__cause__
+        finally:
+            self._depth -= 1
 
     def _dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> object:
         if op in QUERIES:
