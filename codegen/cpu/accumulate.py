@@ -9,6 +9,7 @@ from codegen.cpu.math import call_math
 from codegen.cpu.primitives import IN_MEMORY, cast, extreme
 from codegen.kernel.ir import Instr, Type, identity
 
+_OF_PARTS = {"exp_sum": "sum", "argmax": "amin", "argmin": "amin"}
 PLAIN_RUN = 256
 """How many floats are summed plainly, a few in each lane, before they meet the total."""
 _MOST_IN_A_LANE = 8
@@ -20,7 +21,7 @@ class Fold:
 
     def __init__(self, f: Function, instr: Instr) -> None:
         self.f, self.instr = f, instr
-        self.kind = "sum" if instr.reduction.kind == "exp_sum" else instr.reduction.kind
+        self.kind = _OF_PARTS.get(instr.reduction.kind, instr.reduction.kind)
         widens = self.kind in ("sum", "prod") and instr.type.is_float
         self.type = (
             Type.FLOAT64 if widens else Type.UINT8 if instr.type is Type.BOOL else instr.type

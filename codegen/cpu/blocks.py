@@ -31,13 +31,13 @@ def fits_blocks(analysis: Analysis, axis: int, down: int) -> bool:
     return is_plain and not any(analysis.varies(p, down) for p in cuts)
 
 
-def shared_cost(analysis: Analysis, axis: int, down: int) -> int:
+def shared_cost(analysis: Analysis, axis: int, down: int, of_a_cut: int = _COST_OF_A_CUT) -> int:
     """Of what a block does once, and a sweep of each row would do again."""
     body, shared = (
         analysis.kernel.body,
         _only_along(analysis, range(len(analysis.axes)), axis, down),
     )
-    return sum(_COST_OF_A_CUT if may_cut(analysis, p, axis) else cost_of(body[p]) for p in shared)
+    return sum(of_a_cut if may_cut(analysis, p, axis) else cost_of(body[p]) for p in shared)
 
 
 class Block:

@@ -51,7 +51,8 @@ def _schedule(analysis: Analysis, across_rows: bool) -> tuple[Analysis, Schedule
         columns = Columns(analysis)
         return columns.analysis, columns
     if analysis.kernel.inner:
-        return analysis, Rows(analysis)
+        rows = Rows(analysis)
+        return rows.analysis, rows
     if (shared := unscattered_axis(analysis)) is not None:
         return analysis, Scatters(shared)
     if across_rows:

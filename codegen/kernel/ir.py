@@ -41,10 +41,13 @@ A reduction over the outer loop is a *column reduction*: it has a result for eac
 loop. What follows from one does not vary along the outer axes and meets no other kind of reduction,
 and it is stored once all rows are done.
 
-Rewrites add two more, which lowering never makes:
+Rewrites add three more, which lowering never makes:
 
     reduce  x[, w]           of kind `exp_sum`: the sum of `exp(x - amax(x)) * w`, in the same pass
                              as that `amax`, which the kernel must have. See `online.py`.
+    reduce  x, p             of kind `argmax` or `argmin`: the least `p` at which `x` is NaN or its
+                             extreme, in the same pass as that. `p` is the inner loop's one axis,
+                             as an int64. See `positions.py`.
     part                     the number of the part that the back end puts this outer point in. The
                              points of one part run one after another. See `partials.py`.
 
@@ -146,7 +149,7 @@ class Loop(NamedTuple):
 
 class Reduction(NamedTuple):
     kind: str
-    """sum, prod, amax, amin, dot or exp_sum; or for a scan, logsumexp."""
+    """sum, prod, amax, amin, dot, exp_sum, argmax or argmin; or for a scan, logsumexp."""
     axes: Axes
 
     def __str__(self) -> str:

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from codegen.kernel.analysis import Analysis, bit_set
 from codegen.kernel.ir import Float, Instr, Kernel, Reduction, Store, Type, as_literal
 from codegen.kernel.online import peak_of
+from codegen.kernel.positions import EXTREMES, extreme_of
 from concretize.errors import CompileError
 from concretize.graph.pointwise import MATH_FUNCTIONS, POINTWISE, PRIMITIVES
 
 Faults = Iterator[str]
 
+_REWRITTEN = ("exp_sum", *EXTREMES)
 _COMPARISONS = ("eq", "ne", "lt", "le")
 _BITWISE = frozenset(("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"))
 _ON_BOOLS = _BITWISE | {"eq", "ne", "where"}
@@ -72,7 +74,7 @@ def _attribute_faults(kernel: Kernel, position: int) -> Faults:
         case "reduce" | "scan":
             kind, axes = instr.reduction
             loop = next((loop for loop in kernel.loops if loop.axes == axes), None)
-            own = ("logsumexp",) if instr.op == "scan" else ("dot", "exp_sum")
+            own = ("logsumexp",) if instr.op == "scan" else ("dot", *_REWRITTEN)
             if kind not in ("sum", "prod", "amax", "amin", *own):
                 yield "there is no such reduction"
             elif loop is None:
@@ -106,6 +108,8 @@ def _signature(kernel: Kernel, instr: Instr, given: Sequence[Type]) -> tuple[lis
             return [given[0] if given else own], own
         case "narrow":
             return [Type.FLOAT32], Type.FLOAT32
+        case "reduce" if instr.reduction.kind in EXTREMES:
+            return [given[0] if given else own, Type.INT64], Type.INT64
         case "reduce" | "scan":
             kind = instr.reduction.kind
             return [own] * (1 + (kind == "dot" or (kind == "exp_sum" and count > 1))), own
@@ -124,7 +128,7 @@ def _takes(instr: Instr, type: Type) -> bool:
             return type is Type.FLOAT32
         return (
             type.is_float
-            or kind in ("amax", "amin")
+            or kind in ("amax", "amin", *EXTREMES)
             or (kind in ("sum", "prod") and type != Type.BOOL)
         )
     if type is Type.BOOL:
@@ -221,6 +225,8 @@ class _Scopes:
             peak = peak_of(analysis, position)
             if peak is None or analysis.depth[peak] != analysis.depth[position]:
                 yield "no `amax` of its operand shares its pass"
+        if instr.reduction.kind in EXTREMES and extreme_of(analysis, position) is None:
+            yield "no extreme of its operand shares its pass"
 
     def _column_faults(self, position: int) -> Faults:
         analysis, instr = self.analysis, self.kernel.body[position]
@@ -244,7 +250,7 @@ def _faults(kernel: Kernel, rewritten: bool) -> Faults:
     yield from _loop_faults(kernel)
     for position, instr in enumerate(kernel.body):
         yield from (f"v{position}: {instr}: {fault}" for fault in _form_faults(kernel, position))
-        is_online = instr.op == "reduce" and instr.reduction.kind == "exp_sum"
+        is_online = instr.op == "reduce" and instr.reduction.kind in _REWRITTEN
         is_partial = instr.op == "part" or (instr.op == "store" and instr.store.partial)
         if not rewritten and (is_online or is_partial):
             yield f"v{position}: {instr}: only a back end's own rewrite may add it"

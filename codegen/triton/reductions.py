@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from codegen.kernel.ir import Type, identity
+from codegen.kernel.positions import NOWHERE
 from codegen.triton.primitives import COMBINERS, literal, type_name
 from codegen.triton.writer import Shape, TileCode, Writer, broadcast, widened
 
@@ -119,6 +120,41 @@ class ScanTotal(Reducer):
         start = literal(writer.start_of(scan), writer.carry_type(scan))
         earlier = f"tl.where(part < split, {wide}, {start})"
         writer.assign(f"carry_{scan}", writer.reduce(earlier, writer.combiner(scan)))
+
+
+class Locator(Reducer):
+    """An `argmax` or an `argmin`. Each lane keeps its own extreme, and where that first was."""
+
+    def __init__(self, writer: Writer, position: int, extreme: int) -> None:
+        super().__init__(writer, extreme)
+        self.positions, self.operands = [position], list(writer.body[position].args)
+        best = self.states[0]._replace(name=f"best_{position}")
+        self.states = [LoopState(f"position_{position}", Type.INT64, NOWHERE), best]
+
+    def _if_held(self, own: str, overall: str, positions: str) -> str:
+        nowhere = literal(NOWHERE, Type.INT64)
+        return f"tl.where(({own} == {overall}) | ({own} != {own}), {positions}, {nowhere})"
+
+    def update(self, lanes: list[str], fold: LaneLayout) -> None:
+        (position, best), combiner = lanes, COMBINERS[self._kind]
+
+        def define(name: str, code: str) -> str:
+            return self.writer.define(f"{name}_{self.positions[0]}", code).code
+
+        elements, places = (
+            fold.spread(self._masked(operand, state, fold.tile))
+            for operand, state in zip(self.operands, reversed(self.states))
+        )
+        new = define("elements", elements)
+        top = define("top", f"{combiner}({best}, {fold.combine(new, combiner)})")
+        found = fold.combine(self._if_held(new, top, places), "minimum")
+        self.writer.assign(position, f"minimum({self._if_held(best, top, position)}, {found})")
+        self.writer.assign(best, top)
+
+    def merge(self, lanes: list[str], final: bool) -> None:
+        writer, (position, best) = self.writer, (state.name for state in self.states)
+        writer.assign(best, writer.reduce(lanes[1], COMBINERS[self._kind]))
+        writer.assign(position, writer.reduce(self._if_held(lanes[1], best, lanes[0]), "minimum"))
 
 
 class OnlineSoftmax(Reducer):

@@ -3,10 +3,18 @@
 from codegen.kernel.analysis import Analysis, Pass, bit_set
 from codegen.kernel.ir import Kernel, Type
 from codegen.kernel.online import online_sums, with_online_softmax
+from codegen.kernel.positions import located, with_positions_in_one_pass
 from codegen.kernel.verify import verify
 from codegen.triton.points import Points, tiles
 from codegen.triton.primitives import constant, literal, type_name
-from codegen.triton.reductions import LaneLayout, LoopState, OnlineSoftmax, Reducer, ScanTotal
+from codegen.triton.reductions import (
+    LaneLayout,
+    Locator,
+    LoopState,
+    OnlineSoftmax,
+    Reducer,
+    ScanTotal,
+)
 from codegen.triton.schedule import Schedule, Sweep
 from codegen.triton.writer import TileCode, Writer, widened
 
@@ -16,7 +24,8 @@ def _analyze(kernel: Kernel, sweep: Sweep) -> Analysis:
     analysis = Analysis(kernel)
     if sweep in (Sweep.NONE, Sweep.PERSISTENT):
         return analysis
-    online = verify(with_online_softmax(analysis), rewritten=True)
+    online = with_positions_in_one_pass(Analysis(with_online_softmax(analysis)))
+    verify(online, rewritten=True)
     return Analysis(online, scans_take_a_pass=sweep is Sweep.SPLIT)
 
 
@@ -28,11 +37,13 @@ class Sweeps:
         self.writer = writer = Writer(analysis, schedule.tile, schedule.inner_dimension, index_type)
         self.points = Points(writer, schedule)
         self._scans = analysis.find("scan")
-        online = online_sums(analysis)
+        online, sought = online_sums(analysis), located(analysis)
         self.reductions: dict[int, Reducer] = {}
         for p in analysis.reductions:
             if p in online:
                 self.reductions[p] = OnlineSoftmax(writer, p, online[p])
+            elif p in sought:
+                self.reductions[p] = Locator(writer, p, sought[p])
             elif writer.body[p].reduction.kind != "exp_sum":
                 self.reductions[p] = (ScanTotal if p in self._scans else Reducer)(writer, p)
         self._length = "middle" if schedule.peel else self.points.count(self.points.inner_axes)

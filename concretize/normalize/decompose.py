@@ -136,7 +136,7 @@ class _Reducer:
         shape = tuple(n if axis in self.axes else ONE for axis, n in enumerate(like.shape))
         groups = Regrouped(True, (((0,), self.axes),))
         spread = self.add("reshape", (iota,), like._replace(shape=shape), torch.int64, groups)
-        args = (found, spread, self.scalar(self.count))
+        args = (found, spread, self.scalar(Poly.of(torch.iinfo(torch.int64).max)))
         positions = self.add("where", args, like, torch.int64, OfType(torch.int64))
         return self.reduce("amin", positions, True)
 

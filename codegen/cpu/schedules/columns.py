@@ -11,14 +11,16 @@ from codegen.cpu.accumulate import Fold
 from codegen.cpu.blocks import fits_blocks
 from codegen.cpu.frame import SPLIT, THREAD, THREADS, Frame, Scope, product
 from codegen.cpu.llvm import Function, Register, constant
+from codegen.cpu.locate import Leaders, beats, if_held, in_one_pass
 from codegen.cpu.math import call_math
 from codegen.cpu.primitives import IN_MEMORY, cast, pack, widen
 from codegen.cpu.reuse import pass_roots, plan_reuse
 from codegen.cpu.schedules.passes import PassSweep
-from codegen.cpu.sweep import Hook, Sweep
+from codegen.cpu.sweep import Hook, Sweep, scalars_of
 from codegen.kernel.analysis import Analysis
 from codegen.kernel.ir import Type
 from codegen.kernel.online import online_sums, takes_a_loop, with_online_softmax
+from codegen.kernel.positions import located
 from codegen.kernel.verify import verify
 
 TILE = 1024
@@ -60,7 +62,10 @@ def _online(analysis: Analysis) -> Analysis:
 
 class Columns:
     def __init__(self, analysis: Analysis) -> None:
-        self.analysis = analysis = _online(analysis)
+        analysis, kernel = _online(analysis), analysis.kernel
+        if fits_blocks(analysis, kernel.outer - 1, kernel.inner_axes[-1]):
+            analysis = in_one_pass(analysis)
+        self.analysis, self.located = analysis, located(analysis)
         self.axis, self.online = analysis.kernel.outer - 1, online_sums(analysis)
         self.kept = plan_reuse(analysis, self.axis, has_scratch=False)
         self.derived = [_per_column(analysis, number) for number in range(len(analysis.passes))]
@@ -154,6 +159,17 @@ class _Tile:
             f.store(address, f.add(lost, fold.rounding_error(new, old, total)))
         return total
 
+    def _follow(
+        self, position: int, extreme: Fold, step: Step, leaders: Leaders, top: Register
+    ) -> None:
+        """Moves the positions that a block improves on, before it meets their extreme's total."""
+        f, column = self.f, self.f.sub(step.position, self.left)
+        total = self._at("total", self.schedule.located[position], extreme.element, column)
+        takes = beats(extreme, leaders.best.get(), f.load(total, extreme.element, step.width))
+        rows = f.add(f.convert("zext", leaders.when.get(), "i64"), top)
+        address = self._at("total", position, "i64", column)
+        f.store(address, f.select(takes, rows, f.load(address, "i64", step.width)))
+
     def _scan(self, position: int, fold: Fold, step: Step) -> Register:
         return fold.result(self._accumulate(position, fold, step, fold.operand(step)))
 
@@ -187,7 +203,8 @@ class _Tile:
         with f.loop(0, self.length, width, "clear") as column:
             for position, fold in (reductions | scans).items():
                 for kind in ("total", "lost")[: 1 + fold.compensates]:
-                    f.store(self._at(kind, position, fold.element, column), fold.identity(width))
+                    start = rows[0] if position in self.schedule.located else fold.identity()
+                    f.store(self._at(kind, position, fold.element, column), f.splat(start, width))
         sweep = PassSweep(frame, number, self.schedule.kept, {})
         frame.hoist(self.scope, sweep.roots, [*self.leaves, *sweep.leaves])
         if fits_blocks(analysis, axis, analysis.kernel.inner_axes[-1]):
@@ -208,15 +225,22 @@ class _Tile:
         frame, f, axis = self.frame, self.f, self.schedule.axis
         *others, down = frame.kernel.inner_axes
 
+        sought = {p: extreme for p, extreme in self.schedule.located.items() if p in reductions}
+        folds = {p: fold for p, fold in reductions.items() if p not in sought}
+
         def visit(shared: Step, steps: Iterator[Step]) -> None:
-            runs = {
-                p: f.variable(fold.start_of_run(shared.width)) for p, fold in reductions.items()
-            }
+            runs = {p: f.variable(fold.start_of_run(shared.width)) for p, fold in folds.items()}
+            leaders = {p: Leaders(folds[at], shared.width, 0) for p, at in sought.items()}
             for step in steps:
                 sweep.save(step)
-                for position, fold in reductions.items():
+                for position, fold in folds.items():
                     runs[position].set(fold.extend_run(runs[position].get(), step))
-            for position, fold in reductions.items():
+                for position, leader in leaders.items():
+                    value, row = frame.body[position].args
+                    leader.add(step.get(value), f.sub(scalars_of(step, [row])[row], first))
+            for position, leader in leaders.items():
+                self._follow(position, folds[sought[position]], shared, leader, first)
+            for position, fold in folds.items():
                 run = fold.end_of_run(runs[position].get())
                 self._accumulate(position, fold, shared, fold.only_real(shared, run))
 
@@ -288,18 +312,25 @@ class _Tile:
 
     def _join(self, reductions: dict[int, Fold]) -> None:
         """Every thread combines the totals of those that shared its tile, in one order."""
-        frame, f = self.frame, self.f
+        frame, f, sought = self.frame, self.f, self.schedule.located
+        groups = [[p for p in reductions if (p in sought) == waits] for waits in (False, True)]
         with f.when(SPLIT):
             frame.barrier()
         first, last = f.select(SPLIT, 0, THREAD), f.select(SPLIT, THREADS, f.add(THREAD, 1))
         with f.loop(0, self.length, frame.width, "join") as column:
             totals = {p: f.variable(fold.identity(frame.width)) for p, fold in reductions.items()}
-            with f.loop(first, last, hint="thread") as thread:
-                for p, fold in reductions.items():
-                    part = self._part_of(thread, "total", p, fold, column)
-                    if fold.compensates:
-                        part = fold.corrected(part, self._part_of(thread, "lost", p, fold, column))
-                    totals[p].set(fold.combine(part, totals[p].get()))
+            for group in filter(None, groups):
+                with f.loop(first, last, hint="thread") as thread:
+                    for p in group:
+                        fold = reductions[p]
+                        part = self._part_of(thread, "total", p, fold, column)
+                        if fold.compensates:
+                            lost = self._part_of(thread, "lost", p, fold, column)
+                            part = fold.corrected(part, lost)
+                        if (at := sought.get(p)) is not None:
+                            own = self._part_of(thread, "total", at, reductions[at], column)
+                            part = if_held(reductions[at], own, totals[at].get(), part)
+                        totals[p].set(fold.combine(part, totals[p].get()))
             for p, fold in reductions.items():
                 self._write(p, column, fold.result(totals[p].get()))
         with f.when(SPLIT):

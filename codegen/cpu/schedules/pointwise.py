@@ -11,7 +11,7 @@ from codegen.kernel.analysis import Analysis
 _BLOCK = 256
 _BLOCK_ELEMENTS, _BLOCK_LENGTH, _FEWEST_ROWS = 2048, 1024, 8
 """A block of short rows stays in the first cache. Each long row is a stream to prefetch."""
-_WORTH_SHARING = 6
+_WORTH_SHARING, _LONG_ROW = 6, 48
 
 
 class Pointwise:
@@ -40,6 +40,19 @@ class RowBlocks(Pointwise):
         return fits and shared_cost(analysis, last, last - 1) >= _WORTH_SHARING
 
     def write(self, frame: Frame) -> None:
+        f, last = frame.f, frame.kernel.outer - 1
+        values = shared_cost(frame.analysis, last, last - 1, of_a_cut=0)
+        if values >= _WORTH_SHARING or "avx512bw" not in f.features:
+            self._write_blocks(frame)
+            return
+        # Masks make runs cheap, so long rows gain more from going through memory in order.
+        frame.hoist(frame.scope, frame.analysis.epilogue)
+        with f.when(f.compare("sge", frame.extents[last], _LONG_ROW)):
+            super().write(frame)
+        with f.when(f.compare("slt", frame.extents[last], _LONG_ROW)):
+            self._write_blocks(frame)
+
+    def _write_blocks(self, frame: Frame) -> None:
         f, effects, last = frame.f, frame.analysis.epilogue, frame.kernel.outer - 1
         frame.hoist(frame.scope, effects)
         *others, rows, length = frame.extents

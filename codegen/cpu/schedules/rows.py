@@ -7,10 +7,12 @@ from codegen.cpu.access import Step
 from codegen.cpu.accumulate import Accumulator, Fold, RowScan
 from codegen.cpu.frame import SPLIT, THREADS, Frame, Scope, product
 from codegen.cpu.llvm import Function, Register
+from codegen.cpu.locate import Locator, in_one_pass
 from codegen.cpu.reuse import plan_reuse
 from codegen.cpu.schedules.ahead import Ahead
 from codegen.cpu.schedules.passes import PassSweep
 from codegen.kernel.analysis import Analysis
+from codegen.kernel.positions import located
 
 
 def joined(frame: Frame, folds: Sequence[Fold], totals: Sequence[Register]) -> list[Register]:
@@ -33,8 +35,8 @@ def joined(frame: Frame, folds: Sequence[Fold], totals: Sequence[Register]) -> l
 
 class Rows:
     def __init__(self, analysis: Analysis) -> None:
-        kernel = analysis.kernel
-        self.analysis = analysis
+        self.analysis = analysis = in_one_pass(analysis)
+        kernel, self.located = analysis.kernel, located(analysis)
         self.inner = range(kernel.outer, kernel.outer + kernel.inner)
         self.kept = plan_reuse(analysis, self.inner[-1], has_scratch=kernel.inner == 1)
         self.in_scratch = [value for value, how in self.kept.items() if how.store is None]
@@ -64,6 +66,9 @@ class Rows:
     ) -> None:
         f, body = frame.f, frame.body
         frame.hoist(scope, sweep.roots, sweep.leaves)
+        sought = {p: extreme for p, extreme in self.located.items() if p in reductions}
+        locators = [Locator(Fold(f, body[p]), frame.width, span[0]) for p in sought.values()]
+        reductions = [position for position in reductions if position not in sought]
         folds = [Fold(f, body[position]) for position in reductions]
         accumulators = [Accumulator(fold, frame.width) for fold in folds]
         scans = {
@@ -71,22 +76,28 @@ class Rows:
             for position in self.analysis.find("scan")
         }
 
+        keepers: list[Accumulator | Locator] = [*accumulators, *locators]
+
         def visit(step: Step) -> None:
             ahead.fetch(step)
             sweep.save(step)
-            for accumulator in accumulators:
-                accumulator.add(step)
+            for keeper in keepers:
+                keeper.add(step)
 
         def after_run() -> None:
-            for accumulator in accumulators:
-                accumulator.end_run()
+            for keeper in keepers:
+                keeper.end_run()
 
-        longest = min((a.longest_run for a in accumulators if a.longest_run), default=None)
+        longest = min((a.longest_run for a in keepers if a.longest_run), default=None)
         with frame.spans(scope, self.inner, *span) as (inner, low, high):
             sweep.sweep(inner, self.inner[-1], {}, scans).run(low, high, visit, longest, after_run)
         if reductions:
             totals = joined(frame, folds, [accumulator.total() for accumulator in accumulators])
             scope |= {p: fold.result(total) for p, fold, total in zip(reductions, folds, totals)}
+        for (position, extreme), locator in zip(sought.items(), locators):
+            fold = Fold(f, body[position])
+            first = fold.across(locator.candidates(scope[extreme]))
+            (scope[position],) = joined(frame, [fold], [first])
 
     def write(self, frame: Frame) -> None:
         f, analysis, outer = frame.f, self.analysis, self.inner[0]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from codegen.cpu.access import Linear, Step
-from codegen.cpu.frame import Frame, Scope, product
-from codegen.cpu.llvm import Function, Register
+from codegen.cpu.frame import ZERO, Frame, Scope, product
+from codegen.cpu.llvm import BITS, Function, Register
 from codegen.cpu.primitives import IN_MEMORY
 from codegen.cpu.sweep import Sweep
 from codegen.kernel.analysis import Analysis, Stride
@@ -15,6 +15,7 @@ TILE_ROWS, TILE_COLUMNS = 64, 128
 _PITCH = TILE_COLUMNS + 16  # not a power of two, which would put every row in one cache set
 BLOCK = 8
 _MAX_TILES = 4
+_SMALL_STRIDES = (2, 3, 4)
 
 _SHUFFLES = (
     (1, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
@@ -51,6 +52,25 @@ def transpose_block(f: Function, vectors: list[Register]) -> list[Register]:
                 f.shuffle(pair[0], picks, pair[1]) for picks in (low, high)
             )
     return [vectors[at] for at in _ROW_OF_VECTOR]
+
+
+def _gather(
+    f: Function, source: Register, stride: Register, target: Register, count: Register, element: str
+) -> None:
+    """Copies elements that are `stride` apart. A few apart, as an image's colours are, they are
+    picked out of whole vectors, but for the last, after which there may be nothing to read."""
+    done, width = f.variable(ZERO, "done"), 32 if BITS[element] == 8 else 16
+    for step in _SMALL_STRIDES:
+        with f.when(f.compare("eq", stride, step)):
+            done.set(f.binary("and", f.sub(count, 1), -width))
+            with f.loop(0, done.get(), width, "picked") as at:
+                whole = f.load(f.offset(source, element, f.mul(at, step)), element, step * width)
+                f.store(
+                    f.offset(target, element, at), f.shuffle(whole, range(0, step * width, step))
+                )
+    with f.loop(done.get(), count, hint="edge") as at:
+        value = f.load(f.offset(source, element, f.mul(at, stride)), element)
+        f.store(f.offset(target, element, at), value)
 
 
 class Transpose:
@@ -97,11 +117,11 @@ class Transpose:
                 ]
                 for k, vector in enumerate(transpose_block(f, block)):
                     f.store(target(f.add(row, k), column), vector)
-        ragged = f.select(f.compare("eq", whole_rows, rows), whole_columns, 0)
-        with f.loop(ragged, columns, hint="edge") as column:
-            first = f.select(f.compare("slt", column, whole_columns), whole_rows, 0)
-            with f.loop(first, rows, hint="edge") as row:
+        with f.loop(whole_columns, columns, hint="edge") as column:
+            with f.loop(0, whole_rows, hint="edge") as row:
                 f.store(target(row, column), f.load(source(row, column), element))
+        with f.loop(whole_rows, rows, hint="edge") as row:
+            _gather(f, source(row, ZERO), stride, target(row, ZERO), columns, element)
 
     def write(self, frame: Frame) -> None:
         f, effects, last = frame.f, frame.analysis.epilogue, frame.kernel.outer - 1

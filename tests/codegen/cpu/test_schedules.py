@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from codegen.cpu.locate import in_one_pass
 from codegen.cpu.native import Processor
 from codegen.cpu.target import CpuTarget
-from codegen.pipeline import lower_graph
+from codegen.kernel.analysis import Analysis
+from codegen.pipeline import build_plan, lower_graph
 from tests.codegen.test_in_place import assert_updates, define_update
 from tests.eager import assert_like_eager, define
 
@@ -53,6 +55,41 @@ def test_a_schedule_equals_eager_and_repeats_its_bits(name, dtype, threads):
         x = torch.randint(-64, 64, shape).to(dtype) / 16
         first = assert_like_eager(fd, program, x)
         assert all(map(torch.equal, first, fd.execute([x])))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8, torch.int64], ids=str)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_search_in_one_pass_finds_the_first_extreme_or_nan(dim, dtype, threads):
+    def program(o, x):
+        padded = o.pad(x, [3, 1, 2, 0], 1)
+        return [o.argmax(x, dim), o.argmin(x, dim), o.argmax(padded * padded * padded, dim)]
+
+    fd = define(program, torch.ones(1, 1, dtype=dtype))
+    for shape in [*EDGES, LARGE, FEW_LONG_ROWS, MANY_SHORT_ROWS]:
+        x = torch.randint(0, 250, shape).to(dtype)
+        lines = x.movedim(dim, 1)
+        if dtype.is_floating_point:
+            lines[1:2, len(lines[0]) // 2 :: 5], lines[2:3] = torch.nan, -torch.inf
+        lines[-1] = 0
+        lines[0, -1] = 255
+        assert_like_eager(fd, program, x)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_search_reads_its_operand_once(dim):
+    fd = define(lambda o, x: o.argmax(x, dim), x := torch.randn(40, 40))
+    (launch,) = build_plan(fd.concretize([x]), x.device).plan.launches
+    assert len(in_one_pass(Analysis(launch.kernel)).passes) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64], ids=str)
+def test_a_few_interleaved_planes_are_taken_apart(dtype):
+    def program(o, x):
+        return o.contiguous(o.transpose(x, 0, 1))
+
+    fd = define(program, torch.ones(1, 1, dtype=dtype))
+    for shape in [(pixels, planes) for pixels in (16, 32, 33, 300) for planes in (2, 3, 4, 5, 11)]:
+        assert_like_eager(fd, program, torch.randint(200, shape).to(dtype))
 
 
 @pytest.mark.parametrize("dim", [0, 1])

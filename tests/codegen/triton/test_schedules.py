@@ -176,6 +176,20 @@ def test_argmax_takes_the_first_of_a_tie(run, length):
     run(lambda x: x.argmax(1), torch.randint(50, (2, length)).float(), schedule="rows")
 
 
+@pytest.mark.parametrize("search", [torch.argmax, torch.argmin])
+@pytest.mark.parametrize(
+    ("shape", "axis", "name"),
+    [((5, 17001), 1, "looped_rows"), ((1, 40000), 1, "split_rows"), ((3000, 5), 0, "columns")],
+)
+def test_a_long_search_reads_once(run, few_processors, search, shape, axis, name):
+    x = torch.randint(3000, shape).float()
+    lines = x.movedim(axis, 1)
+    lines[1:2, [700, 2900]], lines[2:3], lines[3:4] = math.nan, -math.inf, math.inf
+    for operand in (x, x.nan_to_num(0, 0, 0).short()):
+        kernel = run(lambda x: search(x, axis), operand, schedule=name)
+        assert kernel.source.count("for start in") == 1
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "name"),
     [
