@@ -333,3 +333,40 @@ add(
     dense(4, 8, 256, 64),
     viewed(torch.view_as_complex, dense(256, 32, 2)),
 )
+
+# Skinny products
+
+for _rows, _depth, _columns in (
+    *((1, M, 1), (16, 100000, 1), (4, 100000, 4), (64, 20000, 64), (256, 4096, 128)),
+    *((200000, 3, 3), (100000, 16, 16), (100000, 64, 3), (20000, 32, 10), (1000, 2, 1000)),
+):
+    _name, _left = f"{_rows} by {_depth} by {_columns}", dense(_rows, _depth)
+    add(f"mm of {_name}", torch.mm, _left, dense(_depth, _columns))
+    add(f"linear of {_name}", F.linear, _left, dense(_columns, _depth))
+add("dot", torch.dot, dense(M), dense(M))
+add("dot of bfloat16", torch.dot, *[dense(M, dtype=bfloat16)] * 2)
+add("batch of 3 by 3", torch.bmm, *[dense(50000, 3, 3)] * 2)
+add("batch of dots", torch.bmm, dense(50000, 1, 64), dense(50000, 64, 1))
+
+# Images with their colours last, and points
+
+_PHOTO = dense(600, 800, 3, dtype=uint8)
+add("mirror a photo", lambda x: x.flip(1), _PHOTO)
+add("pad a photo", lambda x: F.pad(x, (0, 0, 4, 4, 4, 4)), _PHOTO)
+add("crop a photo", lambda x: x[50:500, 30:700].clone(), _PHOTO)
+add("swap its colours", lambda x: x.flip(2), _PHOTO)
+add("normalize a photo", lambda x: ((x.permute(2, 0, 1) / 255 - 0.4) / 0.2).contiguous(), _PHOTO)
+add("cross product", torch.linalg.cross, *[dense(200000, 3)] * 2)
+add("add the identity", lambda x: x + torch.eye(3), dense(100000, 3, 3))
+add("pick points", lambda x, i: x[i], dense(100000, 3), indices(100000, 300000))
+
+# Rarer functions, and many tensors
+
+for _function in (torch.erfc, torch.lgamma, partial(torch.pow, exponent=1.7)):
+    _name = getattr(_function, "__name__", "power")
+    add(f"{_name}, float64", _function, viewed(torch.Tensor.double, positive(M // 2)))
+add("cat of 100", torch.cat, several(100, dense(10, 16)))
+add("split into 64", lambda x: x.split(10), dense(640, 8))
+add("sum of 30 tensors", sum, several(30, dense(1000)))
+add("small chain, backward", lambda x, w: (x * w).tanh().sum(), trained(dense(8, 64)), dense(64))
+add("small linear, backward", F.linear, *map(trained, (dense(8, 64), dense(64, 64), dense(64))))

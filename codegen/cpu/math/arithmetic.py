@@ -8,7 +8,7 @@ from codegen.cpu.math.formula import Formula, fma, polynomial
 from codegen.cpu.math.libm import libm_where
 from codegen.cpu.math.logarithm import log_as_pair, reduce, with_special_values
 
-_LARGEST_EXPONENT = 4
+_LARGEST_EXPONENT = 12
 """A larger one would bring the error of even a pair into the last bit."""
 
 

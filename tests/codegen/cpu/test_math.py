@@ -105,7 +105,7 @@ def test_results_that_are_whole_numbers_are_exact():
 
 def test_float64_pow_is_as_accurate_for_the_small_exponents_that_it_inlines():
     x, y = (torch.rand(2000, dtype=torch.float64) for _ in "xy")
-    assert float64_error("pow", [x * 3, y * 8 - 4]) <= 0.6
+    assert float64_error("pow", [x * 3, y * 24 - 12]) <= 0.6
 
 
 def test_lgamma_is_accurate_where_it_crosses_zero():
