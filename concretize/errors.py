@@ -1,7 +1,13 @@
 """The errors that fuser raises. Each is also the built-in type that eager PyTorch raises."""
 
 import linecache
+import os
 from typing import NamedTuple
+
+import torch
+
+TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
+"""No line under here is the user's."""
 
 
 class Source(NamedTuple):

@@ -33,7 +33,8 @@ Both `torch.compile` and `fuser.jit` lower these.
 
 {lowered}
 
-Indexing with a bool mask is left to ATen, except to assign one value.
+Indexing with a bool mask gives [a size from data](sizes-from-data.md). A mask of rank 0 is left to
+ATen, and so is assigning a tensor through a mask, unless the fusion has read from data before.
 
 Pooling, padding, `unfold` and interpolation are [index maps](windows.md), which lists the few
 settings that stay with ATen.

@@ -6,14 +6,13 @@ Only CPython's stable ABI is used, so a cached object file serves every Python v
 import ctypes
 from collections.abc import Callable
 
-from codegen.cpu.llvm import Function, Register
+from codegen.cpu.llvm import NULL, Function, Register
 from codegen.cpu.many import MANY, slot_count
 from codegen.kernel.ir import Kernel
 
 BINDING = "python_entry"
 _FASTCALL = 0x80
 _OBJECTS, _COUNT = Register("ptr", 0, "%objects"), Register("i64", 0, "%count")
-_NULL = Register("ptr", 0, "null")
 
 
 def _unpack(f: Function, kernel: Kernel, objects: Register, slots: Register) -> None:
@@ -33,8 +32,8 @@ def _unpack(f: Function, kernel: Kernel, objects: Register, slots: Register) -> 
 
 def _run(f: Function, call: str, block: Register | None = None) -> str:
     """Makes the call without the GIL, unless unpacking has failed, and frees `block`."""
-    result = f.variable(_NULL, "result")
-    with f.when(f.compare("eq", f.call("PyErr_Occurred", "ptr", 0), _NULL)):
+    result = f.variable(NULL, "result")
+    with f.when(f.compare("eq", f.call("PyErr_Occurred", "ptr", 0), NULL)):
         thread = f.call("PyEval_SaveThread", "ptr", 0)
         status = f.emit("i32", 0, f"call i32 {call}", "status")
         f.call("PyEval_RestoreThread", "void", 0, thread)
@@ -54,7 +53,7 @@ def write_binding(f: Function, kernel: Kernel, entry: str) -> str:
 def write_binding_of_many(f: Function, kernel: Kernel) -> str:
     """One argument more than the launches have says that they may run in any order."""
     each, block = slot_count(kernel), f.call("PyMem_Malloc", "ptr", 0, f.mul(_COUNT, 8))
-    with f.when(f.compare("eq", block, _NULL), rarely=True):
+    with f.when(f.compare("eq", block, NULL), rarely=True):
         f.do(f"ret {f.call('PyErr_NoMemory', 'ptr', 0)}")
     launches = f.binary("udiv", _COUNT, each)
     with f.loop(0, f.mul(launches, each), each, "launch") as first:

@@ -43,6 +43,9 @@ class Register(NamedTuple):
 Operand = Register | int | float
 
 
+NULL = Register("ptr", 0, "null")
+
+
 def constant(element: str, number: int | float, lanes: int = 0) -> Register:
     if element in ("float", "double"):
         rounded = to_float32(number) if element == "float" else number

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from codegen.cpu.access import ZEROS_DEFINITION
 from codegen.cpu.binding import write_binding, write_binding_of_many
 from codegen.cpu.frame import ARGUMENTS, ONE, PARAMETERS, ZERO, Frame, argument, product
-from codegen.cpu.llvm import Function, Register, constant
+from codegen.cpu.llvm import NULL, Function, Register, constant
 from codegen.cpu.many import ManyLaunches
 from codegen.cpu.nested import reduce_nested
 from codegen.cpu.openmp import definitions
@@ -39,7 +39,6 @@ _WORK_FOR_THREADS = 300_000
 _SPLIT_LENGTH = 16_384
 _ACCESS_COST = 2
 _CONTEXT = ("ptr", "ptr", "ptr", "i64", "i1")
-_NULL = Register("ptr", 0, "null")
 _CONTROL = dict.fromkeys(range(32), " ")
 """Control characters, which could end a comment."""
 
@@ -184,7 +183,7 @@ def _run_scheduled(
         long = f.compare("sge", elements, f.mul(units, _SPLIT_LENGTH))
         split = f.binary("and", f.binary("and", few, uneven), long)
     room = schedule.room(f, extents)
-    memory = scratch = _NULL
+    memory = scratch = NULL
     if room != 0:
         memory, scratch = take(f, f.mul(threads, room), setting.held)
     shared = (setting.slots, setting.status, scratch, f.add(ZERO, room), split)

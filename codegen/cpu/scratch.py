@@ -8,7 +8,7 @@ mapped: to prefetch from one that is not takes a walk of the page tables, every 
 
 import ctypes
 
-from codegen.cpu.llvm import Function, Register
+from codegen.cpu.llvm import NULL, Function, Register
 
 KEPT_SYMBOL = "kept_scratch"
 KEPT = ctypes.c_void_p()
@@ -71,7 +71,7 @@ def take(f: Function, size: Register, held: Register | None = None) -> tuple[Reg
     is no memory, after leaving the block that is `held`."""
     f.declarations[KEPT_SYMBOL] = _DEFINITIONS
     block = f.emit("ptr", 0, f"call ptr @take_scratch({size})")
-    with f.when(f.compare("eq", block, Register("ptr", 0, "null")), rarely=True):
+    with f.when(f.compare("eq", block, NULL), rarely=True):
         if held:
             leave(f, held)
         f.do("ret i32 -1")

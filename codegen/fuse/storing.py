@@ -9,7 +9,7 @@ from concretize.concrete.attributes import Span
 from concretize.concrete.ir import RAGGED, VIEWS, ConcreteGraph, Node
 from concretize.graph.ir import INTEGERS
 from concretize.graph.ops import SCANS
-from concretize.graph.pointwise import POINTWISE
+from concretize.graph.pointwise import DIVISIONS, POINTWISE
 from concretize.normalize.ordering import input_updates
 from concretize.normalize.verify import REDUCE
 from concretize.symbolic.poly import ONE
@@ -24,7 +24,6 @@ MAX_STAGE_COST = 160
 _MAX_RECOMPUTED = 32
 _MAX_BROADCAST = 20
 _USUAL_TAPS = 2
-_DIVISIONS = ("floor_divide", "trunc_div", "remainder", "fmod")
 _COSTS = {"scalar": 0, "full": 0, "copy": 0, "pad": 3, "cat": 4, "gather": 4}
 
 
@@ -89,7 +88,7 @@ def _beneath_views(graph: ConcreteGraph, position: int) -> int:
 
 
 def _may_fail(node: Node) -> bool:
-    return node.op == "gather" or (node.op in _DIVISIONS and not node.dtype.is_floating_point)
+    return node.op == "gather" or (node.op in DIVISIONS and not node.dtype.is_floating_point)
 
 
 def _next_library_calls(graph: ConcreteGraph) -> list[float]:

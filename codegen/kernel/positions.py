@@ -61,7 +61,7 @@ def _in_one_pass(analysis: Analysis, instr: Instr) -> Instr:
     is_search = _counts_the_row(kernel, place) and _is_constant(kernel.body[otherwise], NOWHERE)
     if not is_search or (extreme := _sought(analysis, kernel.body[test])) is None:
         return instr
-    kind = extreme.reduction.kind.replace("a", "arg", 1)
+    kind = "argmax" if extreme.reduction.kind == "amax" else "argmin"
     return instr._replace(args=(*extreme.args, place), attr=instr.reduction._replace(kind=kind))
 
 

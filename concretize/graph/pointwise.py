@@ -176,7 +176,9 @@ _FUNCTIONS = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
     *("asinh", "acosh", "atanh"),
 )
-_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+DIVISIONS = ("floor_divide", "trunc_div", "remainder", "fmod")
+"""On integers, they fail for a divisor of 0."""
+ROUNDINGS = ("floor", "ceil", "trunc", "round")
 
 _ROWS = (
     Pointwise("add", 2, expansion=_on_bools(lambda a, b: a | b, "add"), exact_scalars=True),
@@ -200,7 +202,7 @@ _ROWS = (
     Pointwise("fmax", 2, expansion=lambda m, a, b: m.where((a != a) | (b > a), b, a)),
     Pointwise("fmin", 2, expansion=lambda m, a, b: m.where((a != a) | (b < a), b, a)),
     Pointwise("where", 3),
-    *(Pointwise(name, 1, accepts="if", expansion=_on_floats(name)) for name in _ROUNDINGS),
+    *(Pointwise(name, 1, accepts="if", expansion=_on_floats(name)) for name in ROUNDINGS),
     *(_float(name) for name in _FUNCTIONS),
     _float("sqrt", cost=3),
     _float("rsqrt", cost=5),
@@ -252,7 +254,7 @@ MATH_FUNCTIONS = frozenset({*_FUNCTIONS, "atan2", "hypot", "pow", "fmod"})
 
 PRIMITIVES = MATH_FUNCTIONS | {
     *("add", "sub", "mul", "neg", "maximum", "minimum", "where", "eq", "ne", "lt", "le"),
-    *("div", "abs", "sqrt", "rsqrt", "copysign", *_ROUNDINGS),  # floats; `round` ties to even
+    *("div", "abs", "sqrt", "rsqrt", "copysign", *ROUNDINGS),  # floats; `round` ties to even
     *("trunc_div", "bitwise_left_shift", "bitwise_right_shift"),  # integers
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),  # integers and bools
 }

@@ -6,17 +6,16 @@ from concretize.concrete.attributes import Taken
 from concretize.graph.attributes import Transfer
 from concretize.graph.ir import CPU, DTYPES, Node, kind_of
 from concretize.graph.ops import NUMBER_TYPES
-from concretize.graph.pointwise import POINTWISE
+from concretize.graph.pointwise import DIVISIONS, POINTWISE
 from concretize.symbolic.symbols import Definition
 from concretize.walk.orders import preserved_order
 from concretize.walk.state import Number, Tensor, Walk, rule
 
 _REPEATABLE = POINTWISE.keys() | {"cast", "set", "full"}
-_DIVISIONS = ("floor_divide", "trunc_div", "remainder", "fmod")
 
 
 def _can_repeat(walk: Walk, node: concrete.Node) -> bool:
-    if node.op in _DIVISIONS and not node.dtype.is_floating_point:
+    if node.op in DIVISIONS and not node.dtype.is_floating_point:
         return False  # by zero, the CPU raises, where a GPU would stop for good
     return node.op in _REPEATABLE and not any(walk.nodes[arg].shape for arg in node.args)
 

@@ -1,7 +1,6 @@
 """Questions about the nodes of an FX graph of ATen ops."""
 
 import operator
-import os
 import re
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,7 +9,7 @@ from typing import Any, TypeGuard
 import torch
 from torch.fx import Graph, Node
 
-from concretize.errors import UNKNOWN_SOURCE, Source
+from concretize.errors import TORCH_FILES, UNKNOWN_SOURCE, Source
 from concretize.graph.ir import DTYPES, MAX_RANK
 from fuser.aten import LOWERINGS
 from fuser.aten.devices import ALIASES, opaque_arguments, opaque_results
@@ -21,7 +20,6 @@ from fuser.torch_private.tensors import is_lazy
 NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 
 
 def example(node: Node) -> Any:
@@ -158,7 +156,7 @@ def reads_dense(node: Node) -> bool:
 @lru_cache(maxsize=4096)
 def _innermost(trace: str) -> Source:
     frames = [Source(file, int(line)) for file, line in _FRAME.findall(trace)]
-    users = [frame for frame in frames if not frame.file.startswith(_TORCH_FILES)]
+    users = [frame for frame in frames if not frame.file.startswith(TORCH_FILES)]
     return (users or frames or [UNKNOWN_SOURCE])[-1]
 
 

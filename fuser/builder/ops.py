@@ -165,6 +165,8 @@ class Ops(IndexingOps):
     def _reduce(
         self, op: str, x: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype | None = None
     ) -> Tensor:
+        if isinstance(keepdim, torch.dtype):
+            raise self.recorder.refuse(f"{op}: `keepdim` is given {keepdim}. Write `dtype=`")
         operand = self.cast(x, dtype) if dtype else x
         result = self.recorder.tensor(op, [operand], self.recorder.axes(x, dims), bool(keepdim))
         return self.cast(result, dtype or result.dtype)

@@ -7,14 +7,14 @@ from functools import lru_cache
 from types import FrameType
 
 import concretize
-from concretize.errors import UNKNOWN_SOURCE, Source
+from concretize.errors import TORCH_FILES, UNKNOWN_SOURCE, Source
 
 _PASSED_OVER = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(concretize.__file__) + os.sep,
+    TORCH_FILES,
     contextlib.__file__,  # which stands between a `with` and torch's context managers
 )
-_TORCH_FILES = os.sep + "torch" + os.sep
 _shared_source = lru_cache(maxsize=1024)(Source)
 """A loop records many ops on one line. One object for all leaves the collector less to visit."""
 
@@ -24,7 +24,7 @@ def users_line() -> Source:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not (file.startswith(_PASSED_OVER) or _TORCH_FILES in file):
+        if not file.startswith(_PASSED_OVER):
             return _shared_source(file, frame.f_lineno)
         frame = frame.f_back
     return UNKNOWN_SOURCE

@@ -254,3 +254,10 @@ def definition_of(plans: Plans, kind: type[Definition]) -> Definition:
 def plans_of(definition: FusionDefinition, device: torch.device | None = None) -> Plans:
     """Those that `execute` runs through, with this `device=`."""
     return definition._plans if device is None else definition._plans_on(device)
+
+
+def described(subject: object) -> str:
+    """What to call something that was passed in place of a definition."""
+    if isinstance(getattr(subject, "fusion", None), FusionDefinition):
+        return "one of `fuser.nvfuser`, whose `.fusion` would do"
+    return type(subject).__name__

@@ -17,7 +17,7 @@ from concretize.walk.inputs import plain_inputs
 from fuser.diagnostics.conditions import ConditionWriter
 from fuser.diagnostics.events import Cause, Graphs, Model, Place, counted, printable
 from fuser.diagnostics.keys import explain_plan
-from fuser.diagnostics.pictures import picture, step_name
+from fuser.diagnostics.pictures import aten_name, picture, step_name
 from fuser.diagnostics.variants import explain_variant
 from fuser.service.building import requests_for
 from fuser.service.parts import Plans
@@ -198,9 +198,9 @@ def explain(plans: Plans, inputs: Sequence[object]) -> Explanation:
         segments=_segments(lowered),
         refusals=_refusals(lowered, [spec.name for spec in graph.inputs]),
         aten=[
-            _item(lowered.graph.nodes[step].source, name.removeprefix("ATen "))
-            for step in library
-            if (name := step_name(lowered, step)).startswith("ATen ")
+            _item(node.source, name)
+            for node in (lowered.graph.nodes[step] for step in library)
+            if (name := aten_name(node))
         ],
         products=_products(call, products, device),
         graphs=picture(graph, lowered, limit=None),

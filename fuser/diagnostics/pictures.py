@@ -2,6 +2,7 @@
 
 from codegen.fuse.lower import LoweredSegment
 from codegen.fuse.lowered import Lowered
+from concretize.concrete.ir import Node
 from concretize.concrete.printing import node_lines
 from concretize.graph.ir import Graph
 from fuser.diagnostics.events import Graphs, Line
@@ -10,13 +11,17 @@ MAX_LINES = 400
 """For each graph in an event. `fd.explain` shows whole graphs."""
 
 
+def aten_name(node: Node) -> str | None:
+    if node.op == "call":
+        return str(node.attrs.call)
+    return node.op if node.op in ("matmul", "transfer") else None
+
+
 def step_name(lowered: Lowered, step: LoweredSegment | int) -> str:
     if isinstance(step, LoweredSegment):
         return f"kernel {step.about.name}"
-    node = lowered.graph.nodes[step]
-    if node.op in ("matmul", "transfer", "call"):
-        return f"ATen {node.attrs.call if node.op == 'call' else node.op}"
-    return "allocation"
+    name = aten_name(lowered.graph.nodes[step])
+    return f"ATen {name}" if name else "allocation"
 
 
 def picture(graph: Graph, lowered: Lowered, limit: int | None = MAX_LINES) -> Graphs:

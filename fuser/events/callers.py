@@ -5,10 +5,9 @@ import os
 import sys
 from types import FrameType
 
-from concretize.errors import UNKNOWN_SOURCE, Source
+from concretize.errors import TORCH_FILES, UNKNOWN_SOURCE, Source
 
 _OWN_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<fuser", contextlib.__file__)
-_TORCH_FILES = os.sep + "torch" + os.sep
 
 
 def call_site() -> Source:
@@ -17,7 +16,7 @@ def call_site() -> Source:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if _TORCH_FILES in code.co_filename:
+        if code.co_filename.startswith(TORCH_FILES):
             found = None if code.co_name == "compile_wrapper" else found
         elif found is None and not code.co_filename.startswith(_OWN_FILES):
             found = Source(code.co_filename, frame.f_lineno)

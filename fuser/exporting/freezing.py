@@ -12,7 +12,7 @@ from concretize.errors import ArgumentError, FormatError, InputError, Source, lo
 from concretize.graph.ir import CPU
 from concretize.symbolic.expr import Expr, constant, given, parts, substitute
 from concretize.walk.inputs import PLAIN_TENSORS
-from fuser.definition.fusion import FusionDefinition, plans_of
+from fuser.definition.fusion import FusionDefinition, described, plans_of
 from fuser.exporting.expressions import encode_expressions
 from fuser.exporting.frozen import Frozen, FrozenTrace
 from fuser.exporting.interface import Interface, with_leaves
@@ -239,5 +239,5 @@ def freeze(subject: object, call: Call, max_plans: int) -> Subject:
         return _freeze_jit(subject, traces, call, max_plans)
     raise ArgumentError(
         "export takes a jit function or module, a FusionDefinition or a loaded program, not "
-        f"{type(subject).__name__}. Wrap a function or a model in `fuser.jit`."
+        f"{described(subject)}. Wrap a function or a model in `fuser.jit`."
     )

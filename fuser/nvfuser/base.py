@@ -38,6 +38,8 @@ def op(method: Method, name: str | None = None) -> Method:
             parameter = signature.parameters[key]
             if parameter.annotation is TensorView:
                 self.tensor(value, f"{name}: `{key}`")
+            if parameter.annotation is bool and isinstance(value, torch.dtype):
+                raise self.refuse(f"{name}: `{key}` must be True or False, but is {value!r}")
             is_operand = parameter.annotation is TensorView and not named
             if parameter.kind is parameter.VAR_POSITIONAL:
                 positional += value
@@ -68,7 +70,7 @@ class BaseOps:
         own: Callable[..., Any] = getattr(self.core, name)
         return own
 
-    def view(self, tensor: Tensor) -> TensorView:
+    def as_value(self, tensor: Tensor) -> TensorView:
         return TensorView(self, tensor)
 
     def val(self, given: object) -> Val:

@@ -124,6 +124,8 @@ class FusionDefinition:
         stride_order: Sequence[int] = (),
     ) -> TensorView:
         sizes = self._recorder.listed(shape, "shape")
+        if isinstance(contiguity, torch.dtype):
+            raise self._recorder.refuse("define_tensor: `contiguity` comes second. Write `dtype=`")
         is_cpu_scalar = is_cpu and not sizes
         with self._recorder.on(CPU if is_cpu_scalar else None):
             held = given = self.fusion.define_tensor(sizes, dtype=self.ops.checked_type(dtype))
@@ -139,7 +141,7 @@ class FusionDefinition:
         }
         if stride_order and list(stride_order) != sorted(stride_order, reverse=True):
             named["stride_order"] = stride_order
-        view = self.ops.view(held)
+        view = self.ops.as_value(held)
         self._transcript.add([view], "define_tensor", (), named)
         return view
 

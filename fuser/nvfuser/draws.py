@@ -54,7 +54,7 @@ class RandomOps(BaseOps):
         unit = self._noise("uniform", shape, self._key(rng_seed, rng_offset), dtype)
         low, high = (self.as_tensor(x, widened(dtype)) for x in (minval, maxval))
         value, low, high = (self.retyped(x, dtype) for x in (unit * (high - low) + low, low, high))
-        return self.view(self.core.where(value == high, low, value))
+        return self.as_value(self.core.where(value == high, low, value))
 
     @op
     def normal(
@@ -69,4 +69,4 @@ class RandomOps(BaseOps):
     ) -> TensorView:
         unit = self._noise("normal", shape, self._key(rng_seed, rng_offset), dtype)
         centre, scale = (self.as_tensor(x, widened(dtype)) for x in (mean, std))
-        return self.view(self.retyped(unit * scale + centre, dtype))
+        return self.as_value(self.retyped(unit * scale + centre, dtype))

@@ -25,7 +25,7 @@ class MovementOps(BaseOps):
         if isinstance(fill_value, TensorView):
             raise self.refuse("full: `fill_value` must be a scalar")
         element = self.as_tensor(fill_value, self.checked_type(dtype))
-        return self.view(self._dense(self.core.expand(element, self.extents(shape, "shape"))))
+        return self.as_value(self._dense(self.core.expand(element, self.extents(shape, "shape"))))
 
     def _dense(self, x: Tensor) -> Tensor:
         return self.core.stride_order(x, range(x.ndim)[::-1])
@@ -39,23 +39,25 @@ class MovementOps(BaseOps):
         dtype: torch.dtype = torch.int64,
     ) -> TensorView:
         first, gap = (None if x is None else self.number(x) for x in (start, step))
-        return self.view(self.core.iota(self.number(length), first, gap, self.checked_type(dtype)))
+        return self.as_value(
+            self.core.iota(self.number(length), first, gap, self.checked_type(dtype))
+        )
 
     @op
     def reshape(self, arg: TensorView, new_shape: Extents) -> TensorView:
-        return self.view(self.core.reshape(arg.held, self.extents(new_shape, "new_shape")))
+        return self.as_value(self.core.reshape(arg.held, self.extents(new_shape, "new_shape")))
 
     @op
     def permute(self, arg: TensorView, dims: Sequence[int]) -> TensorView:
-        return self.view(self.core.permute(arg.held, dims))
+        return self.as_value(self.core.permute(arg.held, dims))
 
     @op
     def expand(self, arg: TensorView, shape: Extents) -> TensorView:
-        return self.view(self.core.expand(arg.held, self.extents(shape, "shape")))
+        return self.as_value(self.core.expand(arg.held, self.extents(shape, "shape")))
 
     @op
     def broadcast(self, arg: TensorView, is_broadcast_dim: Sequence[bool]) -> TensorView:
-        return self.view(self.core.broadcast(arg.held, is_broadcast_dim))
+        return self.as_value(self.core.broadcast(arg.held, is_broadcast_dim))
 
     def broadcast_in_dim(
         self, arg: TensorView, shape: Extents, broadcast_dims: Sequence[int]
@@ -74,14 +76,14 @@ class MovementOps(BaseOps):
     def squeeze(
         self, arg: TensorView, dims: Sequence[int], squeeze_expanded: bool = False
     ) -> TensorView:
-        return self.view(self.core.squeeze(arg.held, dims, squeeze_expanded))
+        return self.as_value(self.core.squeeze(arg.held, dims, squeeze_expanded))
 
     @op
     def stride_order(self, arg: TensorView, stride_order: Sequence[int]) -> TensorView:
         if not self.recorder.listed(stride_order, "stride_order"):
-            return self.view(self.core.set(arg.held))
+            return self.as_value(self.core.set(arg.held))
         places = [self.recorder.axis(place, arg.ndim) for place in stride_order]
-        return self.view(self.core.stride_order(arg.held, places))
+        return self.as_value(self.core.stride_order(arg.held, places))
 
     @op
     def slice(
@@ -95,12 +97,12 @@ class MovementOps(BaseOps):
         starts = self.extents(start_indices, "start_indices")
         stops = self.extents(end_indices, "end_indices")
         steps = None if strides is None else self.extents(strides, "strides")
-        return self.view(self.core.slice(arg.held, starts, stops, steps))
+        return self.as_value(self.core.slice(arg.held, starts, stops, steps))
 
     @op
     def pad(self, arg: TensorView, pad_widths: Extents, value: Operand | None = None) -> TensorView:
         fill = None if value is None else self.number(value, arg.type)
-        return self.view(self.core.pad(arg.held, self.extents(pad_widths, "pad_widths"), fill))
+        return self.as_value(self.core.pad(arg.held, self.extents(pad_widths, "pad_widths"), fill))
 
     @op
     def cat(
@@ -109,23 +111,23 @@ class MovementOps(BaseOps):
         """With `manual_padding`, each tensor is already padded with zeros to the whole result."""
         parts = [self.tensor(x, "cat: each item") for x in self.recorder.listed(tensors, "tensors")]
         if not (manual_padding and parts):
-            return self.view(self.core.cat(parts, dim))
+            return self.as_value(self.core.cat(parts, dim))
         if any(part.node.op != "pad" for part in parts):
             raise self.refuse("cat: with `manual_padding`, each tensor must be a result of `pad`")
-        return self.view(reduce(self.core.add, parts))
+        return self.as_value(reduce(self.core.add, parts))
 
     @op
     def triu(self, arg: TensorView, diagonal: int = 0) -> TensorView:
-        return self.view(self.core.triu(arg.held, self.number(diagonal)))
+        return self.as_value(self.core.triu(arg.held, self.number(diagonal)))
 
     @op
     def select(self, arg: TensorView, index: Extent, dim: int) -> TensorView:
         if not isinstance(index, TensorView):
-            return self.view(self.core.select(arg.held, dim, self.number(index)))
+            return self.as_value(self.core.select(arg.held, dim, self.number(index)))
         if index.ndim:
             raise self.refuse("select: `index` must be a scalar, or a tensor of rank 0")
         before = [None] * self.recorder.axis(dim, arg.ndim)
-        return self.view(self.core.index(arg.held, [*before, self.val(index).held]))
+        return self.as_value(self.core.index(arg.held, [*before, self.val(index).held]))
 
     @op
     def index_select(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
@@ -133,11 +135,11 @@ class MovementOps(BaseOps):
         positions, axis = index.held, self.recorder.axis(dim, arg.ndim)
         if 1 < index.ndim == arg.ndim:
             positions = self.core.squeeze(positions, [a for a in range(arg.ndim) if a != axis])
-        return self.view(self.core.index_select(arg.held, axis, positions))
+        return self.as_value(self.core.index_select(arg.held, axis, positions))
 
     @op
     def gather(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
-        return self.view(self.core.gather(arg.held, dim, index.held))
+        return self.as_value(self.core.gather(arg.held, dim, index.held))
 
     @op
     def take_along_axis(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
@@ -149,9 +151,9 @@ class MovementOps(BaseOps):
         x, positions = (
             core.expand(x.held, [*sizes[:axis], -1, *sizes[axis + 1 :]]) for x in (arg, index)
         )
-        return self.view(core.gather(x, axis, positions))
+        return self.as_value(core.gather(x, axis, positions))
 
     @op
     def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
         values = self.val(src).held if isinstance(src, TensorView) else self.number(src, arg.type)
-        return self.view(self.core.scatter(arg.held, dim, index.held, values))
+        return self.as_value(self.core.scatter(arg.held, dim, index.held, values))

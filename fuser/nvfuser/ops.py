@@ -36,14 +36,14 @@ class Ops(PointwiseOps, MovementOps, ReductionOps, RandomOps):
 
     @op
     def matmul(self, arg1: TensorView, arg2: TensorView) -> TensorView:
-        return self.view(self.core.matmul(arg1.held, arg2.held))
+        return self.as_value(self.core.matmul(arg1.held, arg2.held))
 
     @op
     def linear(
         self, arg1: TensorView, arg2: TensorView, bias: TensorView | None = None
     ) -> TensorView:
         added = None if bias is None else self.tensor(bias, "linear: `bias`")
-        return self.view(self.core.linear(arg1.held, arg2.held, added))
+        return self.as_value(self.core.linear(arg1.held, arg2.held, added))
 
     @op
     def embedding_fwd(
@@ -61,7 +61,7 @@ class Ops(PointwiseOps, MovementOps, ReductionOps, RandomOps):
         core, table = self.core, weight.held
         rows = core.embedding(input.held, table)
         if max_norm is None:
-            return self.view(rows)
+            return self.as_value(rows)
         limit = self.number(max_norm, torch.float64)
         order = self.recorder.value(self.number(2.0 if norm_type is None else norm_type))
         wide = self.recorder.widened(rows)
@@ -73,7 +73,7 @@ class Ops(PointwiseOps, MovementOps, ReductionOps, RandomOps):
         if table.node.op == "input":
             _, current = self.renormed.get(table.position, (table, table))
             self.renormed[table.position] = table, core.index_put(current, [input.held], rows)
-        return self.view(rows)
+        return self.as_value(rows)
 
 
 OP_NAMES = {name for name in dir(Ops) if name[0] != "_" and not hasattr(BaseOps, name)}

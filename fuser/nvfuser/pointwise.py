@@ -110,7 +110,7 @@ class PointwiseOps(BaseOps):
 
     def _result(self, held: Tensor, operands: Sequence[Val]) -> Val:
         has_tensor = any(x.is_tensor() for x in operands)
-        return self.view(held) if has_tensor else Val(self, held, held.dtype)
+        return self.as_value(held) if has_tensor else Val(self, held, held.dtype)
 
     def _apply(self, name: str, row: Row, given: Sequence[Operand]) -> Val:
         if len(given) != row.arity:
@@ -133,8 +133,12 @@ class PointwiseOps(BaseOps):
     def cast(self, arg: Operand, dtype: torch.dtype) -> Val:
         held = self.converted(arg, self.checked_type(dtype))
         if not isinstance(arg, TensorView):
+            if dtype.is_floating_point and dtype.itemsize < 4:  # which the host cannot round to
+                held = self.as_tensor(arg, dtype)
+            elif type(held) is int:
+                held = torch.tensor(held).to(dtype).item()
             return Val(self, held, dtype)
-        return self.view(self.core.set(held) if held is arg.held else held)
+        return self.as_value(self.core.set(held) if held is arg.held else held)
 
     @op
     def where(self, condition: Operand, a: Operand, b: Operand, /) -> Val:

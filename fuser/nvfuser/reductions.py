@@ -9,7 +9,7 @@ import torch
 from fuser.builder.values import Tensor
 from fuser.nvfuser.base import BaseOps, op
 from fuser.nvfuser.promotion import kind, widened
-from fuser.nvfuser.values import Extent, Operand, TensorView
+from fuser.nvfuser.values import Extent, Operand, TensorView, Val
 
 Dims = int | Sequence[int]
 _REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin"}
@@ -20,12 +20,16 @@ _SCANS = {"cumsum": "add", "cumprod": "mul", "cummax": "maximum", "cummin": "min
 class ReductionOps(BaseOps):
     def _axes(self, arg: TensorView, dims: Dims | None) -> list[int]:
         x = self.tensor(arg, "the operand of a reduction")
+        if isinstance(dims, bool):
+            raise self.refuse(f"`dims` must be an axis or a list of axes, but is {dims}")
+        if isinstance(dims, Val):
+            raise self.refuse("`dims` must be constant. Two values are compared by `maximum`")
         if isinstance(dims, Sequence) and not dims and x.ndim:
             raise self.refuse("`dims` is empty. To reduce every axis, leave it out")
         return list(self.recorder.axes(x, dims))
 
     def _reduced(self, result: Tensor, arg: TensorView) -> TensorView:
-        view = self.view(result)
+        view = self.as_value(result)
         view.is_reduction = bool(arg.ndim)
         return view
 
@@ -37,7 +41,7 @@ class ReductionOps(BaseOps):
     def var(
         self, arg: TensorView, dims: Dims, correction: int = 1, keepdim: bool = False
     ) -> TensorView:
-        return self.view(
+        return self.as_value(
             self.core.var(self._in_floats(arg), self._axes(arg, dims), correction, keepdim)
         )
 
@@ -47,7 +51,7 @@ class ReductionOps(BaseOps):
     ) -> tuple[TensorView, TensorView]:
         x, axes = self._in_floats(arg), self._axes(arg, dims)
         variance, mean = self.core.var_mean(x, axes, correction, keepdim)
-        return self.view(variance), self._reduced(mean, arg)
+        return self.as_value(variance), self._reduced(mean, arg)
 
     @op
     def welford(self, arg: TensorView, dims: Dims) -> tuple[TensorView, ...]:
@@ -62,13 +66,17 @@ class ReductionOps(BaseOps):
     def argsort(
         self, arg: TensorView, dim: int, descending: bool = False, stable: bool = False
     ) -> TensorView:
-        return self.view(self.core.argsort(arg.held, dim=dim, descending=descending, stable=stable))
+        return self.as_value(
+            self.core.argsort(arg.held, dim=dim, descending=descending, stable=stable)
+        )
 
     @op
     def topk(
         self, arg: TensorView, k: Extent, dim: int = -1, largest: bool = True, sorted: bool = False
     ) -> tuple[TensorView, ...]:
-        return tuple(map(self.view, self.core.topk(arg.held, self.number(k), dim, largest, sorted)))
+        return tuple(
+            map(self.as_value, self.core.topk(arg.held, self.number(k), dim, largest, sorted))
+        )
 
 
 def _reduction(name: str) -> Callable[..., TensorView]:
@@ -106,7 +114,7 @@ def _scan(name: str) -> Callable[..., TensorView]:
         running = result if isinstance(result, Tensor) else result[0]
         if init is not None:
             running = getattr(self.core, _SCANS[name])(running, self.as_tensor(init, arg.type))
-        return self.view(self.retyped(running, arg.type))
+        return self.as_value(self.retyped(running, arg.type))
 
     return op(scan, name)
 

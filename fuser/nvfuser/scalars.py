@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from concretize.graph.pointwise import ROUNDINGS
 from concretize.symbolic.operations import COMPARISONS
 from fuser.builder.ops import Ops
 from fuser.builder.values import Scalar
@@ -45,7 +46,6 @@ def _rounding(name: str) -> Rule:
     return rule
 
 
-_ROUNDINGS = ("floor", "ceil", "trunc", "round")
 _ANY = _same(*COMPARISONS, "where")
 _ARITHMETIC = _ANY | _same("add", "sub", "mul", "neg", "abs")
 _BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")
@@ -54,14 +54,14 @@ ON_BOOLS = _ANY | _same("logical_and", "logical_or", "logical_not")
 ON_INTEGERS: dict[str, Rule] = {
     **_ARITHMETIC,
     **_same("minimum", "maximum", "remainder", *_BITS),
-    **dict.fromkeys(_ROUNDINGS, lambda ops, x: x),
+    **dict.fromkeys(ROUNDINGS, lambda ops, x: x),
     **dict.fromkeys(("mod", "fmod"), lambda ops, a, b: a - b * _quotient(ops, a, b)),
     "div": _quotient,
     "signbit": lambda ops, x: x < 0,
 }
 ON_FLOATS: dict[str, Rule] = {
     **_ARITHMETIC,
-    **{name: _rounding(name) for name in _ROUNDINGS},
+    **{name: _rounding(name) for name in ROUNDINGS},
     "div": _ratio,
     "truediv": _ratio,
     "reciprocal": lambda ops, x: _ratio(ops, ops.recorder.value(1.0), x),

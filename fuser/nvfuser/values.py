@@ -1,5 +1,6 @@
 """The values of an nvFuser definition."""
 
+from numbers import Number
 from typing import Any
 
 import torch
@@ -31,6 +32,14 @@ class Val:
 
     def __bool__(self) -> bool:
         raise self.ops.refuse("this value is not known until the call, so Python cannot test it")
+
+    def __eq__(self, other: object) -> bool:
+        """As in nvFuser, a value equals only itself. Against a number, that is a mistake."""
+        if isinstance(other, Number):
+            raise self.ops.refuse("`==` and `!=` record no op. Use `fd.ops.eq` or `fd.ops.ne`")
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name}: {dtype_name(self.type)})"

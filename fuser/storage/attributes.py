@@ -22,13 +22,13 @@ from concretize.graph.ops import OPS
 MAX_TEXT = 4096
 Text = Annotated[StrictStr, Field(max_length=MAX_TEXT)]
 
-_DTYPES = {dtype_name(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
+DTYPES_BY_NAME = {dtype_name(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 
 
 def _dtype(name: str) -> torch.dtype:
-    if name not in _DTYPES:
+    if name not in DTYPES_BY_NAME:
         raise ValueError(f"{name[:40]!r} is not a dtype")
-    return _DTYPES[name]
+    return DTYPES_BY_NAME[name]
 
 
 _Axes = Annotated[tuple[StrictInt, ...], Field(max_length=MAX_RANK)]

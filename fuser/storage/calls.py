@@ -22,8 +22,8 @@ from fuser.storage.attributes import NotFinite, StoredType, encode
 from fuser.torch_private.schemas import OpOverload, call_of, is_op, name_of, schema_of
 
 _MAX_DEPTH = 2
-_STRICT = ConfigDict(strict=True, extra="forbid")
-_Operand = Annotated[int, Field(ge=0, lt=MAX_NODES)]
+STRICT = ConfigDict(strict=True, extra="forbid")
+Position = Annotated[int, Field(ge=0, lt=MAX_NODES)]
 
 
 def _device(name: str) -> torch.device:
@@ -51,21 +51,21 @@ def _name(member: object) -> str:
 _Device = Annotated[str, AfterValidator(_device)]
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class _StoredCall(TypedDict):
     args: list[Any]
     kwargs: NotRequired[dict[str, Any]]
     pure: bool
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class _Slot(TypedDict):
-    operand: _Operand
+    operand: Position
     preparations: NotRequired[Annotated[list[str], Field(max_length=len(PREPARATIONS))]]
-    strides: NotRequired[Annotated[list[_Operand], Field(max_length=MAX_RANK)]]
+    strides: NotRequired[Annotated[list[Position], Field(max_length=MAX_RANK)]]
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class _Tensor(TypedDict):
     dtype: StoredType
     shape: Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(max_length=MAX_RANK)]
@@ -94,7 +94,7 @@ def _tensor(stored: Mapping[str, Any]) -> TensorLiteral:
 _Parts = Annotated[list[float | NotFinite], Field(min_length=2, max_length=2)]
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class _Tagged(TypedDict, total=False):
     """It has one of these keys."""
 

@@ -5,7 +5,7 @@ import os
 from typing import Annotated, Any, NotRequired
 
 import torch
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic import Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from concretize.errors import UNKNOWN_SOURCE, FormatError, FuserError, SavedSource, Source, located
@@ -14,53 +14,51 @@ from concretize.graph.calls import python_in
 from concretize.graph.ir import MAX_NODES, MAX_RANK, OPAQUE, Device, Graph
 from concretize.graph.ops import OPS, PLACED
 from fuser.storage.attributes import Text, attribute_types, encode
-from fuser.storage.calls import decode_call, encode_call, is_call_name
+from fuser.storage.calls import STRICT, Position, decode_call, encode_call, is_call_name
 from fuser.storage.files import replacing
 
 FORMAT, VERSION = "fuser.fusion", 1
 MAX_BYTES = 128 << 20
 
-_STRICT = ConfigDict(strict=True, extra="forbid")
 _MANY = Field(max_length=MAX_NODES, fail_fast=True)
-_Position = Annotated[int, Field(ge=0, lt=MAX_NODES)]
 _Size = Annotated[int, Field(ge=-1, lt=2**63)]
 _Device = Annotated[str, Field(pattern=r"^(cpu|meta|opaque|cuda:[1-9]?[0-9])$")]
 _NONE = ("constant", (), (None,))
 """The node that stands for an operand that was left out."""
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class _Source(TypedDict):
     file: Text
     line: Annotated[int, Field(ge=0, lt=2**31)]
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class _Node(TypedDict):
     op: Text
-    args: NotRequired[Annotated[list[_Position], _MANY]]
+    args: NotRequired[Annotated[list[Position], _MANY]]
     attrs: NotRequired[dict[str, object]]
-    source: NotRequired[_Position]
+    source: NotRequired[Position]
     name: NotRequired[Text]
     shape: NotRequired[Annotated[list[_Size], Field(max_length=MAX_RANK)]]
     device: NotRequired[_Device]
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class _Write(TypedDict):
-    input: _Position
-    node: _Position
-    source: NotRequired[_Position]
+    input: Position
+    node: Position
+    source: NotRequired[Position]
 
 
-@with_config(_STRICT)
+@with_config(STRICT)
 class _Fusion(TypedDict):
     format: str
     version: int
     name: Text
     sources: Annotated[list[_Source], _MANY]
     nodes: Annotated[list[_Node], _MANY]
-    outputs: Annotated[list[_Position], _MANY]
+    outputs: Annotated[list[Position], _MANY]
     writes: Annotated[list[_Write], _MANY]
 
 

@@ -26,6 +26,7 @@ from concretize.errors import CompileError, FormatError
 from concretize.graph.calls import LibraryCall, python_in
 from concretize.graph.ir import dtype_name
 from concretize.symbolic.expr import Expr, fold
+from fuser.storage.attributes import DTYPES_BY_NAME
 from fuser.storage.version import code_version
 
 _FORMAT = "fuser plan"
@@ -35,11 +36,10 @@ _CLASSES = {
     for value in vars(module).values()
     if isinstance(value, type) and value.__module__.startswith(("codegen.", "concretize."))
 }
-_DTYPES = {dtype_name(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _LEAVES: dict[type, tuple[Callable[[Any], str], Callable[[str], object]]] = {
     float: (float.hex, float.fromhex),
     bytes: (bytes.hex, bytes.fromhex),
-    torch.dtype: (dtype_name, _DTYPES.__getitem__),
+    torch.dtype: (dtype_name, DTYPES_BY_NAME.__getitem__),
     type: (lambda error: error.__name__, _CLASSES.__getitem__),
 }
 """How each type that has no parts becomes a string, and back."""

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from concretize.errors import ArgumentError, IndexTypeError, OutOfRangeError, located
+from fuser.aten.from_data import MASKS
 from fuser.builder.source import users_line
 from fuser.tracing.numbers import expected
 
 aten = torch.ops.aten
-_MASKS = (torch.bool, torch.uint8)
 
 
 def int_from(x: torch.Tensor) -> Any:
@@ -42,7 +42,7 @@ def _normalized(item: Any, device: torch.device) -> Any:
 
 
 def _axes_taken(item: object) -> int:
-    if isinstance(item, torch.Tensor) and item.dtype in _MASKS:
+    if isinstance(item, torch.Tensor) and item.dtype in MASKS:
         return item.ndim
     return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
 

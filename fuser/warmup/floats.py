@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import z3
 
+from concretize.graph.pointwise import ROUNDINGS
 from concretize.symbolic.operations import COMPARISONS, SCALAR_OPS
 from fuser.warmup.ranges import Range
 
 _KEEP_ORDER = ("add", "sub", "mul", "neg", "float", "minimum", "maximum", "sqrt", "exp", "log")
-_ROUNDINGS = ("floor", "ceil", "trunc", "round")
 _MOST_STEPS = 256
 
 
@@ -73,7 +73,7 @@ class Monotone(NamedTuple):
         has_one_sign = min(ends) > 0 or max(ends) < 0
         is_quotient = op == "div" and (operands[0] is self or has_one_sign)
         if not (
-            op in _KEEP_ORDER or op in _ROUNDINGS or is_quotient or (op == "abs" and has_one_sign)
+            op in _KEEP_ORDER or op in ROUNDINGS or is_quotient or (op == "abs" and has_one_sign)
         ):
             return None
         try:
@@ -82,4 +82,4 @@ class Monotone(NamedTuple):
         except (ArithmeticError, ValueError):
             return None
         result = Monotone(self.source, self.variable, lambda rank: value(self.at(rank)))
-        return result._whole() if op in _ROUNDINGS else result
+        return result._whole() if op in ROUNDINGS else result

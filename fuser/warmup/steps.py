@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 
 from concretize.errors import ArgumentError
-from fuser.definition.fusion import FusionDefinition
+from fuser.definition.fusion import FusionDefinition, described
 from fuser.service.service import SERVICE
 from fuser.torch_private.modes import dynamo_is_loaded
 from fuser.warmup import traced
@@ -45,7 +45,7 @@ def _front_end(subject: object, args: Sequence[object], kwargs: Mapping[str, obj
             return traced.JitFrontEnd(subject, traces, args, kwargs)
     raise ArgumentError(
         "warm_up takes a FusionDefinition, a jit function, a loaded program or the result of "
-        f"torch.compile, not {type(subject).__name__}."
+        f"torch.compile, not {described(subject)}."
     )
 
 

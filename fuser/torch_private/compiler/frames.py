@@ -3,7 +3,6 @@
 import functools
 import inspect
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from concretize.errors import TORCH_FILES
 from fuser.torch_private.compiler.dynamo import guarding_hooks, wraps_backend
 from fuser.torch_private.compiler.optional import find, replaced
 from fuser.torch_private.compiler.randomness import dropout_as_in_eager
@@ -30,7 +30,6 @@ _USED = (
 )
 _UNSEEN = "a watch does not see the functions that were left in eager before it"
 _STRATEGIES = ("torch._dynamo.eval_frame:set_code_exec_strategy", "torch._dynamo:types")
-_TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 _PARAMETERS = {"code", "globals", "locals", "compiler_fn", "cache_size", "compile_id", "skip"}
 _PARAMETERS |= {"frame_state", "one_graph"}
 _LOGS_BREAKS = "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break"
@@ -48,7 +47,7 @@ def _break_of(error: Exception, code: CodeType) -> Break:
     """Where one break leads to another, as in a loop, the message starts with the first."""
     reason = str(getattr(error, "msg", error)).strip().partition("\n")[0]
     stack = [(at.filename, at.lineno) for at in getattr(error, "real_stack", None) or ()]
-    users = [place for place in stack if not place[0].startswith(_TORCH_FILES)]
+    users = [place for place in stack if not place[0].startswith(TORCH_FILES)]
     return Break(error, reason, *(users or stack or [(code.co_filename, code.co_firstlineno)])[-1])
 
 

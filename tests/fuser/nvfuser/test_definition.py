@@ -120,9 +120,38 @@ def _foreign():
         (lambda fd, x: fd.ops.cat([x, x], 0, True), "a result of `pad`"),
         (lambda fd, x: fd.define_tensor(sizes=[1]), "define_tensor: .*strides"),
         (lambda fd, x: fd.add_output(3), "must be a value of this fusion"),
+        (lambda fd, x: fd.ops.where(x == 0, 1.0, x), "Use `fd.ops.eq`"),
+        (lambda fd, x: x.size(0) != 2, "Use `fd.ops.eq`"),
+        (lambda fd, x: fd.define_tensor([-1], DataType.Half), "Write `dtype=`"),
+        (lambda fd, x: fd.ops.sum(x, [0], DataType.Double), "`keepdim` must be True or False"),
+        (lambda fd, x: fd.ops.sum(x, True), "`dims` must be an axis"),
+        (lambda fd, x: fd.ops.max(x, x), "`maximum`"),
+        (lambda fd, x: fd.ops.view(x, [6]), "there is no op `view`"),
+        (lambda fd, x: fd.fusion.ops.sum(x.held, [0], torch.float64), "Write `dtype=`"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(mistake, message):
     with pytest.raises(fuser.FuserError, match=message) as caught, FusionDefinition() as fd:
         mistake(fd, fd.define_tensor([-1]))
     assert f"test_definition.py:{mistake.__code__.co_firstlineno} " in str(caught.value)
+
+
+def test_a_cast_narrows_a_scalar():
+    with FusionDefinition() as fd:
+        x, given = fd.define_tensor([-1]), fd.define_scalar(None, DataType.Double)
+        fd.add_output(fd.ops.mul(x, fd.ops.cast(given, DataType.BFloat16)))
+        fd.add_output(fd.ops.mul(x, fd.ops.cast(fd.define_scalar(2**32 + 5), DataType.Int32)))
+    assert [y.item() for y in fd.execute([torch.ones(1), 1.001])] == [1, 5]
+
+
+def test_warm_up_and_export_point_to_the_fusion_underneath(sums, tmp_path):
+    x = torch.ones(2, 3)
+    for call in (lambda: fuser.warm_up(sums, x), lambda: fuser.export(sums, tmp_path / "f", x)):
+        with pytest.raises(fuser.FuserError, match=r"`\.fusion` would do"):
+            call()
+
+
+def test_a_folder_named_torch_keeps_its_lines():
+    code = compile("fd.ops.nothing", "/home/torch/project/model.py", "exec")
+    with pytest.raises(fuser.FuserError, match=r"model\.py:1"), FusionDefinition() as fd:
+        exec(code, {"fd": fd})
