@@ -5,6 +5,10 @@ import torch
 
 import fuser
 
+_AS_SHIPPED = {"test_lone_ops", "test_manual", "test_calling", "test_modules", "test_hugging_face"}
+_AS_SHIPPED |= {"test_reads", "test_effects", "fuzz_source", "checking", "exporting"}
+"""The files and folders whose tests are about whole programs."""
+
 
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
@@ -39,7 +43,7 @@ def _isolated(monkeypatch, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _lone_ops_as_kernels(request, monkeypatch):
     """Tests of one op use small tensors, for which jit would call ATen."""
-    if not request.path.name.startswith("test_lone_ops"):
+    if _AS_SHIPPED.isdisjoint((request.path.stem, request.path.parent.name)):
         monkeypatch.setattr("fuser.tracing.lone.SMALL", -1)
 
 

@@ -126,7 +126,8 @@ class _Reducer:
         return self.apply("mul", partly, unit)
 
     def position_of(self, extreme: str, x: int) -> int:
-        """The first position that holds the extreme, or a NaN."""
+        """The first position that holds the extreme, or a NaN. `codegen/kernel/positions.py`
+        recognizes this form."""
         like = self.out.nodes[x]
         found = self.apply("eq", x, self.reduce(extreme, x), result=torch.bool)
         if like.dtype.is_floating_point:

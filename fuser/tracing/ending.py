@@ -106,9 +106,10 @@ class Ending:
             isinstance(item, Traced) and item.requires_grad for item in items
         )
         if tracer.leaves and not self._only_updates:
+            forward_writes = tracer.writes_to_inputs()
             program = self._gradients = differentiate(tracer, state, items, outputs, writes)
             self.plans, self._run = program.forward, program.run
-            self._is_eager |= tracer.lacks_derivative
+            self._is_eager |= tracer.lacks_derivative or tracer.writes_to_inputs() > forward_writes
             # The backward pass may read any input, and does so after every write.
             for traced in tracer.inputs.values() if writes else ():
                 assert traced.place.family.input is not None

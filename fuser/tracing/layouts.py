@@ -67,13 +67,15 @@ class Layouts:
         """Whether a checkpoint is running its function again, which must go as it did before."""
         self._after_read: list[bool] = []
 
-    @property
-    def _are_unknown(self) -> bool:
-        return self.in_backward and not self.is_recomputing()
+    def _is_unknown(self, tensor: Tensor) -> bool:
+        """It is then taken to be contiguous."""
+        if not self.in_backward or self.is_recomputing():
+            return False
+        return not self.tangents or self._follows_a_read(tensor)
 
     def _known_contiguous(self, tensor: Tensor) -> Term | None:
         """A cheap term that, if true, says that `tensor` is contiguous."""
-        if self._are_unknown:
+        if self._is_unknown(tensor):
             return self._terms.constant(True)
         nodes, position = self._ops.recorder.nodes, tensor.position
         while nodes[position].op in ("reshape", "squeeze", "unsqueeze", "slice_scatter"):
@@ -99,12 +101,12 @@ class Layouts:
         row_major = node.op != "set" or node.attrs.order == tuple(range(result.ndim))
         if row_major and known and self._terms.decide(known):
             return True
-        if self._are_unknown:
+        if self._is_unknown(result):
             return False
         return bool(self._terms.decide(self._ask("is a view", [base, result])))
 
     def strides(self, tensor: Tensor) -> Term:
-        if self._are_unknown:
+        if self._is_unknown(tensor):
             return self._terms.packed(self._terms.dense_strides(self._sizes.of(tensor)))
         if tensor.position in self.inputs:
             return self.inputs[tensor.position][1]
@@ -125,7 +127,8 @@ class Layouts:
     def is_channels_last(self, tensor: Tensor) -> bool:
         """The guards cover only the inputs' formats, since an exact one would concretize for each
         new shape. So the answer may choose strides, but never values."""
-        if tensor.ndim not in CHANNELS_LAST or self._are_unknown or self._follows_a_read(tensor):
+        is_gradient = self.in_backward and not self.is_recomputing()
+        if tensor.ndim not in CHANNELS_LAST or is_gradient or self._follows_a_read(tensor):
             return False
         inputs = [s for _, s, _ in self.inputs.values() if len(s.value) in CHANNELS_LAST]
         given = [has_channels_inside(self._as_numbers(strides)) for strides in inputs]

@@ -25,7 +25,7 @@ def with_lone_op(
     enter: Callable[..., Any], subject: Subject, state: State, tracer: Tracer, results: int
 ) -> Callable[..., Any]:
     """`enter`, or what stands in front of it if the trace is such a function's."""
-    tensors = [link for link in state.links if link.kind == "tensor"]
+    tensors = list(tracer.inputs)
     is_costly = max(len(tensors), results) >= _MANY_TENSORS or tracer.leaves
     if not (tracer.outermost_ops == 1 and tensors and is_costly):
         return enter
@@ -46,7 +46,7 @@ def with_lone_op(
     if tracer.leaves:
         flags = torch.is_grad_enabled(), wanted.value.requires_grad
         entry.check(f"(grad_enabled(), {wanted.variable}.requires_grad) == {flags}", "as traced")
-    entry.check_tensor(first, first.value, None)
+    entry.check_tensor(first, tracer.inputs[first], None)
     entry.check_tensors_now()
     entry.check_guards(tracer.terms.guards.values())
     eager, fused = (f"{entry.constant(f)}({entry.parameters})" for f in (subject.call, enter))

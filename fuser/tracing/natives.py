@@ -207,7 +207,8 @@ class Natives:
         name, keeps = getattr(function, "__name__", "cached"), function.cache_info().maxsize != 0
         if keeps:
             filling = FillsCache(name, holds_traced(given, state), call.caller)
-            if not filling.has_symbolic_key and ambient.settings() == self.at_start:
+            is_lasting = id(function) in state.objects and not filling.has_symbolic_key
+            if is_lasting and ambient.settings() == self.at_start:
                 filling.fill = functools.partial(function, *call.arguments, **call.keywords)
             state.filling.append(filling)
 

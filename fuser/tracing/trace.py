@@ -19,6 +19,7 @@ from fuser.tracing.accesses import StoreEntry
 from fuser.tracing.ambient import Setting, settings
 from fuser.tracing.ending import Ending, Outline
 from fuser.tracing.entry import Entry
+from fuser.tracing.filling import try_to_fill
 from fuser.tracing.lone import with_lone_op
 from fuser.tracing.observer import Observer
 from fuser.tracing.recording import NO_TRANSFORMS
@@ -137,11 +138,10 @@ def make_trace(subject: Subject, arguments: Sequence[object], state: State) -> T
                 raise TraceError(located(message, subject.source)) from None
             if filling.has_symbolic_key and not premises.plain_numbers:
                 premises = replace(premises, plain_numbers=True)
-            elif first.is_real_call or fills == _MOST_FILLS or not filling.fill:
-                raise NeedsFirstCall(located(message, subject.source)) from None
             else:
-                fills += 1
-                filling.fill()
+                may_fill, fills = not first.is_real_call and fills < _MOST_FILLS, fills + 1
+                if not (may_fill and filling.fill and try_to_fill(filling.fill)):
+                    raise NeedsFirstCall(located(message, subject.source)) from None
             state = State(subject.parameters, arguments)
         except Exception:
             first.owes_writes = state.owes_writes
@@ -218,6 +218,10 @@ def _run(
     try:
         with tracer.active():
             result = observer.run(subject.call, *traced.values)
+    except FillsCache as filling:
+        if effects.find_effects(observer) or traced.effects() or tracer.writes_to_inputs():
+            filling.fill = None
+        raise
     except Exception as error:
         if str(error).startswith("torch.func."):  # which turns down the tracer's hooks
             raise TraceError(located(f"{NO_TRANSFORMS}.", source)) from error
@@ -258,8 +262,7 @@ def _account_for_writes(
     effects.note_unrepeatable(observer)
     assigned = [*effects.find_effects(observer), *arguments.effects()]
     if not (isinstance(error, FuserError) or state.unrepeatable):
-        wrote = any(traced.place.family.clock for traced in tracer.inputs.values())
-        state.owes_writes = bool(assigned or wrote or tracer.calls.seeds)
+        state.owes_writes = bool(assigned or tracer.writes_to_inputs() or tracer.calls.seeds)
     elif assigned:
         error.add_note(effects.unmade(assigned[0].name))
 

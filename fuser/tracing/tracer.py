@@ -59,6 +59,7 @@ class Tracer(ViewRecording):
         """The outermost op that is being taken apart."""
         self._workspaces: set[Place] = set()
         """Tensors such as the noise of `rrelu`, which autograd saves before the op fills them."""
+        self._restored_inputs: list[Family] = []
         self._filling = state.filling
         self.layouts.is_recomputing = lambda: modes.saving_hook() not in (None, self._save)
         self._mode = modes.dispatch_mode(self.dispatch)
@@ -80,7 +81,14 @@ class Tracer(ViewRecording):
         place, value, device = saved
         x = self.fresh(self.memory.read(place) if place in self._workspaces else value, device)
         x.place.unwritten = self.memory.layout(place)
+        if place.family.input is not None:
+            self._restored_inputs.append(x.place.family)
         return x
+
+    def writes_to_inputs(self) -> int:
+        """How many there have been, counting those to what autograd has saved of an input."""
+        families = [traced.place.family for traced in self.inputs.values()]
+        return sum(family.clock for family in (*families, *self._restored_inputs))
 
     def dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         if self._filling and op not in QUERIES:

@@ -165,7 +165,8 @@ class _Tile:
         """Moves the positions that a block improves on, before it meets their extreme's total."""
         f, column = self.f, self.f.sub(step.position, self.left)
         total = self._at("total", self.schedule.located[position], extreme.element, column)
-        takes = beats(extreme, leaders.best.get(), f.load(total, extreme.element, step.width))
+        best = extreme.only_real(step, leaders.best.get())  # the lanes past it are the next run's
+        takes = beats(extreme, best, f.load(total, extreme.element, step.width))
         rows = f.add(f.convert("zext", leaders.when.get(), "i64"), top)
         address = self._at("total", position, "i64", column)
         f.store(address, f.select(takes, rows, f.load(address, "i64", step.width)))

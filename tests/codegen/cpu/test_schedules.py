@@ -62,7 +62,8 @@ def test_a_schedule_equals_eager_and_repeats_its_bits(name, dtype, threads):
 def test_a_search_in_one_pass_finds_the_first_extreme_or_nan(dim, dtype, threads):
     def program(o, x):
         padded = o.pad(x, [3, 1, 2, 0], 1)
-        return [o.argmax(x, dim), o.argmin(x, dim), o.argmax(padded * padded * padded, dim)]
+        operands = x, padded * padded * padded, o.cat([x + 1, x + 2], 1)
+        return [search(y, dim) for y in operands for search in (o.argmax, o.argmin)]
 
     fd = define(program, torch.ones(1, 1, dtype=dtype))
     for shape in [*EDGES, LARGE, FEW_LONG_ROWS, MANY_SHORT_ROWS]:

@@ -394,6 +394,41 @@ def test_a_checkpoint_sees_the_same_layouts_when_it_runs_again(inner, written):
         assert_close(outcome(jitted, order), outcome(function, order))
 
 
+def _scaled_by_a_write(x):
+    scale = x * 1
+    scale.reshape(-1).mul_(2)
+    return scale
+
+
+@pytest.mark.parametrize(
+    "scale", [lambda x: 1 if x.is_contiguous() else 3, lambda x: x.stride(0), _scaled_by_a_write]
+)
+def test_a_custom_backward_sees_the_layout_of_what_was_saved(scale):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * 2 + 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * scale(*ctx.saved_tensors)
+
+    jitted = fuser.jit(lambda x: Scaled.apply(x))
+    for x in (torch.randn(3, 4).requires_grad_(), torch.randn(4, 3).t().requires_grad_()):
+        assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (jitted, Scaled.apply)))
+
+
+def test_a_backward_pass_that_writes_an_input_runs_eagerly():
+    def statistics(wrap):
+        torch.manual_seed(0)
+        norm, x = torch.nn.BatchNorm1d(3), torch.randn(5, 3, requires_grad=True)
+        wrap(lambda x: checkpoint(norm, x, use_reentrant=False).sin())(x).sum().backward()
+        return norm.state_dict(), x.grad
+
+    assert_close(statistics(fuser.jit), statistics(lambda function: function))
+
+
 def test_a_detached_input_takes_the_gradient_of_what_is_written_to_it():
     def function(x, y):
         detached = x.detach()

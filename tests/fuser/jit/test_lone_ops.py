@@ -52,6 +52,12 @@ def test_tensors_that_the_function_must_find_are_left_to_the_trace():
     assert is_fused(lambda: torch.stack(held))
 
 
+def test_a_trace_from_meta_tensors_serves_real_ones():
+    stack, given = fuser.jit(torch.stack), parts(30)
+    stack.definition([x.to("meta") for x in given])
+    assert_close(stack(given), torch.stack(given))
+
+
 def test_later_calls_give_eagers_results_and_errors():
     stack, given = fuser.jit(torch.stack), parts(30)
     stack(given)

@@ -458,6 +458,31 @@ def test_a_cache_that_only_a_real_call_can_fill_is_named(fresh):
     assert run.definition(torch.ones(2)) and table().dtype is torch.bfloat16
 
 
+@pytest.mark.parametrize("kind", ["gradient", "random", "assignment", "write", "error"])
+def test_a_cache_is_not_filled_ahead_if_that_could_change_it(kind, fresh):
+    weight, buffer, scales = nn.Parameter(torch.ones(2)), torch.ones(2), {"now": 1.0}
+    makers = {
+        "gradient": lambda: weight + 2,
+        "random": lambda: torch.rand(2),
+        "assignment": lambda: torch.full((2,), scales["now"]),
+        "write": lambda: buffer + 1,
+        "error": lambda: torch.ones(2)[5],
+    }
+    table, before = functools.cache(makers[kind]), torch.get_rng_state()
+
+    @fuser.jit
+    def run(x):
+        if kind == "assignment":
+            scales["now"] = 5.0
+        if kind == "write":
+            buffer.add_(x)
+        return x * table()
+
+    with pytest.raises(fuser.FuserError, match="into the cache"):
+        run.definition(torch.ones(2))
+    assert not table.cache_info().currsize and torch.equal(before, torch.get_rng_state())
+
+
 def test_a_cache_whose_key_never_repeats_is_not_filled_for_ever(fresh):
     table = functools.lru_cache(lambda key: torch.ones(2))
     with pytest.raises(fuser.FuserError, match="into the cache"):
