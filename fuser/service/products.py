@@ -37,6 +37,7 @@ _FEW_ROWS_ON_CPU = 8
 """Up to here, a product takes as long as reading its weights, whatever instructions there are."""
 _PAIRED_ROWS = 128
 """Past here, the library repays what it spends on packing bfloat16 weights."""
+_TIMED_WITH = {"avx2", "fma"}
 _MATRIX_UNITS = {torch.bfloat16: {"amx-bf16"}, torch.float16: {"amx-fp16", "avx512fp16"}}
 """Instructions that the library has and generated kernels do not use."""
 
@@ -74,7 +75,7 @@ def choose_product(dtype: torch.dtype, device: torch.device) -> ProductChoice:
     if _runs_triton(device):
         reason = "on a GPU, only few-row dequantization and written-out attention are generated"
         return ProductChoice(False, reason)
-    if not _features() >= {"avx2", "fma"}:
+    if not _features() >= _TIMED_WITH:
         return ProductChoice(False, "generated products have been timed only with AVX2 and AVX-512")
     return _outdone(dtype) if _has_matrix_units(dtype) else _FASTER
 
@@ -97,7 +98,7 @@ def _most_rows(nodes: Sequence[Node], matmul: Node) -> int | None:
 def _skinny_forms(nodes: Sequence[Node], matmul: Node) -> dict[str, Form]:
     """Large products that would leave a CPU's tiles nearly empty, or that have too few of them for
     the threads. The library is so slow in the half types that it gains only on the first."""
-    if dequantized_rows(nodes, matmul) is not None:
+    if not _features() >= _TIMED_WITH or dequantized_rows(nodes, matmul) is not None:
         return {}
     batch, rows, depth, columns = sizes_of(nodes, matmul)
     forms = {"few results": le(rows * columns, 16) + ge(batch * depth, 4096)}

@@ -3,6 +3,7 @@ rewrites that change a result."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -62,7 +63,13 @@ def rewrites_as_in_eager() -> Iterator[None]:
     ours = {op: correct(handlers[op]) for op, correct in corrections.items() if op in handlers}
     with ExitStack() as stack:
         stack.enter_context(patch.dict(handlers, ours))
+        # Newer releases find a method in a table, and older ones by its name.
+        methods = getattr(find(f"{_VARIABLES}:TensorVariable", _LOSS), "tp_methods", {})
         for name in ("addcmul_", "addcdiv_"):
-            method = f"{_VARIABLES}:TensorVariable.method_{name}"
-            stack.enter_context(replaced(method, _only_if_needed, _LOSS))
+            if name in methods:
+                entry = replace(methods[name], handler=_only_if_needed(methods[name].handler))
+                stack.enter_context(patch.dict(methods, {name: entry}))
+            else:
+                method = f"{_VARIABLES}:TensorVariable.method_{name}"
+                stack.enter_context(replaced(method, _only_if_needed, _LOSS))
         yield

@@ -162,15 +162,12 @@ def check_returned_views(metadata: Any, graph: Graph) -> None:
 
 
 def _is_part_of(node: Any, bases: Set[Any]) -> bool:
-    """Whether it views one of them through an op that gives several views."""
-    is_part = False
-    while not (is_part and node in bases):
-        picks = node.target is operator.getitem
-        if not (picks or getattr(node.target, "is_view", False)):
-            return False
-        node = node.args[0]
-        is_part |= picks and getattr(node.target, "is_view", False)
-    return True
+    """Whether it views one of them. Newer releases take a part from `split` as a plain slice."""
+    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+        node, is_view = node.args[0], node.target is not operator.getitem
+        if is_view and node in bases:
+            return True
+    return False
 
 
 @contextmanager

@@ -167,11 +167,11 @@ CASES = {
 }
 
 
-ON_A_GPU = (Kind.DETERMINISM, Kind.ROWS)
-"""Only a GPU decides these. test_determinism.py and test_product_rule.py have their reports."""
+BY_MACHINE = (Kind.DETERMINISM, Kind.ROWS, Kind.PROPORTIONS)
+"""test_determinism.py, test_product_rule.py and test_products.py have their reports."""
 
 
-@pytest.mark.parametrize("kind", [kind for kind in Kind if kind not in ON_A_GPU])
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind not in BY_MACHINE])
 def test_each_kind_of_field_is_explained(kind):
     (body, inputs), before, after, line, says = CASES[kind]
     fd = define(body, **inputs)
