@@ -237,7 +237,7 @@ WARMED = {
     **{
         kind.name: keys.CASES[kind][:3]
         for kind, text in advice.FOR_FIELD.items()
-        if "warm_up" in text and kind not in (keys.Kind.VIEW, *keys.ON_A_GPU)
+        if "warm_up" in text and kind not in (keys.Kind.VIEW, *keys.BY_MACHINE)
     },
     "VIEW": (
         (lambda fd, x, n: fd.ops.reshape(x[::n], [-1]) * 2, {"x": 2, "n": int}),
