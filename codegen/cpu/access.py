@@ -62,7 +62,8 @@ class Lanes:
         return ("avx" if BITS[element] >= 32 else "avx512bw") in self.f.features
 
     def _load_tail(self, start: Register, element: str) -> Register:
-        """A piece of 8, 4, 2 and 1 lanes for each bit of the count, with no branch."""
+        """A piece of 8, 4, 2 and 1 lanes for each bit of the count, with no branch. The lanes
+        past the end are zeros, as a masked load's are."""
         f, count = self.f, self.count
         assert count is not None
         vector, size = Register(element, 1, "zeroinitializer"), 1
@@ -71,7 +72,8 @@ class Lanes:
             address = f.offset(start, element, f.binary("and", count, -2 * size))
             piece = f.load(f.select(present, address, ZEROS), element, size)
             low = f.select(present, piece, vector)
-            vector, size = f.shuffle(low, range(2 * size), vector), 2 * size
+            high = f.select(present, vector, Register(element, size, "zeroinitializer"))
+            vector, size = f.shuffle(low, range(2 * size), high), 2 * size
         return vector
 
     def _store_tail(self, start: Register, vector: Register) -> None:

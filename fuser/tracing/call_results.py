@@ -36,6 +36,7 @@ _LIKE_FIRST_OPERAND = (
 )
 _KEEP_TYPE = ("scaled_dot_product_attention", "convolution", "bernoulli_")
 _OTHER_VIEW = {t: t.to_real() for t in PAIRED} | {t.to_real(): t for t in PAIRED}
+_UNIQUE = ("_unique", "_unique2", "unique_dim", "unique_consecutive")
 _SHAPED_BY_SIZE = ("rand", "randn", "randint")
 
 
@@ -131,6 +132,9 @@ class CallResults:
                 return Expected((like, []), [shape])
         if name == "convolution_backward" and not has_data:
             return self._convolution_gradients(args[1], args[2], args[3], args[-1])
+        if has_data and name in ("rand_like", "randn_like") and shape is not None:
+            like = torch.empty([2] * len(shape), dtype=args[0].dtype, device="meta")
+            return Expected((op(like, dtype=kwargs.get("dtype")), []), [shape])
         is_in_place = schema.written == schema.returned == ("self",)
         if shape is None or not (name in _KEEP_TYPE or (has_data and is_in_place)):
             if has_data:
@@ -188,6 +192,8 @@ class CallResults:
             x if x is None else torch.empty([2] * x.ndim, dtype=x.dtype, device="meta")
             for x in leaves
         ]
+        if name_of(op) in _UNIQUE:  # torch 2.11 gives the positions and counts the operand's type
+            plain[1:] = [x if x is None else x.long() for x in plain[1:]]
         fits = rule is not None and all(x is not None and x.ndim == len(rule) for x in plain)
         return Expected(
             pytree.tree_unflatten(plain, structure), [rule if fits else None] * len(plain)

@@ -65,13 +65,15 @@ class Layouts:
         """The nodes of the incoming gradients."""
         self.is_recomputing: Callable[[], bool] = lambda: False
         """Whether a checkpoint is running its function again, which must go as it did before."""
+        self.is_in_formula: Callable[[], bool] = lambda: True
+        """Whether one of autograd's own is asking. Those count on contiguous tensors."""
         self._after_read: list[bool] = []
 
     def _is_unknown(self, tensor: Tensor) -> bool:
         """It is then taken to be contiguous."""
         if not self.in_backward or self.is_recomputing():
             return False
-        return not self.tangents or self._follows_a_read(tensor)
+        return self.is_in_formula() or self._follows_a_read(tensor)
 
     def _known_contiguous(self, tensor: Tensor) -> Term | None:
         """A cheap term that, if true, says that `tensor` is contiguous."""

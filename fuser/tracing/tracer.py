@@ -62,6 +62,7 @@ class Tracer(ViewRecording):
         self._restored_inputs: list[Family] = []
         self._filling = state.filling
         self.layouts.is_recomputing = lambda: modes.saving_hook() not in (None, self._save)
+        self.layouts.is_in_formula = lambda: not autograd or bool(self._depth and not self.function)
         self._mode = modes.dispatch_mode(self.dispatch)
 
     @contextmanager

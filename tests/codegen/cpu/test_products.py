@@ -77,6 +77,17 @@ def test_each_processors_tiles_give_exact_sums(machine, right_by_columns, monkey
         assert torch.equal(product(a, b), a @ b), (m, k, n)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_tail_adds_nothing_where_there_are_no_masked_loads(dtype, monkeypatch, fresh):
+    """As with NEON, and with AVX2 for a half type."""
+    monkeypatch.setattr("codegen.cpu.access.Lanes._has_masked_moves", lambda *_: False)
+    linear = fuser.jit(F.linear)
+    for depth in range(33, 48):
+        a, w = whole(2, depth, dtype=dtype).abs() + 1, whole(7, depth, dtype=dtype)
+        w[0, -1] = torch.inf
+        assert torch.equal(linear(a, w), F.linear(a.double(), w.double()).to(dtype))
+
+
 @needs_mprotect
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("left", "right"), [("a", "b.T"), ("a.T", "b")])

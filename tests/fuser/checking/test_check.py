@@ -63,7 +63,7 @@ def test_a_wrong_write_is_found_before_it_is_made(fast, wrong_cosine):
 @both
 def test_a_wrong_gradient_is_found(fast, wrong_cosine):
     with pytest.raises(MismatchError, match="the gradient of `x` is not eager's"):
-        fast(lambda x: x.sin())(randn(3, requires_grad=True))
+        fast(lambda x: x.sin() * 2)(randn(3, requires_grad=True))
 
 
 def test_a_wrong_tensor_in_an_attribute_is_found(wrong_cosine):

@@ -74,7 +74,12 @@ def test_they_compile_for_a_gpu(target):
         return [scan(x, 1) for scan in SCANS], x.scatter_reduce(1, index, x, "amax")
 
     inputs = [torch.empty(4, 9000), torch.empty(4, 9000, dtype=torch.int64)]
-    kernels = fuser.jit(program).definition(*inputs).compile(inputs, target=target)
+    definition = fuser.jit(program).definition(*inputs)
+    if target.startswith("hip") and pytest.importorskip("triton").__version__.startswith("3.6"):
+        with pytest.raises(fuser.FuserError, match="scatter_reduce"):  # the limit in docs/gpu.md
+            definition.compile(inputs, target=target)
+        return
+    kernels = definition.compile(inputs, target=target)
     assert any(
         "atom.global" in kernel.assembly or "cmpswap" in kernel.assembly for kernel in kernels
     )

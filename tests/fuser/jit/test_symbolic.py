@@ -83,7 +83,15 @@ def test_attention_to_nothing_neither_broadcasts_nor_checks_sizes(like_eager, tr
     query = randn(1, 3, 4)
     like_eager(attend, lambda: [(query, randn(s)) for s in [(2, 5, 4), (1, 0, 4), (1, 2, 4)]])
     assert traces() == 1
-    like_eager(attend, lambda: [(query, randn(s)) for s in [(2, 0, 4), (1, 0, 2), (2, 1, 5, 0)]])
+    like_eager(attend, lambda: [(query, randn(2, 0, 4))])
+    for key in (randn(1, 0, 2), randn(2, 1, 5, 0)):
+        try:
+            expected = attend(query, key)
+        except RuntimeError:  # torch 2.11 does check them
+            with pytest.raises(fuser.FuserError, match="inner sizes differ"):
+                fuser.jit(attend)(query, key)
+        else:
+            assert_close(fuser.jit(attend)(query, key), expected)
 
 
 GUARDED = {
