@@ -6,6 +6,7 @@ from functools import partial
 
 from codegen.fuse.draft import Argument, Draft, DraftInstr, DraftStore, Failure, Pointee
 from codegen.fuse.index import Index
+from codegen.fuse.merging import LoopMerger
 from codegen.fuse.space import Space
 from codegen.kernel.builder import BodyBuilder
 from codegen.kernel.ir import Kernel, Loop, Reduction, Store, Type, loop_nest
@@ -30,25 +31,6 @@ class Bound:
     @property
     def extents(self) -> tuple[Poly, ...]:
         return self.sizes[: self.kernel.rank]
-
-
-def _merge(draft: Draft, loops: dict[int, Poly], indices: list[dict[int, Poly]]) -> dict[int, Poly]:
-    """Where every index runs straight on from one loop into the next, the inner one takes over.
-    Loops are named by their `axis` values."""
-    symbols, merged = draft.symbols, dict[int, Poly]()
-    for inner, extent in loops.items():
-        outer = next(reversed(merged), None)
-        if outer is not None and all(
-            (outer in factors) == (inner in factors)
-            and (
-                outer not in factors
-                or symbols.facts.equal(factors[outer], symbols.compact(factors[inner] * extent))
-            )
-            for factors in indices
-        ):
-            extent = symbols.compact(merged.pop(outer) * extent)
-        merged[inner] = extent
-    return merged
 
 
 class _Finisher:
@@ -117,21 +99,16 @@ class _Finisher:
 def finish(draft: Draft, space: Space) -> Bound:
     body = draft.body
     live = sorted(draft.live(), key=lambda position: body[position].op == "store")
-    indices = [dict(index.terms) for p in live if isinstance(index := body[p].attr, Index)]
-    values = {loop: value for value, loop in draft.loops.items()}
+    merger, values = LoopMerger(draft, live), {loop: value for value, loop in draft.loops.items()}
     outer, inner = (
-        _merge(
-            draft,
-            {values[n]: e for n, e in space.loops.items() if (n in space.inner) == side},
-            indices,
-        )
+        merger.merged({values[n]: e for n, e in space.loops.items() if (n in space.inner) == side})
         for side in (False, True)
     )
     outer = outer or {-1: ONE}
     out = _Finisher(draft, outer, inner)
     for position in live:
         if body[position].op != "axis":
-            out.new[position] = out.translate(body[position])
+            out.new[position] = out.translate(merger.rewritten(position, body[position]))
     elements = tuple(buffer.element for buffer in out.pointers)
     scalar_types = tuple(type for _, type in out.scalars)
     loops = loop_nest(len(outer), len(inner)) + (Loop(out.nested, 1),) * bool(out.nested)

@@ -87,6 +87,24 @@ def test_threads_share_a_narrower_reduction():
     check(lambda o, x, w: o.sum(x * w, 0) + o.sum(w, 0), x, w)
 
 
+CUT_BEFORE_THE_LAST_AXIS = {
+    "a pad of rows": (lambda o, x, a: o.pad(x, [0, 0, 0, 0, a, 1], 7), 1),
+    "a pad of rows and columns": (lambda o, x, a: o.pad(x, [0, 0, a, 2, 1, a]), 2),
+    "a cat of columns": (lambda o, x, a: o.cat([x, x * a, x[:, 1:]], 1), 2),
+    "a sum of a pad": (lambda o, x, a: o.sum(o.pad(x, [0, 0, a, 2], 1), [1, 2]), 2),
+    "a pad of colours too": (lambda o, x, a: o.pad(x, [1, 0, a, 2, 1, a]), 3),
+}
+
+
+@pytest.mark.parametrize("amount", [3, -2])
+@pytest.mark.parametrize("name", CUT_BEFORE_THE_LAST_AXIS)
+def test_a_cut_does_not_keep_its_axis_from_the_next(name, amount, device):
+    program, rank = CUT_BEFORE_THE_LAST_AXIS[name]
+    inputs = [torch.randint(-99, 99, (9, 37, 3)), amount]
+    (launch,) = launches(check(program, *inputs, device=device), inputs)
+    assert launch.bound.kernel.rank == rank
+
+
 def test_views_of_an_input_need_no_kernel():
     fd = check(lambda o, x: o.reshape(x[1:], [5, 4, 10])[:, ::2, None], X)
     assert not launches(fd, [X])

@@ -11,7 +11,9 @@ from codegen.kernel.analysis import Analysis
 _BLOCK = 256
 _BLOCK_ELEMENTS, _BLOCK_LENGTH, _FEWEST_ROWS = 2048, 1024, 8
 """A block of short rows stays in the first cache. Each long row is a stream to prefetch."""
-_WORTH_SHARING, _LONG_ROW = 6, 48
+_WORTH_SHARING = 6
+_LONG_ROW, _LONG_ROW_WITH_MASKS = 512, 48
+"""Such a row gains more from going through memory in order than from sharing its runs."""
 
 
 class Pointwise:
@@ -41,15 +43,14 @@ class RowBlocks(Pointwise):
 
     def write(self, frame: Frame) -> None:
         f, last = frame.f, frame.kernel.outer - 1
-        values = shared_cost(frame.analysis, last, last - 1, of_a_cut=0)
-        if values >= _WORTH_SHARING or "avx512bw" not in f.features:
+        if shared_cost(frame.analysis, last, last - 1, of_a_cut=0) >= _WORTH_SHARING:
             self._write_blocks(frame)
             return
-        # Masks make runs cheap, so long rows gain more from going through memory in order.
+        long = _LONG_ROW_WITH_MASKS if "avx512bw" in f.features else _LONG_ROW
         frame.hoist(frame.scope, frame.analysis.epilogue)
-        with f.when(f.compare("sge", frame.extents[last], _LONG_ROW)):
+        with f.when(f.compare("sge", frame.extents[last], long)):
             super().write(frame)
-        with f.when(f.compare("slt", frame.extents[last], _LONG_ROW)):
+        with f.when(f.compare("slt", frame.extents[last], long)):
             self._write_blocks(frame)
 
     def _write_blocks(self, frame: Frame) -> None:
