@@ -66,8 +66,11 @@ def merge_nested(nodes: Sequence[Node], outer: Node) -> Node:
         return outer
     long_inner = _long_axes(inner.shape)
     picks = inner.attrs.picks
-    if any(pick.kind == "index" and axis not in long_inner for axis, pick in enumerate(picks)):
-        return outer  # its bounds check would be lost
+    if any(
+        axis not in long_inner and (pick.kind == "index" or extent != ONE)
+        for axis, (pick, (_, _, extent)) in enumerate(zip(picks, inner.params_by_axis()))
+    ):
+        return outer  # a bounds check would be lost, or that an open window may be empty
     merged = [(Pick("fixed"), start, ONE, ONE) for start, _, _ in bounds]
     for axis, within in zip(_long_axes(region), long_inner):
         (start, step, _), (inner_start, inner_step, extent) = (

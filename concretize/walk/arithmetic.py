@@ -11,7 +11,7 @@ from concretize.graph.attributes import OfType
 from concretize.graph.ir import Node, kind_of
 from concretize.symbolic import shapes
 from concretize.symbolic.conditions import either, eq, ge, ne
-from concretize.symbolic.poly import ONE, Poly, Shape
+from concretize.symbolic.poly import ONE, ZERO, Poly, Shape
 from concretize.walk.fills import check_int
 from concretize.walk.orders import pointwise_order, preserved_order
 from concretize.walk.reshapes import stretched
@@ -92,7 +92,7 @@ def broadcast_shapes(
         if branch is None:
             listed = " and ".join(str(walk.sizes(shape)) for shape in given)
             raise walk.error(f"shapes {listed} do not broadcast on axis {axis}", failure)
-        return right if branch == "left is 1" else left
+        return right if branch == "left is 1" or right == ZERO else left
 
     return walk.resolved(given[0] if len(set(given)) == 1 else shapes.broadcast(given, wider))
 

@@ -1,5 +1,6 @@
 """Decisions that keep changing are left to the host, so a graph's plans do not multiply."""
 
+import itertools
 import random
 
 import pytest
@@ -210,3 +211,30 @@ def test_a_cat_keeps_the_width_of_a_part_that_it_finds_to_be_empty():
     for seed in range(4):
         (result,) = in_general(fd, seed).execute([torch.ones(0, 2)])
         assert result.shape == (0, 5)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_write_to_an_empty_slice_of_a_view_changes_nothing(rows):
+    with fuser.FusionDefinition() as fd:
+        x, a, b = (
+            fd.define_tensor([rows, 2, -1]),
+            *(fd.define_scalar(dtype=torch.int64) for _ in range(2)),
+        )
+        row = fd.ops.slice_scatter(x[:, 1], fd.ops.full([], 0.5), 0, a, b, 1)
+        fd.add_output(fd.ops.slice_scatter(x, row[:, None], 1, 1, 2, 1))
+    for seed, start, stop in itertools.product(range(4), range(2), range(2)):
+        x, expected = torch.ones(2, rows, 2, 4)
+        expected[start:stop, 1] = 0.5
+        assert_close(in_general(fd, seed).execute([x, start, stop]), [expected])
+
+
+def test_an_open_index_beside_an_empty_one_picks_nothing():
+    with fuser.FusionDefinition() as fd:
+        x, rows, columns = (fd.define_tensor([-1] * rank, dtype=torch.int64) for rank in (2, 2, 1))
+        fd.add_output(
+            fd.ops.index(x, [fd.ops.reshape(rows, [rows.size(0) * rows.size(1)]), columns])
+        )
+    inputs = [torch.zeros(shape, dtype=torch.int64) for shape in ((2, 2), (0, 1), (0,))]
+    for seed in range(24):
+        (result,) = in_general(fd, seed).execute(inputs)
+        assert result.shape == (0,)
