@@ -360,6 +360,8 @@ add("swap its colours", lambda x: x.flip(2), _PHOTO)
 add("normalize a photo", lambda x: ((x.permute(2, 0, 1) / 255 - 0.4) / 0.2).contiguous(), _PHOTO)
 add("cross product", torch.linalg.cross, *[dense(200000, 3)] * 2)
 add("add the identity", lambda x: x + torch.eye(3), dense(100000, 3, 3))
+add("symmetric part", lambda x: (x + x.mT) / 2, dense(100000, 3, 3))
+add("diagonal matrices", torch.diag_embed, dense(100000, 3))
 add("pick points", lambda x, i: x[i], dense(100000, 3), indices(100000, 300000))
 
 # Rarer functions, and many tensors

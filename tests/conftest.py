@@ -42,9 +42,10 @@ def _isolated(monkeypatch, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _lone_ops_as_kernels(request, monkeypatch):
-    """Tests of one op use small tensors, for which jit would call ATen."""
+    """Tests of one op are of its kernels, where jit might call ATen."""
     if _AS_SHIPPED.isdisjoint((request.path.stem, request.path.parent.name)):
         monkeypatch.setattr("fuser.tracing.lone.SMALL", -1)
+        monkeypatch.setattr("fuser.tracing.lone.FASTER_IN_ATEN", {})
 
 
 @pytest.fixture

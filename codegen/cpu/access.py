@@ -243,16 +243,27 @@ class Lanes:
                 address = f.offset(address, element, index.step)
             return
         values = self._spill(pack(f, value, type))
-        indices = None if isinstance(index, Linear) else self._spill(self.vector(index))
-        lanes, count = mask and self._masked(mask), self.count or self.width
-        with f.true_lanes(lanes) if lanes else f.loop(0, count, hint="lane") as lane:
-            if isinstance(index, Linear):
-                at = f.add(self.first(index), f.mul(lane, index.step))
+        places = index if isinstance(index, Linear) else self._spill(self.vector(index))
+
+        def store_lane(lane: Register) -> None:
+            if isinstance(places, Linear):
+                at = f.add(self.first(places), f.mul(lane, places.step))
             else:
-                assert indices is not None
-                at = f.load(f.offset(indices, "i64", lane), "i64")
+                at = f.load(f.offset(places, "i64", lane), "i64")
             one = widen(f, f.load(f.offset(values, element, lane), element), type)
             store_one(f, pointer, at, type, one, None, accumulate)
+
+        lanes, skips = mask and self._masked(mask), constant("i1", True)
+        if not self.count and not isinstance(index, Linear):
+            # A scatter's mask is false only for a bad index, and a loop would double its time.
+            skips = f.any(f.binary("xor", lanes, 1)) if lanes else constant("i1", False)
+            with f.when(f.binary("xor", skips, 1)):
+                for number in range(self.width):
+                    store_lane(constant("i64", number))
+        with f.when(skips):
+            count = self.count or self.width
+            with f.true_lanes(lanes) if lanes else f.loop(0, count, hint="lane") as lane:
+                store_lane(lane)
 
 
 class Step(Lanes):

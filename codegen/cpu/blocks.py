@@ -77,8 +77,7 @@ class Block:
         body, analysis = self.frame.body, self.frame.analysis
         at_hand = {*by_row, *self.scope}
         is_whole = all(arg in at_hand for p in needed for arg in analysis.operands(p))
-        costs = [cost_of(body[p]) for p in needed]
-        return is_whole and max(costs) > 1 and sum(costs) >= _WORTH_LISTING
+        return is_whole and sum(cost_of(body[p]) for p in needed) >= _WORTH_LISTING
 
     def _list(self, top: Register, bottom: Register) -> None:
         index = Linear(self.frame.f.sub(0, top), 1)

@@ -43,10 +43,10 @@ _CONTROL = dict.fromkeys(range(32), " ")
 """Control characters, which could end a comment."""
 
 
-def _schedule(analysis: Analysis, across_rows: bool) -> tuple[Analysis, Schedule]:
+def _schedule(analysis: Analysis, across_rows: int) -> tuple[Analysis, Schedule]:
     """Vectors follow memory, unless its rows are so short that they must go `across_rows`. Also
     gives the analysis of the kernel as the schedule has rewritten it."""
-    if analysis.kernel.inner and across_rows != analysis.reduces_columns:
+    if analysis.kernel.inner and bool(across_rows) != analysis.reduces_columns:
         columns = Columns(analysis)
         return columns.analysis, columns
     if analysis.kernel.inner:
@@ -55,7 +55,7 @@ def _schedule(analysis: Analysis, across_rows: bool) -> tuple[Analysis, Schedule
     if (shared := unscattered_axis(analysis)) is not None:
         return analysis, Scatters(shared)
     if across_rows:
-        return analysis, ShortRows()
+        return analysis, ShortRows(across_rows)
     if transposed := transposed_loads(analysis):
         return analysis, Transpose(*transposed)
     return analysis, RowBlocks() if RowBlocks.pays(analysis) else Pointwise()
@@ -65,6 +65,7 @@ class Choice(NamedTuple):
     """A variant, by the names of its facts. A kernel may lack the later ones."""
 
     across_rows: int = 0
+    """How many of the last axes are too short for vectors."""
     columns_apart: int = 0
 
 
@@ -138,7 +139,7 @@ class _Setting(NamedTuple):
     """What the entry point runs a kernel with."""
 
     status: Register
-    across_rows: bool = False
+    across_rows: int = 0
     slots: Register = ARGUMENTS
     threads: Register | None = None
     """If they are chosen already."""
@@ -238,7 +239,7 @@ def _run_in_parts(
     partials = [f.offset(start, "i8", f.mul(span, n)) for n in range(len(pieces.partials))]
     for role, piece in (("clear", pieces.clear), ("rows", pieces.rows), ("merge", pieces.merge)):
         slots = _slots(f, kernel, piece, partials, parts)
-        setting = _Setting(status, False, slots, parts if piece is pieces.rows else None, memory)
+        setting = _Setting(status, 0, slots, parts if piece is pieces.rows else None, memory)
         _run(module, f, f"{name}.{role}", piece.kernel, setting)
     leave(f, memory)
 
@@ -264,7 +265,7 @@ def write_module(
     f = module.function()
     status = f.stack("i32", "status")
     f.store(status, constant("i32", 0))
-    setting, ops = _Setting(status, bool(choice.across_rows)), {instr.op for instr in kernel.body}
+    setting, ops = _Setting(status, choice.across_rows), {instr.op for instr in kernel.body}
     if "check" in ops and any(store.in_place for store in kernel.stores):
         # A bad index must not leave the caller's tensor half written.
         _run(module, f, "checks", checks_only(as_sums(kernel)), setting)

@@ -19,7 +19,7 @@ from codegen.target import (
     Loaded,
     Variant,
 )
-from concretize.symbolic.expr import Expr, constant, product
+from concretize.symbolic.expr import Expr, constant, product, where
 
 _SHORT_ROW, _MANY_ROWS, _VECTOR = 8, 256, 16
 _ROWS_FOR_PARTS, _LONGEST_PART = 64, 16_384
@@ -55,7 +55,11 @@ class CpuTarget:
             rows, row = row, rows[-1:]
         shortest = _VECTOR if analysis.find("scan") else _SHORT_ROW
         short, many = product(row) < shortest, product(rows) >= _MANY_ROWS
-        across = Fact("many short rows", short & (rows[-1] >= _VECTOR) & many)
+        steps_out = short & (rows[-1] >= _VECTOR) & many
+        if not kernel.inner and len(rows) > 1:
+            tiny = short & (rows[-1] * row[0] <= _VECTOR) & (rows[-2] >= _VECTOR) & many
+            steps_out = where(steps_out, 1, where(tiny, 2, 0))
+        across = Fact("many short rows", steps_out)
         if kernel.is_flat:
             return (across,)
         few, long = product(rows) < _ROWS_FOR_PARTS, product(row) > _LONGEST_PART

@@ -53,12 +53,16 @@ def _row_count(label: int) -> str:
     return Rows(label).name.lower()
 
 
+def _short_axes(count: int) -> str:
+    return ("no", "yes", "yes, in small matrices")[count]
+
+
 def _head_width(limit: int) -> str:
     return f"up to {limit}" if limit else "any"
 
 
 FACTS: dict[str, tuple[Callable[[int], str], str]] = {
-    "many short rows": (_yes_or_no, advice.VARIANT),
+    "many short rows": (_short_axes, advice.VARIANT),
     "columns swept apart": (_yes_or_no, advice.VARIANT),
     "tile width": (_bucket, advice.VARIANT),
     "row length bucket": (_bucket, advice.VARIANT),

@@ -1,8 +1,9 @@
-"""A function that is one op on small tensors is run as it is, where a plan would be slower.
+"""A function that is one op is run as it is, where a plan would be slower.
 
-There is nothing to fuse. Checking each of very many tensors in Python, as for a `stack`, takes
-longer than ATen needs for the op, and so does an autograd node in Python. Running the function is
-right for any call, so only the first tensor is looked at.
+There is nothing to fuse. On small tensors, checking each of very many in Python, as for a `stack`,
+takes longer than ATen needs for the op, and so does an autograd node in Python. On large ones, ATen
+has faster loops for a few ops. Running the function is right for any call, so only the first tensor
+is looked at.
 """
 
 from collections.abc import Callable
@@ -10,15 +11,29 @@ from typing import Any
 
 import torch
 
+from fuser.torch_private.schemas import OpOverload
 from fuser.tracing.entry import Entry
 from fuser.tracing.shortcut import MANY_LINKS
 from fuser.tracing.state import State
 from fuser.tracing.subject import Subject
 from fuser.tracing.tracer import Tracer
 
+aten = torch.ops.aten
+
 _MANY_TENSORS = 24
 SMALL = 16_384
 """Elements. Past here a kernel may make up for the Python around it."""
+
+FASTER_IN_ATEN: dict[OpOverload, Callable[[torch.Tensor, bool], bool]] = {
+    aten.reflection_pad2d.default: lambda x, trains: x.is_contiguous() and not trains,
+    aten.replication_pad2d.default: lambda x, trains: x.is_contiguous() and not trains,
+    aten.pixel_shuffle.default: lambda x, trains: not x.is_contiguous() and not trains,
+    aten._adaptive_avg_pool2d.default: lambda x, trains: trains,
+    aten.adaptive_max_pool2d.default: lambda x, trains: trains and not x.is_contiguous(),
+    aten.flip.default: lambda x, trains: x.dtype is torch.uint8,
+    aten.erfc.default: lambda x, trains: x.dtype is torch.float64,
+}
+"""On a CPU, by the first tensor and by whether a gradient is wanted."""
 
 
 def with_lone_op(
@@ -26,8 +41,14 @@ def with_lone_op(
 ) -> Callable[..., Any]:
     """`enter`, or what stands in front of it if the trace is such a function's."""
     tensors = list(tracer.inputs)
-    is_costly = max(len(tensors), results) >= _MANY_TENSORS or tracer.leaves
-    if not (tracer.outermost_ops == 1 and tensors and is_costly):
+    if tracer.outermost_ops != 1 or not tensors:
+        return enter
+    first, wanted = tensors[0], next(iter(tracer.leaves), tensors[0])
+    trains = bool(tracer.leaves)
+    rules = (rule for op, rule in FASTER_IN_ATEN.items() if op in tracer.seen_ops)
+    if_small = trains or max(len(tensors), results) >= _MANY_TENSORS
+    if_large = first.value.is_cpu and any(rule(first.value, trains) for rule in rules)
+    if not (if_small or if_large):
         return enter
     # A trace spares a call the Python that finds its tensors, as in `model.parameters()`.
     only_arguments = all(link.is_argument for link in tensors)
@@ -37,7 +58,6 @@ def with_lone_op(
         or len(state.links) - len(tensors) >= MANY_LINKS - 1
     ):
         return enter
-    first, wanted = tensors[0], next(iter(tracer.leaves), tensors[0])
     unread = {link.variable for link in tensors if link not in (first, wanted)}
     entry = Entry([root.variable for root in state.roots], state.constants)
     for link in state.links:
@@ -51,5 +71,6 @@ def with_lone_op(
     entry.check_guards(tracer.terms.guards.values())
     eager, fused = (f"{entry.constant(f)}({entry.parameters})" for f in (subject.call, enter))
     is_small = f"{first.variable}.numel() <= {SMALL * max(results // len(tensors), 1)}"
-    short = entry.finish([f"return {eager} if {is_small} else {fused}"])
+    small, large = (eager if is_called else fused for is_called in (if_small, if_large))
+    short = entry.finish([f"return {small} if {is_small} else {large}"])
     return short if unread.isdisjoint(short.__code__.co_names) else enter

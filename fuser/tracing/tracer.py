@@ -54,6 +54,8 @@ class Tracer(ViewRecording):
         """The constants that `from_numpy` made, with their arrays."""
         self.outermost_ops = 0
         """How many the function itself has called."""
+        self.seen_ops: set[OpOverload] = set()
+        """Those, and what they were taken apart into."""
         self._depth = 0
         self._within: OpOverload | None = None
         """The outermost op that is being taken apart."""
@@ -99,6 +101,7 @@ class Tracer(ViewRecording):
             self.terms.count_step()
         is_free = op in QUERIES or op is aten.detach.default
         self.outermost_ops += not (is_free or self._depth or self.layouts.in_backward)
+        self.seen_ops.add(op)
         self._depth += 1
         try:
             if op.namespace in _OF_TORCH:

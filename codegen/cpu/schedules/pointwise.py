@@ -1,6 +1,7 @@
 """No reduction: the threads share the elements, and vectors run along the last axis."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from codegen.cpu.blocks import MOST_ROWS, Block, fits_blocks, shared_cost
 from codegen.cpu.frame import Frame, product
@@ -9,7 +10,7 @@ from codegen.cpu.sweep import Sweep
 from codegen.kernel.analysis import Analysis
 
 _BLOCK = 256
-_BLOCK_ELEMENTS, _BLOCK_LENGTH, _FEWEST_ROWS = 2048, 1024, 8
+_BLOCK_ELEMENTS, _BLOCK_LENGTH, _FEWEST_ROWS = 1024, 1024, 8
 """A block of short rows stays in the first cache. Each long row is a stream to prefetch."""
 _WORTH_SHARING = 6
 _LONG_ROW, _LONG_ROW_WITH_MASKS = 512, 48
@@ -75,16 +76,23 @@ class RowBlocks(Pointwise):
 
 
 class ShortRows(Pointwise):
-    """The last axis is too short for a vector, so vectors run across a block of rows."""
+    """The last axes are too short for a vector, so vectors run across a block of rows."""
+
+    def __init__(self, short_axes: int) -> None:
+        self.short_axes = short_axes
 
     def write(self, frame: Frame) -> None:
-        f, effects, last = frame.f, frame.analysis.epilogue, frame.kernel.outer - 1
+        f, effects, axes = frame.f, frame.analysis.epilogue, range(frame.kernel.outer)
         frame.hoist(frame.scope, effects)
-        *others, rows, length = frame.extents
+        down = axes[-1 - self.short_axes]
+        *others, rows = frame.extents[: down + 1]
         grid = [*others, f.binary("udiv", f.add(rows, _BLOCK - 1), _BLOCK)]
-        with frame.count(grid, *frame.share(product(f, grid))) as at:
+        with frame.count(grid, *frame.share(product(f, grid))) as at, ExitStack() as loops:
             top = f.mul(at[-1], _BLOCK)
             bottom = f.intrinsic("smin", f.add(top, _BLOCK), rows)
-            with f.loop(0, length, hint="column") as column:
-                scope = frame.bind(frame.scope, [*range(last - 1), last], [*at[:-1], column])
-                Sweep(frame, scope, last - 1, effects).run(top, bottom)
+            within = [
+                loops.enter_context(f.loop(0, length, hint="column"))
+                for length in frame.extents[down + 1 :]
+            ]
+            scope = frame.bind(frame.scope, (a for a in axes if a != down), [*at[:-1], *within])
+            Sweep(frame, scope, down, effects).run(top, bottom)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fuser
 from codegen.cpu.locate import in_one_pass
 from codegen.cpu.native import Processor
 from codegen.cpu.target import CpuTarget
@@ -91,6 +92,17 @@ def test_a_few_interleaved_planes_are_taken_apart(dtype):
     fd = define(program, torch.ones(1, 1, dtype=dtype))
     for shape in [(pixels, planes) for pixels in (16, 32, 33, 300) for planes in (2, 3, 4, 5, 11)]:
         assert_like_eager(fd, program, torch.randint(200, shape).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64], ids=str)
+def test_vectors_run_across_many_small_matrices(dtype, threads, fresh):
+    def program(o, x):
+        return o.pad(o.transpose(x, 2, 3), [0, 1, 1, 0], 1) * x[:, :, :1, :1]
+
+    fd = define(program, torch.ones(1, 1, 1, 1, dtype=dtype))
+    for shape in [(2, 5, 3, 3), (2, 300, 3, 3), (3, 9001, 2, 3), (20, 17, 3, 2)]:
+        assert_like_eager(fd, program, torch.randint(12, shape).to(dtype))
+    assert fuser.stats().kernels_compiled == 2
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -1,7 +1,8 @@
-"""One op on small tensors runs in ATen, where the Python of a plan would take longer."""
+"""One op runs in ATen where a plan would take longer."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fuser
@@ -11,6 +12,14 @@ pytestmark = pytest.mark.usefixtures("fresh")
 
 def parts(count, size=4):
     return [torch.randn(size) for _ in range(count)]
+
+
+def images(side, form=torch.contiguous_format):
+    return torch.randn(2, 4, side, side).contiguous(memory_format=form)
+
+
+def reflect(x):
+    return F.pad(x, (1, 1, 1, 1), "reflect")
 
 
 def is_fused(function, *arguments):
@@ -26,6 +35,13 @@ def is_fused(function, *arguments):
         (torch._foreach_mul, [parts(20), parts(20)]),
         (lambda x: x.split(2), [torch.randn(100)]),
         (torch.tanh, [torch.randn(8, requires_grad=True)]),
+        (reflect, [images(64)]),
+        (lambda x: F.pad(x, (1, 1, 1, 1), "replicate"), [images(64)]),
+        (lambda x: F.pixel_shuffle(x, 2), [images(64, torch.channels_last)]),
+        (lambda x: F.adaptive_avg_pool2d(x, 7), [images(64).requires_grad_()]),
+        (lambda x: F.adaptive_max_pool2d(x, 7), [images(64, torch.channels_last).requires_grad_()]),
+        (lambda x: x.flip(2), [images(64).byte()]),
+        (torch.erfc, [images(64).double()]),
     ],
 )
 def test_a_lone_op_needs_no_plan(function, arguments):
@@ -39,6 +55,9 @@ def test_a_lone_op_needs_no_plan(function, arguments):
         (torch.stack, [parts(24, 20_000)]),
         (lambda xs: torch.stack(xs) * 2, [parts(64)]),
         (torch.tanh, [torch.randn(8)]),
+        (reflect, [images(8)]),
+        (reflect, [images(64, torch.channels_last)]),
+        (lambda x: reflect(x) * 2, [images(64)]),
         (torch.tanh, [torch.randn(20_000, requires_grad=True)]),
         (lambda x: x[1:].tanh(), [torch.randn(8, requires_grad=True)]),
     ],
