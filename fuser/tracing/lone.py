@@ -24,13 +24,20 @@ _MANY_TENSORS = 24
 SMALL = 16_384
 """Elements. Past here a kernel may make up for the Python around it."""
 
+
+def _has_short_rows(x: torch.Tensor) -> bool:
+    """As a photo has, whose colours come last in memory."""
+    return any(stride == 1 and 1 < size <= 4 for size, stride in zip(x.shape, x.stride()))
+
+
 FASTER_IN_ATEN: dict[OpOverload, Callable[[torch.Tensor, bool], bool]] = {
     aten.reflection_pad2d.default: lambda x, trains: x.is_contiguous() and not trains,
     aten.replication_pad2d.default: lambda x, trains: x.is_contiguous() and not trains,
     aten.pixel_shuffle.default: lambda x, trains: not x.is_contiguous() and not trains,
     aten._adaptive_avg_pool2d.default: lambda x, trains: trains,
     aten.adaptive_max_pool2d.default: lambda x, trains: trains and not x.is_contiguous(),
-    aten.flip.default: lambda x, trains: x.dtype is torch.uint8,
+    aten.flip.default: lambda x, trains: _has_short_rows(x),
+    aten.pixel_unshuffle.default: lambda x, trains: _has_short_rows(x),
     aten.erfc.default: lambda x, trains: x.dtype is torch.float64,
 }
 """On a CPU, by the first tensor and by whether a gradient is wanted."""

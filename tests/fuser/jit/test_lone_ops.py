@@ -40,7 +40,8 @@ def is_fused(function, *arguments):
         (lambda x: F.pixel_shuffle(x, 2), [images(64, torch.channels_last)]),
         (lambda x: F.adaptive_avg_pool2d(x, 7), [images(64).requires_grad_()]),
         (lambda x: F.adaptive_max_pool2d(x, 7), [images(64, torch.channels_last).requires_grad_()]),
-        (lambda x: x.flip(2), [images(64).byte()]),
+        (lambda x: x.flip(3), [images(64, torch.channels_last)]),
+        (lambda x: F.pixel_unshuffle(x, 2), [images(64, torch.channels_last)]),
         (torch.erfc, [images(64).double()]),
     ],
 )
