@@ -9,7 +9,7 @@ from codegen.cpu.llvm import Function, Register, constant
 from codegen.cpu.primitives import IN_REGISTERS, apply
 from codegen.cpu.widths import doubled, width_of
 from codegen.kernel.analysis import Analysis
-from codegen.kernel.ir import Loop, Type
+from codegen.kernel.ir import Kernel, Loop, Type
 
 Scope = dict[int, Register]
 """The scalar value of each instruction that has one here."""
@@ -24,6 +24,7 @@ ARGUMENTS, STATUS, SCRATCH = (
 ROOM, THREAD, THREADS = (Register("i64", 0, name) for name in ("%room", "%thread", "%threads"))
 SPLIT = Register("i1", 0, "%split")
 ZERO, ONE = constant("i64", 0), constant("i64", 1)
+_SHORT_PART, _GAP = 512, 32
 
 
 def argument(
@@ -37,6 +38,14 @@ def product(f: Function, values: Iterable[Register]) -> Register:
     for value in values:
         total = value if total is ONE else f.mul(total, value)
     return total
+
+
+def parts_of_a_thread(f: Function, kernel: Kernel, extents: Sequence[Register]) -> Register:
+    """It uses the first. Where parts are short, the others keep two threads from passing a cache
+    line to and fro at every row."""
+    length = product(f, (extents[axis] for axis in kernel.inner_axes))
+    unused = f.binary("udiv", f.add(length, _GAP - 1), length)
+    return f.add(f.select(f.compare("slt", length, _SHORT_PART), unused, 0), 1)
 
 
 class Frame:
@@ -65,7 +74,7 @@ class Frame:
             elif instr.op == "size":
                 self.scope[position] = self.sizes[instr.number]
             elif instr.op == "part":
-                self.scope[position] = THREAD
+                self.scope[position] = f.mul(THREAD, parts_of_a_thread(f, kernel, self.extents))
             elif instr.op == "scalar":
                 self.scope[position] = argument(
                     f, count + kernel.sizes + instr.number, element, "scalar"

@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from codegen.cpu.access import ZEROS_DEFINITION
 from codegen.cpu.binding import write_binding, write_binding_of_many
-from codegen.cpu.frame import ARGUMENTS, ONE, PARAMETERS, ZERO, Frame, argument, product
+from codegen.cpu.frame import (
+    ARGUMENTS,
+    ONE,
+    PARAMETERS,
+    ZERO,
+    Frame,
+    argument,
+    parts_of_a_thread,
+    product,
+)
 from codegen.cpu.llvm import NULL, Function, Register, constant
 from codegen.cpu.many import ManyLaunches
 from codegen.cpu.nested import reduce_nested
@@ -233,13 +242,14 @@ def _run_in_parts(
 ) -> None:
     """A kernel with column reductions. Each thread's rows are a part."""
     analysis, extents = Analysis(pieces.rows.kernel), _extents(f, kernel)
-    parts = _threads(f, analysis, product(f, extents)) if _is_threaded(f, analysis) else ONE
+    threads = _threads(f, analysis, product(f, extents)) if _is_threaded(f, analysis) else ONE
+    parts = f.mul(threads, parts_of_a_thread(f, kernel, extents))
     span = f.mul(product(f, [parts, *(extents[axis] for axis in kernel.inner_axes)]), 8)
     memory, start = take(f, f.mul(span, len(pieces.partials)))
     partials = [f.offset(start, "i8", f.mul(span, n)) for n in range(len(pieces.partials))]
     for role, piece in (("clear", pieces.clear), ("rows", pieces.rows), ("merge", pieces.merge)):
         slots = _slots(f, kernel, piece, partials, parts)
-        setting = _Setting(status, 0, slots, parts if piece is pieces.rows else None, memory)
+        setting = _Setting(status, 0, slots, threads if piece is pieces.rows else None, memory)
         _run(module, f, f"{name}.{role}", piece.kernel, setting)
     leave(f, memory)
 
