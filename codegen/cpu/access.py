@@ -253,14 +253,14 @@ class Lanes:
             one = widen(f, f.load(f.offset(values, element, lane), element), type)
             store_one(f, pointer, at, type, one, None, accumulate)
 
-        lanes, skips = mask and self._masked(mask), constant("i1", True)
+        lanes, loops = mask and self._masked(mask), constant("i1", True)
         if not self.count and not isinstance(index, Linear):
             # A scatter's mask is false only for a bad index, and a loop would double its time.
-            skips = f.any(f.binary("xor", lanes, 1)) if lanes else constant("i1", False)
-            with f.when(f.binary("xor", skips, 1)):
+            loops = f.any(f.binary("xor", lanes, 1)) if lanes else constant("i1", False)
+            with f.when(f.binary("xor", loops, 1)):
                 for number in range(self.width):
                     store_lane(constant("i64", number))
-        with f.when(skips):
+        with f.when(loops):
             count = self.count or self.width
             with f.true_lanes(lanes) if lanes else f.loop(0, count, hint="lane") as lane:
                 store_lane(lane)

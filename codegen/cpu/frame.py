@@ -25,6 +25,7 @@ ROOM, THREAD, THREADS = (Register("i64", 0, name) for name in ("%room", "%thread
 SPLIT = Register("i1", 0, "%split")
 ZERO, ONE = constant("i64", 0), constant("i64", 1)
 _SHORT_PART, _GAP = 512, 32
+"""In elements. Longer parts spend little of their time on the line where they meet."""
 
 
 def argument(
@@ -41,8 +42,8 @@ def product(f: Function, values: Iterable[Register]) -> Register:
 
 
 def parts_of_a_thread(f: Function, kernel: Kernel, extents: Sequence[Register]) -> Register:
-    """It uses the first. Where parts are short, the others keep two threads from passing a cache
-    line to and fro at every row."""
+    """How many rows of partial results a thread has. It uses the first. The others are a gap,
+    which keeps two threads from passing a cache line to and fro at every row."""
     length = product(f, (extents[axis] for axis in kernel.inner_axes))
     unused = f.binary("udiv", f.add(length, _GAP - 1), length)
     return f.add(f.select(f.compare("slt", length, _SHORT_PART), unused, 0), 1)

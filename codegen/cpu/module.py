@@ -52,10 +52,10 @@ _CONTROL = dict.fromkeys(range(32), " ")
 """Control characters, which could end a comment."""
 
 
-def _schedule(analysis: Analysis, across_rows: int) -> tuple[Analysis, Schedule]:
-    """Vectors follow memory, unless its rows are so short that they must go `across_rows`. Also
+def _schedule(analysis: Analysis, short_axes: int) -> tuple[Analysis, Schedule]:
+    """Vectors follow memory, unless its rows are so short that they must go across them. Also
     gives the analysis of the kernel as the schedule has rewritten it."""
-    if analysis.kernel.inner and bool(across_rows) != analysis.reduces_columns:
+    if analysis.kernel.inner and bool(short_axes) != analysis.reduces_columns:
         columns = Columns(analysis)
         return columns.analysis, columns
     if analysis.kernel.inner:
@@ -63,8 +63,8 @@ def _schedule(analysis: Analysis, across_rows: int) -> tuple[Analysis, Schedule]
         return rows.analysis, rows
     if (shared := unscattered_axis(analysis)) is not None:
         return analysis, Scatters(shared)
-    if across_rows:
-        return analysis, ShortRows(across_rows)
+    if short_axes:
+        return analysis, ShortRows(short_axes)
     if transposed := transposed_loads(analysis):
         return analysis, Transpose(*transposed)
     return analysis, RowBlocks() if RowBlocks.pays(analysis) else Pointwise()
@@ -73,8 +73,8 @@ def _schedule(analysis: Analysis, across_rows: int) -> tuple[Analysis, Schedule]
 class Choice(NamedTuple):
     """A variant, by the names of its facts. A kernel may lack the later ones."""
 
-    across_rows: int = 0
-    """How many of the last axes are too short for vectors."""
+    short_axes: int = 0
+    """How many of the last axes are too short for vectors, which then go across the rows."""
     columns_apart: int = 0
 
 
@@ -148,7 +148,7 @@ class _Setting(NamedTuple):
     """What the entry point runs a kernel with."""
 
     status: Register
-    across_rows: int = 0
+    short_axes: int = 0
     slots: Register = ARGUMENTS
     threads: Register | None = None
     """If they are chosen already."""
@@ -159,7 +159,7 @@ def _run(module: _Module, f: Function, name: str, kernel: Kernel, setting: _Sett
     if pieces := partition(kernel):
         _run_in_parts(module, f, name, kernel, pieces, setting.status)
         return
-    analysis, schedule = _schedule(Analysis(kernel), setting.across_rows)
+    analysis, schedule = _schedule(Analysis(kernel), setting.short_axes)
     _run_scheduled(module, f, name, analysis, schedule, setting)
 
 
@@ -275,7 +275,7 @@ def write_module(
     f = module.function()
     status = f.stack("i32", "status")
     f.store(status, constant("i32", 0))
-    setting, ops = _Setting(status, choice.across_rows), {instr.op for instr in kernel.body}
+    setting, ops = _Setting(status, choice.short_axes), {instr.op for instr in kernel.body}
     if "check" in ops and any(store.in_place for store in kernel.stores):
         # A bad index must not leave the caller's tensor half written.
         _run(module, f, "checks", checks_only(as_sums(kernel)), setting)

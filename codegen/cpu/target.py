@@ -55,11 +55,11 @@ class CpuTarget:
             rows, row = row, rows[-1:]
         shortest = _VECTOR if analysis.find("scan") else _SHORT_ROW
         short, many = product(row) < shortest, product(rows) >= _MANY_ROWS
-        steps_out = short & (rows[-1] >= _VECTOR) & many
+        short_axes = short & (rows[-1] >= _VECTOR) & many
         if not kernel.inner and len(rows) > 1:
-            tiny = short & (rows[-1] * row[0] <= _VECTOR) & (rows[-2] >= _VECTOR) & many
-            steps_out = where(steps_out, 1, where(tiny, 2, 0))
-        across = Fact("many short rows", steps_out)
+            small_matrices = short & (rows[-1] * row[0] <= _VECTOR) & (rows[-2] >= _VECTOR) & many
+            short_axes = where(short_axes, 1, where(small_matrices, 2, 0))
+        across = Fact("many short rows", short_axes)
         if kernel.is_flat:
             return (across,)
         few, long = product(rows) < _ROWS_FOR_PARTS, product(row) > _LONGEST_PART

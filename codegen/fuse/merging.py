@@ -13,6 +13,10 @@ from codegen.fuse.index import Index
 from concretize.symbolic.poly import ONE, Poly
 
 
+def _loop_of(cut: Index) -> int:
+    return cut.terms[0][0]
+
+
 class LoopMerger:
     def __init__(self, draft: Draft, live: list[int]) -> None:
         body, self._symbols = draft.body, draft.symbols
@@ -29,7 +33,7 @@ class LoopMerger:
 
     def _runs_on(self, outer: int, inner: int, extent: Poly) -> bool:
         symbols = self._symbols
-        return all(index.terms[0][0] != inner for index in self._cuts.values()) and all(
+        return all(_loop_of(index) != inner for index in self._cuts.values()) and all(
             (outer in factors) == (inner in factors)
             and (
                 outer not in factors
@@ -41,11 +45,12 @@ class LoopMerger:
     def _move_cuts(self, outer: int, inner: int, extent: Poly) -> None:
         for position, original in self._cuts.items():
             index, scale = self._moved.get(position, (original, ONE))
-            if index.terms[0][0] == outer:
+            if _loop_of(index) == outer:
                 offset, scale = (self._symbols.compact(x * extent) for x in (index.offset, scale))
                 self._moved[position] = Index.of(inner)._replace(offset=offset), scale
 
     def merged(self, loops: dict[int, Poly]) -> dict[int, Poly]:
+        """From the outside in, so no cut has yet moved to the inner loop of a pair."""
         merged = dict[int, Poly]()
         for inner, extent in loops.items():
             outer = next(reversed(merged), None)

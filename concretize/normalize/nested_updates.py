@@ -48,6 +48,13 @@ def _windows_read(
     return None
 
 
+def _writes_unit_axes_whole(update: Node) -> bool:
+    """Merging drops the axes of extent 1. With them would go an index's bounds check, or an open
+    window that is empty in some calls."""
+    axes = zip(update.shape, update.attrs.picks, update.params_by_axis())
+    return all(pick.kind != "index" and n == ONE for size, pick, (_, _, n) in axes if size == ONE)
+
+
 def merge_nested(nodes: Sequence[Node], outer: Node) -> Node:
     base, values, *indices = outer.args
     inner = nodes[_beneath(nodes, values)]
@@ -66,11 +73,8 @@ def merge_nested(nodes: Sequence[Node], outer: Node) -> Node:
         return outer
     long_inner = _long_axes(inner.shape)
     picks = inner.attrs.picks
-    if any(
-        axis not in long_inner and (pick.kind == "index" or extent != ONE)
-        for axis, (pick, (_, _, extent)) in enumerate(zip(picks, inner.params_by_axis()))
-    ):
-        return outer  # a bounds check would be lost, or that an open window may be empty
+    if not _writes_unit_axes_whole(inner):
+        return outer
     merged = [(Pick("fixed"), start, ONE, ONE) for start, _, _ in bounds]
     for axis, within in zip(_long_axes(region), long_inner):
         (start, step, _), (inner_start, inner_step, extent) = (

@@ -92,6 +92,7 @@ def broadcast_shapes(
         if branch is None:
             listed = " and ".join(str(walk.sizes(shape)) for shape in given)
             raise walk.error(f"shapes {listed} do not broadcast on axis {axis}", failure)
+        # Of equal extents, an open one would hide that the result is empty.
         return right if branch == "left is 1" or right == ZERO else left
 
     return walk.resolved(given[0] if len(set(given)) == 1 else shapes.broadcast(given, wider))

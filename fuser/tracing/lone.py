@@ -2,8 +2,8 @@
 
 There is nothing to fuse. On small tensors, checking each of very many in Python, as for a `stack`,
 takes longer than ATen needs for the op, and so does an autograd node in Python. On large ones, ATen
-has faster loops for a few ops. Running the function is right for any call, so only the first tensor
-is looked at.
+has faster loops for a few ops in some layouts. Running the function is right for any call, so
+only the first tensor is looked at.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,8 @@ FASTER_IN_ATEN: dict[OpOverload, Callable[[torch.Tensor, bool], bool]] = {
     aten.pixel_unshuffle.default: lambda x, trains: _has_short_rows(x),
     aten.erfc.default: lambda x, trains: x.dtype is torch.float64,
 }
-"""On a CPU, by the first tensor and by whether a gradient is wanted."""
+"""On a CPU, by the first tensor and by whether a gradient is wanted. Their kernels lose in the
+benchmark's sweep."""
 
 
 def with_lone_op(
@@ -52,9 +53,9 @@ def with_lone_op(
         return enter
     first, wanted = tensors[0], next(iter(tracer.leaves), tensors[0])
     trains = bool(tracer.leaves)
-    rules = (rule for op, rule in FASTER_IN_ATEN.items() if op in tracer.seen_ops)
+    rule = next((rule for op, rule in FASTER_IN_ATEN.items() if op in tracer.seen_ops), None)
     if_small = trains or max(len(tensors), results) >= _MANY_TENSORS
-    if_large = first.value.is_cpu and any(rule(first.value, trains) for rule in rules)
+    if_large = rule is not None and first.value.is_cpu
     if not (if_small or if_large):
         return enter
     # A trace spares a call the Python that finds its tensors, as in `model.parameters()`.
@@ -78,6 +79,8 @@ def with_lone_op(
     entry.check_guards(tracer.terms.guards.values())
     eager, fused = (f"{entry.constant(f)}({entry.parameters})" for f in (subject.call, enter))
     is_small = f"{first.variable}.numel() <= {SMALL * max(results // len(tensors), 1)}"
-    small, large = (eager if is_called else fused for is_called in (if_small, if_large))
-    short = entry.finish([f"return {small} if {is_small} else {large}"])
+    is_faster = if_large and f"{entry.constant(rule)}({first.variable}, {trains})"
+    short = entry.finish(
+        [f"return {eager} if ({if_small} if {is_small} else {is_faster}) else {fused}"]
+    )
     return short if unread.isdisjoint(short.__code__.co_names) else enter

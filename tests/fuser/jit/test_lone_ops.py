@@ -67,6 +67,15 @@ def test_all_else_is_fused(function, arguments):
     assert is_fused(function, *arguments)
 
 
+def test_each_call_is_judged_by_its_own_layout():
+    run = fuser.jit(reflect)
+    run(images(64)), run(images(64))
+    assert fuser.stats().concretizations == 0
+    x = images(64, torch.channels_last)
+    assert_close(run(x), reflect(x))
+    assert fuser.stats().concretizations == 1
+
+
 def test_tensors_that_the_function_must_find_are_left_to_the_trace():
     held = parts(64)
     assert is_fused(lambda: torch.stack(held))
