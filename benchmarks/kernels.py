@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves
 
+import fuser
 from benchmarks.contenders import CONTENDERS, own_copy
 from benchmarks.measure import check, copied, copy_seconds, require_compiled, time_kernels
 from benchmarks.training import TRAINING, with_backward
@@ -40,12 +41,14 @@ def prepare_workload(name, scale, device, seconds):
     wrap = with_backward if name in TRAINING else lambda f: f
     copies = {contender: own_copy(function) for contender in CONTENDERS}
     runners = {contender: wrap(CONTENDERS[contender](own)) for contender, own in copies.items()}
+    fallbacks = fuser.stats().fallback_ops
     # Dynamic code is timed on a shape that it was not compiled for.
     for step in (*_WARM_STEPS, _TIMED_STEP):
         args = arguments(name, scale, step, device)
         for contender, runner in runners.items():
             if contender != "eager" and (contender != "inductor_static" or step == _TIMED_STEP):
                 runner(*copied(args))
+    assert fuser.stats().fallback_ops == fallbacks, f"fuser left a part of {name} to eager"
 
     def measure():
         args = arguments(name, scale, _TIMED_STEP, device)
@@ -53,7 +56,8 @@ def prepare_workload(name, scale, device, seconds):
         size = _least_bytes(wrap(function), args)
         calls = {contender: partial(runner, *args) for contender, runner in runners.items()}
         times = time_kernels(calls, seconds, device)
-        for contender in calls.keys() - {"eager"}:
+        # jit counts what it gives up on, and runs a lone op as it is where that is faster.
+        for contender in calls.keys() - {"eager", "fuser_jit"}:
             require_compiled(contender, calls[contender], [copies[contender].__code__])
         copy = copy_seconds(size, device)
         return {"workload": name, "scale": scale, "seconds": times, "copy_seconds": copy}

@@ -22,6 +22,8 @@ from codegen.target import (
 from concretize.symbolic.expr import Expr, constant, product, where
 
 _SHORT_ROW, _MANY_ROWS, _VECTOR = 8, 256, 16
+_SHORT_SCANNED_ROW, _FEW_SCANNED_COLUMNS = 12, 5
+"""A scan along a vector takes several steps. Threads that share columns share cache lines."""
 _ROWS_FOR_PARTS, _LONGEST_PART = 64, 16_384
 """Partial results of columns must be cleared and merged, and must stay in the cache."""
 
@@ -53,7 +55,9 @@ class CpuTarget:
         row = arguments.sizes[row_axes : kernel.outer + kernel.inner]
         if kernel.is_flat and analysis.reduces_columns:
             rows, row = row, rows[-1:]
-        shortest = _VECTOR if analysis.find("scan") else _SHORT_ROW
+        shortest = _SHORT_ROW
+        if analysis.find("scan"):
+            shortest = _FEW_SCANNED_COLUMNS if analysis.reduces_columns else _SHORT_SCANNED_ROW
         short, many = product(row) < shortest, product(rows) >= _MANY_ROWS
         short_axes = short & (rows[-1] >= _VECTOR) & many
         if not kernel.inner and len(rows) > 1:
