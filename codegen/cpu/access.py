@@ -242,28 +242,40 @@ class Lanes:
                 f.store(address, f.extract(packed, number))
                 address = f.offset(address, element, index.step)
             return
-        values = self._spill(pack(f, value, type))
-        places = index if isinstance(index, Linear) else self._spill(self.vector(index))
+        lanes = mask and self._masked(mask)
+        if self.count or isinstance(index, Linear):
+            self._store_in_a_loop(pointer, index, type, value, lanes, accumulate)
+            return
+        # A scatter's mask is seldom false, and a loop would double its time.
+        skips = f.any(f.binary("xor", lanes, 1)) if lanes else constant("i1", False)
+        with f.when(f.binary("xor", skips, 1)):
+            places = self.vector(index)
+            for number in range(self.width):
+                at, one = f.extract(places, number), f.extract(value, number)
+                store_one(f, pointer, at, type, one, None, accumulate)
+        with f.when(skips):
+            self._store_in_a_loop(pointer, index, type, value, lanes, accumulate)
 
-        def store_lane(lane: Register) -> None:
-            if isinstance(places, Linear):
-                at = f.add(self.first(places), f.mul(lane, places.step))
+    def _store_in_a_loop(
+        self,
+        pointer: Register,
+        index: Register | Linear,
+        type: Type,
+        value: Register,
+        lanes: Register | None,
+        accumulate: str | None,
+    ) -> None:
+        f, element, count = self.f, IN_MEMORY[type], self.count or self.width
+        values = self._spill(pack(f, value, type))
+        indices = None if isinstance(index, Linear) else self._spill(self.vector(index))
+        with f.true_lanes(lanes) if lanes else f.loop(0, count, hint="lane") as lane:
+            if isinstance(index, Linear):
+                at = f.add(self.first(index), f.mul(lane, index.step))
             else:
-                at = f.load(f.offset(places, "i64", lane), "i64")
+                assert indices is not None
+                at = f.load(f.offset(indices, "i64", lane), "i64")
             one = widen(f, f.load(f.offset(values, element, lane), element), type)
             store_one(f, pointer, at, type, one, None, accumulate)
-
-        lanes, loops = mask and self._masked(mask), constant("i1", True)
-        if not self.count and not isinstance(index, Linear):
-            # A scatter's mask is false only for a bad index, and a loop would double its time.
-            loops = f.any(f.binary("xor", lanes, 1)) if lanes else constant("i1", False)
-            with f.when(f.binary("xor", loops, 1)):
-                for number in range(self.width):
-                    store_lane(constant("i64", number))
-        with f.when(loops):
-            count = self.count or self.width
-            with f.true_lanes(lanes) if lanes else f.loop(0, count, hint="lane") as lane:
-                store_lane(lane)
 
 
 class Step(Lanes):

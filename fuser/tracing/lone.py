@@ -38,6 +38,7 @@ FASTER_IN_ATEN: dict[OpOverload, Callable[[torch.Tensor, bool], bool]] = {
     aten.adaptive_max_pool2d.default: lambda x, trains: trains and not x.is_contiguous(),
     aten.flip.default: lambda x, trains: _has_short_rows(x),
     aten.pixel_unshuffle.default: lambda x, trains: _has_short_rows(x),
+    aten.scatter.src: lambda x, trains: not trains,
     aten.erfc.default: lambda x, trains: x.dtype is torch.float64,
 }
 """On a CPU, by the first tensor and by whether a gradient is wanted. Their kernels lose in the

@@ -42,6 +42,7 @@ def is_fused(function, *arguments):
         (lambda x: F.adaptive_max_pool2d(x, 7), [images(64, torch.channels_last).requires_grad_()]),
         (lambda x: x.flip(3), [images(64, torch.channels_last)]),
         (lambda x: F.pixel_unshuffle(x, 2), [images(64, torch.channels_last)]),
+        (torch.scatter, [images(64), 3, images(64).argsort(3), images(64)]),
         (torch.erfc, [images(64).double()]),
     ],
 )
