@@ -519,3 +519,20 @@ def test_a_result_of_aten_is_drawn_into_in_eagers_order(made):
     fast = fuser.jit(function)
     for x in (torch.rand(7, 5).t(), torch.rand(3, 4)):
         assert seeded(fast, x).equal(seeded(function, x))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "view",
+    [torch.alias_copy, torch.t, lambda x: x[:1].expand(6, 7), lambda x: x[:, :1].expand(6, 7)],
+)
+def test_noise_like_windows_is_drawn_in_eagers_order(view, axis):
+    def noise(x, size, step):
+        return torch.randn_like(x.unfold(axis, size, step))
+
+    run, x = fuser.jit(noise), view(torch.randn(6, 7))
+    for size, step in [(2, 1), (5, 1), (4, 1), (4, 2), (2, 3)]:
+        torch.manual_seed(0)
+        expected = noise(x, size, step)
+        torch.manual_seed(0)
+        torch.testing.assert_close(run(x, size, step), expected, check_stride=True)
