@@ -253,8 +253,9 @@ class Lanes:
             for number in range(self.width):
                 at, one = f.extract(places, number), f.extract(value, number)
                 store_one(f, pointer, at, type, one, None, accumulate)
-        with f.when(skips):
-            self._store_in_a_loop(pointer, index, type, value, lanes, accumulate)
+        if lanes:
+            with f.when(skips):
+                self._store_in_a_loop(pointer, index, type, value, lanes, accumulate)
 
     def _store_in_a_loop(
         self,

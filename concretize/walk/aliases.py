@@ -63,8 +63,9 @@ def _aliased(walk: Walk, node: Node, values: Tensor, x: Tensor, *numbers: Number
         offset = compact(offset + stride * start.poly)
     innermost = _inner_of_a_tie(walk, values.shape, axes, tuple(n.poly for n in numbers))
     order, layout = _order(x, axes, also, innermost), Layout(tuple(strides), offset)
-    # A call such as `rand_like` follows its operand's order, in which broadcast axes have no say.
-    followed = preserved_order(walk.current(values._replace(order=order, layout=layout)))
-    if numbers and followed != values.order:
-        values = walk.copy(values, followed)
+    if numbers:
+        # A call such as `rand_like` follows its operand's order, where broadcast axes have no say.
+        followed = preserved_order(walk.current(values._replace(order=order, layout=layout)))
+        if followed != values.order:
+            values = walk.copy(values, followed)
     return values._replace(order=order, root=x.root, layout=layout)
